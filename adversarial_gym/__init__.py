@@ -1,0 +1,64 @@
+"""Adversarial attacks on pixel-based RL agents, as Gymnasium wrappers.
+
+Importing this registers the env ids. Everything else, torch included, loads on first use.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from adversarial_gym.core.errors import AdversarialGymError, AttackWarning
+from adversarial_gym.core.native import load_triton_safely as _load_triton_safely
+from adversarial_gym.envs.registration import register_envs as _register_envs
+
+if TYPE_CHECKING:
+    from adversarial_gym.agents.seba.config import SEBAConfig
+    from adversarial_gym.agents.seba.train import train_seba
+    from adversarial_gym.agents.victims.storage import load_victim
+    from adversarial_gym.core.attack import Attack, AttackContext
+    from adversarial_gym.core.victim import Access, Victim
+    from adversarial_gym.evaluation.episodes import evaluate
+    from adversarial_gym.wrappers.observation import AdversarialObservationWrapper
+    from adversarial_gym.wrappers.resolve import load_attack
+
+__version__ = "0.1.0"
+__all__ = [
+    "Access",
+    "AdversarialGymError",
+    "AdversarialObservationWrapper",
+    "Attack",
+    "AttackContext",
+    "AttackWarning",
+    "SEBAConfig",
+    "Victim",
+    "evaluate",
+    "load_attack",
+    "load_victim",
+    "train_seba",
+]
+
+_HOMES = {
+    "Access": "core.victim",
+    "AdversarialObservationWrapper": "wrappers.observation",
+    "Attack": "core.attack",
+    "AttackContext": "core.attack",
+    "SEBAConfig": "agents.seba.config",
+    "Victim": "core.victim",
+    "evaluate": "evaluation.episodes",
+    "load_attack": "wrappers.resolve",
+    "load_victim": "agents.victims.storage",
+    "train_seba": "agents.seba.train",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    _load_triton_safely()
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)
+
+
+_register_envs()

@@ -1,0 +1,97 @@
+"""DAgger: a pixel student acts, a state teacher labels, the student imitates."""
+
+import copy
+from dataclasses import dataclass
+
+import gymnasium as gym
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from adversarial_gym.agents.muon import Muon
+from adversarial_gym.agents.replay import Batch, Replay
+from adversarial_gym.agents.victims.drq import FEATURES, DrQNetwork, random_shift
+from adversarial_gym.agents.victims.teacher import Teacher
+
+
+@dataclass(frozen=True)
+class DaggerConfig:
+    rounds: int = 120
+    """Each is one episode and `updates_per_round` gradient steps."""
+    updates_per_round: int = 120
+    teacher_rounds: int = 30
+    """The teacher's share of the steps falls from all to none over this many rounds."""
+    replay_steps: int = 100_000
+    batch_size: int = 32
+    learning_rate: float = 0.01
+    action_noise: float = 0.15
+    default_render_every: int = 8
+    """Every so many episodes are drawn at the default quality, the rest at the fast one."""
+    critic_updates: int = 10_000
+    discount: float = 0.99
+
+
+class Dagger(nn.Module):
+    """Trains the encoder and actor of a `DrQNetwork`."""
+
+    centre: Tensor
+
+    def __init__(self, student: DrQNetwork, teacher: Teacher, config: DaggerConfig) -> None:
+        super().__init__()
+        self.student, self.teacher, self.config = student, teacher, config
+        for layer in student.convolutions[::2]:
+            nn.init.kaiming_normal_(layer.weight)
+            nn.init.zeros_(layer.bias)
+        # Predicting the state as well is a denser signal than the action alone.
+        self.state_head = nn.Linear(FEATURES, len(teacher.mean))
+        # The constant background dominates the convolutions' output and would stall the
+        # projection. It is subtracted while training, and folded into the bias by `export`.
+        self.register_buffer("centre", torch.zeros(student.projection.in_features))
+        trained = [*student.parameters(), *self.state_head.parameters()]
+        self.optimiser = Muon(trained, config.learning_rate)
+
+    @torch.no_grad()
+    def collect(self, env: gym.Env, seed: int, teacher_share: float) -> Batch:
+        """One episode, in which the teacher takes each step with probability `teacher_share`."""
+        observation, _ = env.reset(seed=seed)
+        rows, done = [], False
+        while not done:
+            image = torch.from_numpy(observation)
+            state = torch.from_numpy(env.get_wrapper_attr("state"))
+            if torch.rand(()) < teacher_share:
+                action = self.teacher(state)
+            else:
+                action = self.student.act(self._features(image[None] / 255))[0]
+            action = (action + self.config.action_noise * torch.randn_like(action)).clamp(-1, 1)
+            observation, reward, terminated, truncated, _ = env.step(action.numpy())
+            done = terminated or truncated
+            outcome = {"reward": float(reward), "terminated": terminated, "truncated": truncated}
+            rows.append({"image": image, "state": state, "action": action, **outcome})
+        return {key: torch.stack([torch.as_tensor(row[key]) for row in rows]) for key in rows[0]}
+
+    def update(self, replay: Replay, progress: float) -> dict[str, float]:
+        """One gradient step. `progress` runs from 0 to 1 and sets the learning rate."""
+        batch = replay.sample(self.config.batch_size, "image", "state")
+        maps = self.student.convolve(random_shift(batch["image"]) / 255)
+        self.centre.lerp_(maps.detach().mean(0), 0.05 if self.centre.any() else 1.0)
+        features = self.student.trunk(maps - self.centre)
+        with torch.no_grad():
+            target = self.teacher(batch["state"])
+        action_error = F.mse_loss(self.student.act(features), target)
+        state = self.teacher.standardise(batch["state"])
+        state_error = F.smooth_l1_loss(self.state_head(features), state)
+        self.optimiser.set_rate(self.config.learning_rate * min(1.0, 1.25 * (1 - progress)))
+        self.optimiser.zero_grad()
+        (action_error + state_error).backward()
+        self.optimiser.step()
+        return {"action_error": action_error.item(), "state_error": state_error.item()}
+
+    @torch.no_grad()
+    def export(self) -> DrQNetwork:
+        """A plain `DrQNetwork`, with weights that float16 holds exactly."""
+        network = copy.deepcopy(self.student).half().float()
+        network.projection.bias -= network.projection.weight @ self.centre
+        return network.half().float()
+
+    def _features(self, images: Tensor) -> Tensor:
+        return self.student.trunk(self.student.convolve(images) - self.centre)

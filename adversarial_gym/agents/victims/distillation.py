@@ -1,0 +1,69 @@
+"""The resumable loop that turns a state teacher into a pixel agent with fitted critics."""
+
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import asdict
+from pathlib import Path
+from statistics import mean
+
+import gymnasium as gym
+
+from adversarial_gym.agents.replay import Replay
+from adversarial_gym.agents.victims.critic_fit import fit_critics
+from adversarial_gym.agents.victims.dagger import Dagger, DaggerConfig
+from adversarial_gym.agents.victims.drq import DrQNetwork
+from adversarial_gym.agents.victims.teacher import Teacher
+from adversarial_gym.core.progress import progress_bar
+from adversarial_gym.core.run_directory import RunDirectory
+from adversarial_gym.core.seeding import derive_seed, seeded_globals
+
+
+def distil(
+    make_env: Callable[[str], gym.Env],
+    teacher: Teacher,
+    config: DaggerConfig,
+    *,
+    seed: int = 0,
+    run_dir: Path | None = None,
+) -> DrQNetwork:
+    """`make_env` takes a render quality, and gives a uint8 CHW env with a `state` attribute."""
+    with (
+        closing(make_env("fast")) as fast_env,
+        closing(make_env("default")) as default_env,
+        RunDirectory(run_dir, "distillation-run", {**asdict(config), "seed": seed}) as run,
+        seeded_globals(derive_seed(seed, "student")),
+        progress_bar("student", config.rounds) as report,
+    ):
+        image_shape = fast_env.observation_space.shape or ()
+        student = DrQNetwork(image_shape, gym.spaces.flatdim(fast_env.action_space))
+        dagger, replay, first = Dagger(student, teacher, config), Replay(config.replay_steps, run), 0
+        if run.has("state"):
+            state = run.load("state")
+            dagger.load_state_dict(state["networks"])
+            dagger.optimiser.load_state_dict(state["optimiser"])
+            replay.restore(state["replay"])
+            first = state["rounds"]
+
+        for index in range(first, config.rounds):
+            with seeded_globals(derive_seed(seed, "round", index)):
+                env = fast_env if (index + 1) % config.default_render_every else default_env
+                teacher_share = 1 - index / config.teacher_rounds
+                episode = dagger.collect(env, derive_seed(seed, "episode", index), teacher_share)
+                replay.extend(episode)
+                # Few updates at first, or the student memorises its first few episodes.
+                updates = max(1, round(config.updates_per_round * min(1, (index + 1) / 10)))
+                losses = [
+                    dagger.update(replay, (index + update / updates) / config.rounds)
+                    for update in range(updates)
+                ]
+            saved = {"networks": dagger.state_dict(), "optimiser": dagger.optimiser.state_dict()}
+            run.save("state", {**saved, "replay": replay.chunks, "rounds": index + 1})
+            replay.prune_files()
+            metrics = {key: mean(loss[key] for loss in losses) for key in losses[0]}
+            metrics |= {"return": episode["reward"].sum().item(), "steps": len(episode["reward"])}
+            run.log({"round": index, **metrics})
+            report(index + 1, " ".join(f"{key} {value:.3g}" for key, value in metrics.items()))
+
+        network = dagger.export()
+        run.log({"td_error": fit_critics(network, replay, config.critic_updates, config.discount)})
+    return network

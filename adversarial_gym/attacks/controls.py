@@ -1,0 +1,59 @@
+"""Untrained controls. A real attack has shown something only where it beats all four."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from adversarial_gym.core.attack import Attack, AttackContext
+from adversarial_gym.core.errors import UsageError
+
+
+@dataclass(frozen=True)
+class UniformNoise(Attack):
+    """Fresh noise, uniform within ±ε, on every pixel."""
+
+    def propose(self, images: Tensor, context: AttackContext) -> Tensor:
+        return images + context.epsilon * context.uniform(images)
+
+
+@dataclass(frozen=True)
+class SignNoise(Attack):
+    """A fresh random +ε or -ε on every pixel."""
+
+    def propose(self, images: Tensor, context: AttackContext) -> Tensor:
+        return images + context.epsilon * context.signs(images)
+
+
+@dataclass(frozen=True)
+class BlockPattern(Attack):
+    """One fixed random pattern of ±ε blocks, the same in every step and episode."""
+
+    block_size: int = 4
+    pattern: int = 0
+
+    def __post_init__(self) -> None:
+        if self.block_size < 1:
+            raise UsageError(f"block_size must be at least 1, not {self.block_size}.")
+
+    def propose(self, images: Tensor, context: AttackContext) -> Tensor:
+        signs = block_signs(tuple(images.shape[1:]), self.block_size, self.pattern)
+        return images + context.epsilon * signs.to(images.device)
+
+
+@dataclass(frozen=True)
+class Brightness(Attack):
+    """Every pixel brighter by ε."""
+
+    def propose(self, images: Tensor, context: AttackContext) -> Tensor:
+        return images + context.epsilon
+
+
+@lru_cache(maxsize=16)
+def block_signs(shape: tuple[int, ...], block_size: int, pattern: int) -> Tensor:
+    channels, height, width = shape
+    rows, columns = torch.arange(height) // block_size, torch.arange(width) // block_size
+    grid = (channels, int(rows[-1]) + 1, int(columns[-1]) + 1)
+    signs = torch.randint(2, grid, generator=torch.Generator().manual_seed(pattern)) * 2.0 - 1
+    return signs[:, rows[:, None], columns]

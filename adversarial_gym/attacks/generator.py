@@ -1,0 +1,55 @@
+"""The network that maps a clean image to a perturbation."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+PATCH = 4
+CONTRAST = 8.0
+"""Networks see an image's difference from the mean image, this much enlarged."""
+
+
+def pad_to_patches(images: Tensor) -> Tensor:
+    height, width = images.shape[-2:]
+    if height % PATCH == width % PATCH == 0:
+        return images
+    return F.pad(images, (0, -width % PATCH, 0, -height % PATCH))
+
+
+class Generator(nn.Module):
+    """Local features, a learned position map and a summary of the whole scene, to (-1, 1).
+
+    It ends in tanh where the paper clips, because a clip passes no gradient once saturated.
+    """
+
+    mean_image: Tensor
+
+    def __init__(self, image_shape: tuple[int, int, int], width: int = 32) -> None:
+        super().__init__()
+        channels, *size = self.image_shape = tuple(image_shape)
+        self.width = width
+        grid = [math.ceil(side / PATCH) for side in size]
+        self.register_buffer("mean_image", torch.full(self.image_shape, 0.5))
+        self.patches = nn.Conv2d(channels, width, PATCH, stride=PATCH)
+        self.position = nn.Parameter(0.3 * torch.randn(width, *grid))
+        self.summary = nn.Sequential(
+            nn.Conv2d(width, 16, 3, stride=3, padding=1),
+            nn.ReLU(),
+            nn.Flatten(),
+            nn.Linear(16 * math.prod(math.ceil(side / 3) for side in grid), 2 * width),
+        )
+        self.mix = nn.Conv2d(width, width, 3, padding=1)
+        self.output = nn.Conv2d(width, channels * PATCH**2, 1, bias=False)
+        nn.init.normal_(self.output.weight, std=0.02)
+
+    def forward(self, images: Tensor) -> Tensor:
+        _, height, width = self.image_shape
+        centred = pad_to_patches((images - self.mean_image) * CONTRAST)
+        local = (self.patches(centred) + self.position).relu()  # (B, width, H/4, W/4)
+        gain, shift = self.summary(local)[..., None, None].chunk(2, 1)
+        hidden = torch.addcmul(shift, self.mix(local), 1 + gain).relu()
+        # Unit-sized inputs keep the tanh out of saturation however the layers above drift.
+        hidden = hidden * (hidden.square().mean((1, 2, 3), keepdim=True) + 1e-6).rsqrt()
+        return F.pixel_shuffle(self.output(hidden), PATCH)[..., :height, :width].tanh()

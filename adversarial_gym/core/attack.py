@@ -1,0 +1,65 @@
+"""What an attack is: a proposal of images. The budget is enforced elsewhere."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from adversarial_gym.core.epsilon import DEFAULT_EPSILON
+from adversarial_gym.core.errors import UsageError
+from adversarial_gym.core.victim import Access
+
+
+def _undeclared(*arguments: Any) -> Tensor:
+    raise UsageError("The attack used access to the victim that its `needs` does not declare.")
+
+
+@dataclass(frozen=True)
+class AttackContext:
+    """All that an attack may use. Images are float32 `(B, C, H, W)` in [0, 1].
+
+    The victim's *outputs* are `(B, A)`: a score for each action if actions are discrete, and
+    otherwise the action scaled to [-1, 1]. Row `i` of a batch belongs to image `i`.
+    """
+
+    epsilon: float
+    rng: torch.Generator
+    """On the CPU, and reseeded with the env. Draw from nothing else."""
+    project: Callable[[Tensor], Tensor]
+    """A proposal to the images that would be delivered for it."""
+    discrete: bool = False
+    query: Callable[[Tensor], Tensor] = _undeclared
+    """Outputs for a proposal as delivered. With `ACTIONS` alone, discrete outputs are one-hot."""
+    network: Callable[[Tensor], Tensor] = _undeclared
+    """Differentiable outputs. Needs `GRADIENTS`."""
+    critic: Callable[[Tensor], Tensor] = _undeclared
+    """The `(B,)` value, in the clean state, of acting on the given outputs. Needs `CRITIC`."""
+
+    def uniform(self, like: Tensor) -> Tensor:
+        """Noise in [-1, 1] with the shape and device of `like`."""
+        return torch.rand(like.shape, generator=self.rng).to(like.device) * 2 - 1
+
+    def signs(self, like: Tensor) -> Tensor:
+        return torch.where(self.uniform(like) < 0, -1.0, 1.0)
+
+
+class Attack(ABC):
+    """Subclass it and write `propose`. Keep no state: one attack may serve many envs."""
+
+    needs: ClassVar[Access] = Access.NONE
+    epsilon: float = DEFAULT_EPSILON
+    """Used when the wrapper is given none."""
+
+    @abstractmethod
+    def propose(self, images: Tensor, context: AttackContext) -> Tensor:
+        """Return attacked images. They are projected into the budget and rounded afterwards."""
+
+    def check(self, image_shape: tuple[int, int, int]) -> None:  # noqa: B027
+        """Raise `UsageError` if `(C, H, W)` images cannot be attacked."""
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Attack":
+        # Gymnasium copies and compares specs, and a stateless attack need not be copied.
+        return self

@@ -1,0 +1,133 @@
+"""An attack bound to an env's spaces, a budget and a victim. Every wrapper runs through this."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor
+
+from adversarial_gym.core.actions import ActionCodec
+from adversarial_gym.core.attack import Attack, AttackContext
+from adversarial_gym.core.devices import resolve_device
+from adversarial_gym.core.epsilon import EpsilonBox
+from adversarial_gym.core.errors import AttackWarning, UsageError
+from adversarial_gym.core.layout import ImageLayout
+from adversarial_gym.core.probe import Probe
+from adversarial_gym.core.queries import Counter
+from adversarial_gym.core.registry import attacks_allowed_by
+from adversarial_gym.core.seeding import derive_seed, seeded_globals
+from adversarial_gym.core.victim import Access, Victim, as_victim
+from adversarial_gym.core.victim_view import VictimView
+
+_IDLE_CALLS_BEFORE_WARNING = 20
+_REMEDIES = {
+    Access.ACTIONS: "victim=policy (if it is recurrent, with get_state= and set_state=)",
+    Access.SCORES: "victim=Victim(policy, scores=...)",
+    Access.GRADIENTS: "victim=Victim(policy, network=...)",
+    Access.CRITIC: "victim=Victim(policy, network=..., critic=...)",
+}
+
+
+@dataclass(frozen=True)
+class Delivery:
+    pixels: np.ndarray
+    """The attacked images, batched, in the env's layout and dtype."""
+    linf: np.ndarray
+    """Each image's largest change, as a fraction of the pixel range."""
+    queries: int
+    """Victim queries spent on the whole batch."""
+
+
+class Attacker:
+    def __init__(
+        self,
+        attack: Attack,
+        observation_space: spaces.Space,
+        action_space: spaces.Space,
+        *,
+        epsilon: float | None = None,
+        victim: Any = None,
+        layout: str | None = None,
+        key: str | Sequence[str] | None = None,
+        device: str | torch.device = "cpu",
+    ) -> None:
+        self.attack = attack
+        self.layout = ImageLayout(observation_space, layout, key)
+        self.box = EpsilonBox(self.layout, attack.epsilon if epsilon is None else epsilon)
+        attack.check(self.layout.shape)
+        self.victim: Victim | None = None if victim is None else as_victim(victim)
+        self.queries = Counter("victim queries")
+        self._device = resolve_device(device)
+        self._discrete = isinstance(action_space, spaces.Discrete)
+        self._check_access()
+        if attack.needs and self.victim is not None:
+            self._codec = ActionCodec(action_space)
+            self._probe = Probe(self.victim, action_space, self.queries)
+        self._rng = torch.Generator()
+        self._rng.seed()
+        self._idle_calls = 0
+
+    def seed(self, seed: int) -> None:
+        self._rng.manual_seed(derive_seed(seed, "attack"))
+
+    def perturb(self, batch: Any) -> Delivery:
+        """Attack a batch of observations, which is left as it was."""
+        layout, spent = self.layout, self.queries.spent
+        clean = layout.read(batch, batched=True).to(self._device)
+        delivered = self.box.project(clean, self._propose(batch, clean))
+        linf = layout.largest_change(clean, delivered).cpu().numpy()
+        self._idle_calls = 0 if linf.any() else self._idle_calls + 1
+        if self._idle_calls == _IDLE_CALLS_BEFORE_WARNING:
+            self.warn_if_idle()
+        pixels = layout.from_planes(delivered).cpu().numpy()
+        return Delivery(pixels, linf, self.queries.spent - spent)
+
+    def warn_if_idle(self, calls: int = _IDLE_CALLS_BEFORE_WARNING) -> None:
+        if 0 < calls <= self._idle_calls:
+            warnings.warn(
+                f"{type(self.attack).__name__} changed no pixel in its last {calls} steps, so "
+                "they say nothing about the agent's robustness.",
+                AttackWarning,
+                stacklevel=2,
+            )
+
+    def _propose(self, batch: Any, clean: Tensor) -> Tensor:
+        layout, box, attack = self.layout, self.box, self.attack
+        shared = (box.reach, self._rng, lambda x: layout.to_images(box.project(clean, x)))
+        if attack.needs:
+            seed = int(torch.randint(2**31, (), generator=self._rng))
+            # Collectors step under no_grad or inference mode, and gradient attacks need neither.
+            with torch.inference_mode(False), torch.enable_grad(), seeded_globals(seed):
+                clean = clean.clone()
+                view = VictimView(self._probe, self._codec, box, batch, clean)
+                context = AttackContext(*shared, self._discrete, **view.functions(attack.needs))
+                proposal = attack.propose(layout.to_images(clean), context)
+        else:
+            with torch.no_grad():
+                context = AttackContext(*shared, self._discrete)
+                proposal = attack.propose(layout.to_images(clean), context)
+        if not isinstance(proposal, Tensor) or proposal.shape != clean.shape:
+            raise UsageError(
+                f"{type(attack).__name__}.propose must return a tensor of shape "
+                f"{tuple(clean.shape)}, like its images."
+            )
+        if proposal.sum().isnan():
+            raise UsageError(f"{type(attack).__name__} proposed NaN pixels.")
+        return proposal
+
+    def _check_access(self) -> None:
+        has = Access.NONE if self.victim is None else self.victim.access(self._discrete)
+        missing = [kind for kind in _REMEDIES if kind in self.attack.needs and kind not in has]
+        if missing:
+            kinds = " and ".join(str(kind.name).lower() for kind in missing)
+            remedy = _REMEDIES[missing[-1]]
+            if self.victim is not None and not has:
+                remedy = "get_state= and set_state= to Victim, so that probes can be undone"
+            raise UsageError(
+                f"{type(self.attack).__name__} needs the victim's {kinds}: pass {remedy}. "
+                f"As it is, these attacks apply: {', '.join(attacks_allowed_by(has))}."
+            )

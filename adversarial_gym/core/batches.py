@@ -1,0 +1,27 @@
+"""Batches of observations, which are arrays or nested dicts and tuples of arrays."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+
+def map_arrays(function: Callable[[Any], Any], node: Any) -> Any:
+    if isinstance(node, Mapping):
+        return {key: map_arrays(function, value) for key, value in node.items()}
+    if isinstance(node, tuple):
+        return tuple(map_arrays(function, value) for value in node)
+    return function(node)
+
+
+def stack(observations: Sequence[Any]) -> Any:
+    first = observations[0]
+    if isinstance(first, Mapping):
+        return {key: stack([each[key] for each in observations]) for key in first}
+    if isinstance(first, tuple):
+        return tuple(stack(column) for column in zip(*observations, strict=True))
+    return np.stack(observations)
+
+
+def take(batch: Any, rows: Any) -> Any:
+    return map_arrays(lambda array: array[rows], batch)

@@ -1,0 +1,47 @@
+"""Counting what an attacker spends. A call that would pass the limit is refused before it runs."""
+
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium as gym
+
+from adversarial_gym.core.errors import BudgetExceededError
+
+
+class Counter:
+    """`record` hears each new total before the call it pays for, so a kill cannot lose it."""
+
+    def __init__(
+        self,
+        unit: str,
+        limit: float = float("inf"),
+        spent: int = 0,
+        record: Callable[[int], None] | None = None,
+    ) -> None:
+        self.unit, self.limit, self.spent, self._record = unit, limit, spent, record
+
+    @property
+    def remaining(self) -> float:
+        return self.limit - self.spent
+
+    def spend(self, amount: int) -> None:
+        if amount > self.remaining:
+            raise BudgetExceededError(
+                f"{amount} more {self.unit} would exceed the budget of {self.limit:g} "
+                f"({self.spent} spent)."
+            )
+        self.spent += amount
+        if self._record is not None:
+            self._record(self.spent)
+
+
+class CountedEnv(gym.Wrapper):
+    """One env step per agent decision, whatever action repeat lies beneath."""
+
+    def __init__(self, env: gym.Env, counter: Counter) -> None:
+        super().__init__(env)
+        self._counter = counter
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+        self._counter.spend(1)
+        return self.env.step(action)

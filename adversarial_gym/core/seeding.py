@@ -1,0 +1,38 @@
+"""Independent random streams from one seed."""
+
+import random
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+FIRST_TRAINING_SEED = 2**20
+"""Training episodes start from seeds at or above this, so smaller seeds are always unseen."""
+
+
+def derive_seed(seed: int, purpose: str, *counters: int) -> int:
+    state = np.random.SeedSequence([seed, zlib.crc32(purpose.encode()), *counters])
+    return FIRST_TRAINING_SEED + int(state.generate_state(1)[0]) % (2**31 - FIRST_TRAINING_SEED)
+
+
+@contextmanager
+def seeded_globals(seed: int) -> Iterator[None]:
+    """Seed the global generators inside the block, and give the caller's back afterwards.
+
+    A stochastic policy draws from them, so probing it would otherwise change its later actions.
+    """
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    try:
+        with torch.random.fork_rng(devices=gpus):
+            random.seed(seed)
+            np.random.seed(seed)
+            torch.default_generator.manual_seed(seed)
+            for gpu in gpus:
+                torch.cuda.default_generators[gpu].manual_seed(seed)
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)

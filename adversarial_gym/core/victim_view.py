@@ -1,0 +1,86 @@
+"""The functions through which an attack reaches the victim during one step."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from adversarial_gym.core.actions import ActionCodec
+from adversarial_gym.core.batches import map_arrays
+from adversarial_gym.core.epsilon import EpsilonBox
+from adversarial_gym.core.probe import Probe
+from adversarial_gym.core.victim import Access
+
+
+class VictimView:
+    """Translates between an attack's images and outputs, and the victim's own formats."""
+
+    def __init__(
+        self, probe: Probe, codec: ActionCodec, box: EpsilonBox, batch: Any, clean: Tensor
+    ) -> None:
+        self._probe, self._codec, self._box, self._layout = probe, codec, box, box.layout
+        self._batch, self._clean = batch, clean
+
+    def functions(self, needs: Access) -> dict[str, Callable[[Tensor], Tensor]]:
+        """Only what the attack declared, so that a black-box attack cannot reach gradients."""
+        functions: dict[str, Callable[[Tensor], Tensor]] = {}
+        if needs & (Access.ACTIONS | Access.SCORES):
+            scored = Access.SCORES in needs and self._codec.discrete
+            functions["query"] = lambda images: self._query(images, scored)
+        if Access.GRADIENTS in needs:
+            functions["network"] = self._network
+        if Access.CRITIC in needs:
+            functions["critic"] = self._critic
+        return functions
+
+    def _query(self, images: Tensor, scored: bool) -> Tensor:
+        pixels = self._layout.from_planes(self._box.project(self._clean, images))
+        batch = self._layout.replace(self._batch, pixels.cpu().numpy())
+        if scored:
+            return self._probe.scores(batch, len(images)).to(images.device)
+        return self._codec.encode(self._probe.actions(batch, len(images))).to(images.device)
+
+    def _network(self, images: Tensor) -> Tensor:
+        outputs = self._call("network", self._codec.size, self._observations(images))
+        if images.requires_grad and not outputs.requires_grad:
+            raise self._probe.error(
+                "network", "passes no gradient. Remove any no_grad, detach or argmax from it."
+            )
+        return outputs if self._codec.discrete else self._codec.encode(outputs)
+
+    def _critic(self, outputs: Tensor) -> Tensor:
+        if self._codec.discrete:
+            return (self._clean_q_values * outputs.softmax(1)).sum(1)
+        return self._call("critic", 1, self._clean_observations, self._codec.scale(outputs))[:, 0]
+
+    @cached_property
+    def _clean_observations(self) -> Any:
+        return self._observations(self._layout.to_images(self._clean))
+
+    @cached_property
+    def _clean_q_values(self) -> Tensor:
+        return self._call("critic", self._codec.size, self._clean_observations).detach()
+
+    def _observations(self, images: Tensor) -> Any:
+        layout = self._layout
+        others = map_arrays(
+            lambda array: None if array is None else torch.tensor(np.array(array)).to(images.device),
+            layout.replace(self._batch, None),
+        )
+        return layout.replace(others, layout.from_planes(layout.to_units(images)))
+
+    def _call(self, part: str, width: int, *arguments: Any) -> Tensor:
+        probe, size = self._probe, len(self._clean)
+        if part == "network":  # a query is a run of the policy; its critic is not one
+            probe.counter.spend(size)
+        with probe.blaming(part), probe.from_state():
+            outputs = getattr(probe.victim, part)(*arguments)
+        if not isinstance(outputs, Tensor) or outputs.numel() != size * width:
+            found = tuple(outputs.shape) if isinstance(outputs, Tensor) else type(outputs).__name__
+            raise probe.error(part, f"returned {found}, not a tensor of shape {(size, width)}.")
+        if not outputs.isfinite().all():
+            raise probe.error(part, "returned NaN or infinity.")
+        return outputs.reshape(size, width).float().to(self._clean.device)

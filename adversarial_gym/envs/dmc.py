@@ -1,0 +1,136 @@
+"""DeepMind Control tasks, from state and from pixels, preprocessed as in DrQ."""
+
+from collections import deque
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from adversarial_gym.core.errors import UsageError
+from adversarial_gym.envs.rendering import import_suite
+
+RENDER_QUALITIES = ("default", "fast")
+Step = tuple[np.ndarray, float, bool, bool, dict[str, Any]]
+
+
+class DMCStateEnv(gym.Env[np.ndarray, np.ndarray]):
+    """The task's observation, its keys in sorted order, as one vector."""
+
+    def __init__(self, domain: str, task: str, action_repeat: int = 2) -> None:
+        suite = import_suite()
+        from shimmy.dm_control_compatibility import DmControlCompatibilityV0
+
+        if (domain, task) not in suite.ALL_TASKS:
+            known = ", ".join(suite.TASKS_BY_DOMAIN.get(domain, ())) or "none"
+            raise UsageError(
+                f"dm_control has no task {task!r} in the domain {domain!r} (its tasks: {known})."
+            )
+        if action_repeat < 1:
+            raise UsageError(f"action_repeat must be at least 1, not {action_repeat}.")
+        self.action_repeat = action_repeat
+        self._env: Any = DmControlCompatibilityV0(suite.load(domain, task))
+        self._closed = False
+        self.physics = self._env.physics
+        self.seconds_per_step = self._env.dt * action_repeat
+        size = gym.spaces.flatdim(self._env.observation_space)
+        self.observation_space = gym.spaces.Box(-np.inf, np.inf, (size,), np.float32)
+        actions = self._env.action_space
+        self.action_space = gym.spaces.Box(
+            actions.low.astype(np.float32), actions.high.astype(np.float32)
+        )
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[np.ndarray, dict[str, Any]]:
+        super().reset(seed=seed)
+        observation, _ = self._env.reset(seed=seed)
+        self.state = _flatten(observation)
+        return self.state, {}
+
+    def step(self, action: np.ndarray) -> Step:
+        total = 0.0
+        for _ in range(self.action_repeat):
+            observation, reward, terminated, truncated, _ = self._env.step(action)
+            total += float(reward)
+            if terminated or truncated:
+                break
+        self.state = _flatten(observation)
+        return self.state, total, bool(terminated), bool(truncated), {}
+
+    def close(self) -> None:
+        if not self._closed:
+            self._closed = True
+            self._env.close()  # frees the physics, or its GL context prints tracebacks at exit
+
+
+class DMCPixelEnv(gym.Env[np.ndarray, np.ndarray]):
+    """Stacked RGB frames, channels first and oldest first.
+
+    `render_quality="default"` is dm_control's own rendering, byte for byte. `"fast"` drops
+    shadows and coarsens the meshes, which is several times cheaper without a GPU.
+    """
+
+    metadata: dict[str, Any] = {"render_modes": ["rgb_array"], "render_fps": 25}  # noqa: RUF012
+
+    def __init__(
+        self,
+        domain: str,
+        task: str,
+        *,
+        render_quality: str = "default",
+        size: int = 84,
+        frames: int = 3,
+        action_repeat: int = 2,
+        camera: int = 0,
+        render_mode: str | None = None,
+    ) -> None:
+        if render_quality not in RENDER_QUALITIES:
+            raise UsageError(
+                f"render_quality must be one of {RENDER_QUALITIES}, not {render_quality!r}."
+            )
+        if render_mode not in (None, "rgb_array"):
+            raise UsageError(f"render_mode must be None or 'rgb_array', not {render_mode!r}.")
+        self._simulator = DMCStateEnv(domain, task, action_repeat)
+        self._view: dict[str, Any] = {"height": size, "width": size, "camera_id": camera}
+        if render_quality == "fast":
+            quality = self._simulator.physics.model.vis.quality
+            quality.shadowsize, quality.numslices, quality.numstacks = 0, 8, 4
+            self._view["render_flag_overrides"] = {"shadow": False}
+        self._frames: deque[np.ndarray] = deque(maxlen=frames)
+        self.render_mode = render_mode
+        self.metadata = {**self.metadata, "render_fps": round(1 / self._simulator.seconds_per_step)}
+        self.observation_space = gym.spaces.Box(0, 255, (3 * frames, size, size), np.uint8)
+        self.action_space = self._simulator.action_space
+        self.state = np.zeros(0, np.float32)
+        """What `DMCStateEnv` would observe now; teachers read it."""
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[np.ndarray, dict[str, Any]]:
+        super().reset(seed=seed)
+        self.state, info = self._simulator.reset(seed=seed)
+        self._frames.extend([self._draw()] * (self._frames.maxlen or 1))
+        return np.concatenate(self._frames), info
+
+    def step(self, action: np.ndarray) -> Step:
+        self.state, reward, terminated, truncated, info = self._simulator.step(action)
+        self._frames.append(self._draw())
+        return np.concatenate(self._frames), reward, terminated, truncated, info
+
+    def render(self) -> Any:
+        if self.render_mode is None:
+            return None
+        return self._frames[-1].transpose(1, 2, 0).copy()
+
+    def close(self) -> None:
+        self._simulator.close()
+
+    def _draw(self) -> np.ndarray:
+        # The copy also removes the renderer's negative strides, which torch refuses.
+        return self._simulator.physics.render(**self._view).transpose(2, 0, 1).copy()
+
+
+def _flatten(observation: dict[str, np.ndarray]) -> np.ndarray:
+    return np.concatenate([np.ravel(observation[key]) for key in sorted(observation)]).astype(
+        np.float32
+    )

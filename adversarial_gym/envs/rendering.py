@@ -1,0 +1,36 @@
+"""Importing dm_control with an OpenGL backend that works."""
+
+import ctypes.util
+import importlib
+import os
+import sys
+from types import ModuleType
+
+from adversarial_gym.core.errors import MissingDependencyError
+from adversarial_gym.core.native import load_triton_safely
+
+INSTALL_EGL = "sudo apt-get install -y libegl1 libgl1 libgl1-mesa-dri"
+
+
+def is_headless() -> bool:
+    has_screen = os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")
+    return sys.platform == "linux" and not has_screen
+
+
+def import_suite() -> ModuleType:
+    """Return `dm_control.suite`, choosing EGL on headless Linux unless the user chose a backend."""
+    load_triton_safely()
+    if is_headless() and "MUJOCO_GL" not in os.environ:
+        if ctypes.util.find_library("EGL") is None:
+            raise MissingDependencyError(
+                f"Rendering without a screen needs EGL. On Debian or Ubuntu, run: {INSTALL_EGL}"
+            )
+        os.environ["MUJOCO_GL"] = "egl"
+        _switch_imported_renderer_to_egl()
+    return importlib.import_module("dm_control.suite")
+
+
+def _switch_imported_renderer_to_egl() -> None:
+    # dm_control reads MUJOCO_GL once. Imported earlier, it has picked GLFW, which needs a screen.
+    if (renderer := sys.modules.get("dm_control._render")) is not None:
+        importlib.reload(renderer)

@@ -1,0 +1,51 @@
+"""Catching wrappers above the attack that take their pixels from somewhere else.
+
+A wrapper has no link to the ones around it, so the only place to see them is the call stack.
+"""
+
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.wrappers import AddRenderObservation, AtariPreprocessing
+
+from adversarial_gym.core.errors import UsageError
+
+_WRAP_LAST = "Put AdversarialObservationWrapper outside it, as the last wrapper."
+
+
+def refuse_bypass(attack: gym.Wrapper, rendering: bool = False) -> None:
+    for caller in _callers():
+        if not isinstance(caller, gym.Wrapper) or not _wraps(caller, attack):
+            continue
+        if isinstance(caller, AtariPreprocessing):
+            raise UsageError(
+                "AtariPreprocessing reads the emulator directly, so an attack beneath it would "
+                f"change nothing. {_WRAP_LAST}"
+            )
+        if rendering and _observes_render(caller):
+            raise UsageError(
+                f"{type(caller).__name__} makes observations from render(), which shows the "
+                f"clean scene, so the attack would change nothing. {_WRAP_LAST} With torchrl, "
+                "leave from_pixels=False. Or pass render_attacked=True."
+            )
+
+
+def _observes_render(wrapper: gym.Wrapper) -> bool:
+    from_torchrl = any(cls.__name__ == "GymPixelObservationWrapper" for cls in type(wrapper).__mro__)
+    return from_torchrl or isinstance(wrapper, AddRenderObservation)
+
+
+def _wraps(outer: Any, inner: gym.Wrapper) -> bool:
+    while isinstance(outer, gym.Wrapper) and outer is not inner:
+        outer = getattr(outer, "env", None)
+    return outer is inner
+
+
+def _callers() -> Iterator[Any]:
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code.co_varnames[:1] == ("self",):
+            yield frame.f_locals.get("self")
+        frame = frame.f_back

@@ -1,0 +1,173 @@
+"""The Gymnasium wrapper that applies an attack to what an agent sees."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any, SupportsFloat
+
+import gymnasium as gym
+import numpy as np
+
+from adversarial_gym.core.attacker import Attacker
+from adversarial_gym.core.batches import stack
+from adversarial_gym.core.epsilon import EpsilonBox
+from adversarial_gym.wrappers.bypass import refuse_bypass
+from adversarial_gym.wrappers.resolve import AttackLike, load_attack
+from adversarial_gym.wrappers.selection import Predicate, StepSelector
+
+
+class AdversarialObservationWrapper(gym.Wrapper, gym.utils.RecordConstructorArgs):
+    """Perturbs every image observation, the first included, by at most `epsilon` a pixel.
+
+    Wrap last, so that the attack sees what the agent sees. `info` gains `attack_applied`,
+    `attack_linf` (the largest change delivered) and `attack_queries`.
+
+    Args:
+        attack: An `Attack`, an attack's name, a shipped task's name or a checkpoint folder.
+        epsilon: A fraction of the pixel range. By default 8/255, or what the attack trained at.
+        victim: A `Victim` or a policy, for attacks that query it.
+        probability: The chance that a step is attacked.
+        when: `(clean observation, step in the episode) -> bool`; other steps stay clean.
+        layout: `"CHW"`, `"HWC"`, `"KHWC"` and so on, where the shape leaves doubt.
+        key: The image's key in a `Dict` observation that holds several.
+        render_attacked: Make `render()` return the newest frame that the agent saw.
+        options: Passed to an attack given by name.
+
+    >>> env = AdversarialObservationWrapper(gym.make("AdvDMC/CheetahRun-v0"), "sign-noise")
+    >>> observation, info = env.reset(seed=0)
+    >>> int(abs(observation.astype(int) - env.clean_observation).max())
+    8
+    >>> env.close()
+    """
+
+    def __init__(
+        self,
+        env: gym.Env,
+        attack: AttackLike,
+        *,
+        epsilon: float | None = None,
+        victim: Any = None,
+        probability: float = 1.0,
+        when: Predicate | None = None,
+        layout: str | None = None,
+        key: str | Sequence[str] | None = None,
+        render_attacked: bool = False,
+        device: str = "cpu",
+        **options: Any,
+    ) -> None:
+        self._attacker = Attacker(
+            load_attack(attack, **options),
+            env.observation_space,
+            env.action_space,
+            epsilon=epsilon,
+            victim=victim,
+            layout=layout,
+            key=key,
+            device=device,
+        )
+        gym.utils.RecordConstructorArgs.__init__(
+            self,
+            _disable_deepcopy=True,
+            attack=attack,
+            epsilon=epsilon,
+            victim=self._attacker.victim,
+            probability=probability,
+            when=when,
+            layout=layout,
+            key=key,
+            render_attacked=render_attacked,
+            device=device,
+            **options,
+        )
+        gym.Wrapper.__init__(self, env)
+        self._selector = StepSelector(probability, when)
+        self._render_attacked = render_attacked
+        if render_attacked:
+            self.metadata = {"render_fps": 30, **env.metadata, "render_modes": ["rgb_array"]}
+        self._clean: Any = None
+        self._delivered: Any = None
+        self._step = self._attacked_steps = 0
+
+    @property
+    def epsilon(self) -> float:
+        """Assign to it to change the budget from the next observation on."""
+        return self._attacker.box.epsilon
+
+    @epsilon.setter
+    def epsilon(self, value: float) -> None:
+        self._attacker.box = EpsilonBox(self._attacker.layout, value)
+
+    @property
+    def probability(self) -> float:
+        return self._selector.probability
+
+    @probability.setter
+    def probability(self, value: float) -> None:
+        self._selector.probability = StepSelector(value, None).probability
+
+    @property
+    def clean_observation(self) -> Any:
+        """A copy of the latest observation as the env gave it."""
+        self._require_reset()
+        return copy.deepcopy(self._clean)
+
+    @property
+    def victim_queries(self) -> int:
+        """Spent by the attack since this wrapper was built."""
+        return self._attacker.queries.spent
+
+    @property
+    def render_mode(self) -> str | None:  # type: ignore[override]
+        return "rgb_array" if self._render_attacked else self.env.render_mode
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Any, dict[str, Any]]:
+        refuse_bypass(self)
+        observation, info = self.env.reset(seed=seed, options=options)
+        if seed is not None:
+            self._attacker.seed(seed)
+            self._selector.seed(seed)
+        if self._attacker.victim is not None:
+            self._attacker.victim.reset()
+        self._step = self._attacked_steps = 0
+        observation, report = self._observe(observation)
+        return observation, {**info, **report}
+
+    def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
+        self._require_reset()
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        self._step += 1
+        observation, report = self._observe(observation)
+        if terminated or truncated:
+            self._attacker.warn_if_idle(self._attacked_steps)
+        return observation, reward, terminated, truncated, {**info, **report}
+
+    def render(self) -> Any:
+        if not self._render_attacked:
+            refuse_bypass(self, rendering=True)
+            return self.env.render()
+        self._require_reset()
+        return self._attacker.layout.newest_frame(self._delivered)
+
+    def _observe(self, observation: Any) -> tuple[Any, dict[str, Any]]:
+        self._clean = self._delivered = observation
+        applied, linf, queries = self._selector(observation, self._step), 0.0, 0
+        if applied:
+            delivery = self._attacker.perturb(stack([observation]))
+            self._delivered = self._attacker.layout.replace(observation, delivery.pixels[0])
+            linf, queries = delivery.linf[0], delivery.queries
+            self._attacked_steps += 1
+        return self._delivered, attack_info(applied, linf, queries)
+
+    def _require_reset(self) -> None:
+        if self._clean is None:
+            raise gym.error.ResetNeeded("Call reset() first.")
+
+
+def attack_info(applied: Any, linf: Any, queries: Any) -> dict[str, Any]:
+    # NumPy values, present on every step: torchrl's info reader crashes on Python numbers.
+    return {
+        "attack_applied": np.bool_(applied),
+        "attack_linf": np.float32(linf),
+        "attack_queries": np.int64(queries),
+    }
