@@ -11,20 +11,33 @@ from adversarial_gym.core.native import load_triton_safely as _load_triton_safel
 from adversarial_gym.envs.registration import register_envs as _register_envs
 
 if TYPE_CHECKING:
-    from adversarial_gym.agents.seba.config import SEBAConfig
-    from adversarial_gym.agents.seba.train import train_seba
-    from adversarial_gym.agents.victims.storage import load_victim
-    from adversarial_gym.core.attack import Attack, AttackContext
-    from adversarial_gym.core.victim import Access, Victim
-    from adversarial_gym.evaluation.episodes import evaluate
+    from adversarial_gym.core.victim import Access
     from adversarial_gym.wrappers.observation import AdversarialObservationWrapper
+    from adversarial_gym.wrappers.torchrl import AdversarialTransform
+    from adversarial_gym.wrappers.sb3 import AdversarialVecEnv
+    from adversarial_gym.wrappers.vector import AdversarialVectorWrapper
+    from adversarial_gym.core.attack import Attack
+    from adversarial_gym.core.attack import AttackContext
+    from adversarial_gym.agents.seba.config import SEBAConfig
+    from adversarial_gym.core.victim import Victim
+    from adversarial_gym.evaluation.episodes import evaluate
     from adversarial_gym.wrappers.resolve import load_attack
+    from adversarial_gym.agents.victims.storage import load_victim
+    from adversarial_gym.agents.adversaries.train import train_adversary
+    from adversarial_gym.agents.seba.train import train_seba
+    from adversarial_gym.agents.victims.adapters.drq import victim_from_drq
+    from adversarial_gym.agents.victims.adapters.module import victim_from_module
+    from adversarial_gym.agents.victims.adapters.sb3 import victim_from_sb3
+    from adversarial_gym.agents.victims.adapters.torchrl import victim_from_torchrl
 
 __version__ = "0.1.0"
 __all__ = [
     "Access",
     "AdversarialGymError",
     "AdversarialObservationWrapper",
+    "AdversarialTransform",
+    "AdversarialVecEnv",
+    "AdversarialVectorWrapper",
     "Attack",
     "AttackContext",
     "AttackWarning",
@@ -33,12 +46,20 @@ __all__ = [
     "evaluate",
     "load_attack",
     "load_victim",
+    "train_adversary",
     "train_seba",
+    "victim_from_drq",
+    "victim_from_module",
+    "victim_from_sb3",
+    "victim_from_torchrl",
 ]
 
 _HOMES = {
     "Access": "core.victim",
     "AdversarialObservationWrapper": "wrappers.observation",
+    "AdversarialTransform": "wrappers.torchrl",
+    "AdversarialVecEnv": "wrappers.sb3",
+    "AdversarialVectorWrapper": "wrappers.vector",
     "Attack": "core.attack",
     "AttackContext": "core.attack",
     "SEBAConfig": "agents.seba.config",
@@ -46,7 +67,12 @@ _HOMES = {
     "evaluate": "evaluation.episodes",
     "load_attack": "wrappers.resolve",
     "load_victim": "agents.victims.storage",
+    "train_adversary": "agents.adversaries.train",
     "train_seba": "agents.seba.train",
+    "victim_from_drq": "agents.victims.adapters.drq",
+    "victim_from_module": "agents.victims.adapters.module",
+    "victim_from_sb3": "agents.victims.adapters.sb3",
+    "victim_from_torchrl": "agents.victims.adapters.torchrl",
 }
 
 

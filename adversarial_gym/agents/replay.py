@@ -13,6 +13,7 @@ from tensordict import TensorDict
 from torch import Tensor
 from torchrl.data import LazyTensorStorage, ReplayBuffer
 
+from adversarial_gym.core.quiet import muted
 from adversarial_gym.core.run_directory import RunDirectory
 
 Batch = dict[str, Tensor]
@@ -72,7 +73,8 @@ class Replay:
     def _add(self, number: int, chunk: Mapping[str, Any]) -> None:
         length = len(next(iter(chunk["rows"].values())))
         rows = TensorDict({**chunk["rows"], "chunk": torch.full((length,), number)}, [length])
-        self._rows.extend(rows[-self._capacity :])
+        with muted("torchrl", "Initialized LazyTensorStorage"):  # it goes to standard output
+            self._rows.extend(rows[-self._capacity :])
         self._planes[number], self._lengths[number] = chunk["planes"], length
         self._image_keys = chunk["image_keys"]
         for oldest in self.chunks:

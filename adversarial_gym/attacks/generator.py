@@ -1,6 +1,7 @@
 """The network that maps a clean image to a perturbation."""
 
 import math
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -25,13 +26,15 @@ class Generator(nn.Module):
     """
 
     mean_image: Tensor
+    pattern: Tensor
 
     def __init__(self, image_shape: tuple[int, int, int], width: int = 32) -> None:
         super().__init__()
-        channels, *size = self.image_shape = tuple(image_shape)
-        self.width = width
+        self.arguments: dict[str, Any] = {"image_shape": image_shape, "width": width}
+        channels, *size = image_shape
         grid = [math.ceil(side / PATCH) for side in size]
-        self.register_buffer("mean_image", torch.full(self.image_shape, 0.5))
+        self.register_buffer("mean_image", torch.full(tuple(image_shape), 0.5))
+        self.register_buffer("pattern", torch.zeros(tuple(image_shape)))
         self.patches = nn.Conv2d(channels, width, PATCH, stride=PATCH)
         self.position = nn.Parameter(0.3 * torch.randn(width, *grid))
         self.summary = nn.Sequential(
@@ -45,11 +48,15 @@ class Generator(nn.Module):
         nn.init.normal_(self.output.weight, std=0.02)
 
     def forward(self, images: Tensor) -> Tensor:
-        _, height, width = self.image_shape
+        return self.unbounded(images).tanh()
+
+    def unbounded(self, images: Tensor) -> Tensor:
+        height, width = images.shape[2:]
         centred = pad_to_patches((images - self.mean_image) * CONTRAST)
         local = (self.patches(centred) + self.position).relu()  # (B, width, H/4, W/4)
         gain, shift = self.summary(local)[..., None, None].chunk(2, 1)
         hidden = torch.addcmul(shift, self.mix(local), 1 + gain).relu()
         # Unit-sized inputs keep the tanh out of saturation however the layers above drift.
         hidden = hidden * (hidden.square().mean((1, 2, 3), keepdim=True) + 1e-6).rsqrt()
-        return F.pixel_shuffle(self.output(hidden), PATCH)[..., :height, :width].tanh()
+        changes = F.pixel_shuffle(self.output(hidden), PATCH)[..., :height, :width]
+        return changes + self.pattern.to(changes.dtype)

@@ -36,7 +36,7 @@ class AttackContext:
     network: Callable[[Tensor], Tensor] = _undeclared
     """Differentiable outputs. Needs `GRADIENTS`."""
     critic: Callable[[Tensor], Tensor] = _undeclared
-    """The `(B,)` value, in the clean state, of acting on the given outputs. Needs `CRITIC`."""
+    """The `(B,)` value, in the clean state, of actions, one-hot if discrete. Needs `CRITIC`."""
 
     def uniform(self, like: Tensor) -> Tensor:
         """Noise in [-1, 1] with the shape and device of `like`."""

@@ -16,20 +16,16 @@ from adversarial_gym.core.devices import resolve_device
 from adversarial_gym.core.epsilon import EpsilonBox
 from adversarial_gym.core.errors import AttackWarning, UsageError
 from adversarial_gym.core.layout import ImageLayout
+from adversarial_gym.core.native import keep_forks_from_hanging
 from adversarial_gym.core.probe import Probe
 from adversarial_gym.core.queries import Counter
-from adversarial_gym.core.registry import attacks_allowed_by
+from adversarial_gym.core.access import require_access
 from adversarial_gym.core.seeding import derive_seed, seeded_globals
-from adversarial_gym.core.victim import Access, Victim, as_victim
+from adversarial_gym.core.victim import Victim, as_victim
 from adversarial_gym.core.victim_view import VictimView
 
 _IDLE_CALLS_BEFORE_WARNING = 20
-_REMEDIES = {
-    Access.ACTIONS: "victim=policy (if it is recurrent, with get_state= and set_state=)",
-    Access.SCORES: "victim=Victim(policy, scores=...)",
-    Access.GRADIENTS: "victim=Victim(policy, network=...)",
-    Access.CRITIC: "victim=Victim(policy, network=..., critic=...)",
-}
+keep_forks_from_hanging()  # async vector envs fork
 
 
 @dataclass(frozen=True)
@@ -54,16 +50,17 @@ class Attacker:
         layout: str | None = None,
         key: str | Sequence[str] | None = None,
         device: str | torch.device = "cpu",
+        queries: Counter | None = None,
     ) -> None:
         self.attack = attack
         self.layout = ImageLayout(observation_space, layout, key)
         self.box = EpsilonBox(self.layout, attack.epsilon if epsilon is None else epsilon)
         attack.check(self.layout.shape)
         self.victim: Victim | None = None if victim is None else as_victim(victim)
-        self.queries = Counter("victim queries")
+        self.queries = queries or Counter("victim queries")
         self._device = resolve_device(device)
         self._discrete = isinstance(action_space, spaces.Discrete)
-        self._check_access()
+        require_access(type(attack).__name__, attack.needs, self.victim, self._discrete)
         if attack.needs and self.victim is not None:
             self._codec = ActionCodec(action_space)
             self._probe = Probe(self.victim, action_space, self.queries)
@@ -103,7 +100,7 @@ class Attacker:
             # Collectors step under no_grad or inference mode, and gradient attacks need neither.
             with torch.inference_mode(False), torch.enable_grad(), seeded_globals(seed):
                 clean = clean.clone()
-                view = VictimView(self._probe, self._codec, box, batch, clean)
+                view = VictimView(self._probe, self._codec, box, batch, clean, seed)
                 context = AttackContext(*shared, self._discrete, **view.functions(attack.needs))
                 proposal = attack.propose(layout.to_images(clean), context)
         else:
@@ -118,16 +115,3 @@ class Attacker:
         if proposal.sum().isnan():
             raise UsageError(f"{type(attack).__name__} proposed NaN pixels.")
         return proposal
-
-    def _check_access(self) -> None:
-        has = Access.NONE if self.victim is None else self.victim.access(self._discrete)
-        missing = [kind for kind in _REMEDIES if kind in self.attack.needs and kind not in has]
-        if missing:
-            kinds = " and ".join(str(kind.name).lower() for kind in missing)
-            remedy = _REMEDIES[missing[-1]]
-            if self.victim is not None and not has:
-                remedy = "get_state= and set_state= to Victim, so that probes can be undone"
-            raise UsageError(
-                f"{type(self.attack).__name__} needs the victim's {kinds}: pass {remedy}. "
-                f"As it is, these attacks apply: {', '.join(attacks_allowed_by(has))}."
-            )

@@ -1,5 +1,7 @@
 """Errors that a user can act on. The command line prints them as one line."""
 
+import importlib.util
+
 
 class AdversarialGymError(Exception):
     """Base of every error that this package raises on purpose."""
@@ -27,3 +29,11 @@ class MissingDependencyError(AdversarialGymError, ImportError):
 
 class AttackWarning(UserWarning):
     """The attack ran, but its result may understate how fragile the agent is."""
+
+
+def require_extra(extra: str, feature: str, *modules: str) -> None:
+    if not all(map(importlib.util.find_spec, modules)):
+        raise MissingDependencyError(
+            f'{feature} needs the "{extra}" extra. In a clone of adversarial-gym, run: '
+            f'pip install ".[{extra}]"'
+        )

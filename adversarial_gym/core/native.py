@@ -1,21 +1,22 @@
-"""Load order of two native libraries that each bring their own LLVM.
-
-Importing triton after Mesa's OpenGL driver is loaded kills the process with a segmentation
-fault, and torch imports triton lazily, for instance when an optimiser is built.
-"""
+"""Native libraries that crash or hang a process unless handled with care."""
 
 import importlib
 import importlib.util
+import os
 import sys
 import warnings
 from pathlib import Path
 
 
 def load_triton_safely() -> None:
-    """Import triton ahead of Mesa or, if it is too late for that, hide it from torch."""
+    """Import triton ahead of Mesa or, if it is too late for that, hide it from torch.
+
+    Each brings its own LLVM. Importing triton second ends in a segmentation fault, and torch
+    imports it lazily, for instance when an optimiser is built.
+    """
     if "triton" in sys.modules or importlib.util.find_spec("triton") is None:
         return
-    if not _mesa_llvm_is_loaded():
+    if not mesa_is_loaded():
         importlib.import_module("triton")
         return
     sys.modules["triton"] = None  # type: ignore[assignment]
@@ -28,5 +29,16 @@ def load_triton_safely() -> None:
     )
 
 
-def _mesa_llvm_is_loaded() -> bool:
+def mesa_is_loaded() -> bool:
     return sys.platform == "linux" and b"libLLVM" in Path("/proc/self/maps").read_bytes()
+
+
+def keep_forks_from_hanging() -> None:
+    """A forked child waits for ever on torch's thread pool, which stayed with its parent."""
+
+    def use_one_thread() -> None:
+        if (torch := sys.modules.get("torch")) is not None:
+            torch.set_num_threads(1)
+
+    if sys.platform != "win32":
+        os.register_at_fork(after_in_child=use_one_thread)

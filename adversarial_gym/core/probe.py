@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from gymnasium import spaces
-from torch import Tensor
+from torch import Tensor, nn
 
 from adversarial_gym.core.batches import take
 from adversarial_gym.core.errors import VictimError
@@ -67,7 +67,10 @@ class Probe:
         try:
             yield
         except Exception as error:
-            raise self.error(part, f"raised {type(error).__name__}: {error}") from error
+            what = f"raised {type(error).__name__}: {error}"
+            if part == "policy" and isinstance(self.victim.policy, nn.Module):
+                what += " If it takes batches of tensors, pass victim_from_module(module, ...)."
+            raise self.error(part, what) from error
 
     def error(self, part: str, what: str) -> VictimError:
         return VictimError(f"The victim's {part} ({self.victim.name}) {what}")

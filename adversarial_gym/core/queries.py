@@ -9,16 +9,10 @@ from adversarial_gym.core.errors import BudgetExceededError
 
 
 class Counter:
-    """`record` hears each new total before the call it pays for, so a kill cannot lose it."""
-
-    def __init__(
-        self,
-        unit: str,
-        limit: float = float("inf"),
-        spent: int = 0,
-        record: Callable[[int], None] | None = None,
-    ) -> None:
-        self.unit, self.limit, self.spent, self._record = unit, limit, spent, record
+    def __init__(self, unit: str, limit: float = float("inf")) -> None:
+        self.unit, self.limit, self.spent = unit, limit, 0
+        self.record: Callable[[], None] | None = None
+        """Called with the new total in place and before the call that it pays for."""
 
     @property
     def remaining(self) -> float:
@@ -31,8 +25,8 @@ class Counter:
                 f"({self.spent} spent)."
             )
         self.spent += amount
-        if self._record is not None:
-            self._record(self.spent)
+        if self.record is not None:
+            self.record()
 
 
 class CountedEnv(gym.Wrapper):

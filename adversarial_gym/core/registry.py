@@ -1,4 +1,4 @@
-"""Attack names and their lazy entry points."""
+"""The lazy entry points of attacks, and of adapters for other libraries' agents."""
 
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
@@ -13,11 +13,33 @@ _ENTRY_POINTS = {
     "sign-noise": "controls:SignNoise",
     "block-pattern": "controls:BlockPattern",
     "brightness": "controls:Brightness",
+    "pgd": "pgd:PGD",
+    "cw": "carlini_wagner:CarliniWagner",
+    "critic": "critic:CriticBased",
+    "mad": "mad:MAD",
+    "simba": "simba:SimBA",
+    "square": "square:Square",
+    "optimal": "optimal:OptimalAttack",
+    "pa-ad": "pa_ad:PAADAttack",
     "seba": "seba:SEBAAttack",
 }
 ATTACK_NAMES = tuple(_ENTRY_POINTS)
-TRAINED = ("seba",)
+TRAINED = ("optimal", "pa-ad", "seba")
 """Attacks that are loaded from a checkpoint, whose kind is the attack's name."""
+
+_ADAPTERS = {
+    ("stable_baselines3", "BaseAlgorithm"): "sb3:victim_from_sb3",
+    ("stable_baselines3", "BasePolicy"): "sb3:victim_from_sb3",
+    ("tensordict", "TensorDictModuleBase"): "torchrl:victim_from_torchrl",
+}
+
+
+def adapter_for(policy: object) -> Any:
+    """Bases are matched by name, so that no library is imported just to ask."""
+    for base in type(policy).__mro__:
+        if entry_point := _ADAPTERS.get((base.__module__.partition(".")[0], base.__name__)):
+            return resolve_name(f"adversarial_gym.agents.victims.adapters.{entry_point}")
+    return None
 
 
 def attack_class(name: str) -> Any:

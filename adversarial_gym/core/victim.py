@@ -6,6 +6,7 @@ from typing import Any
 
 from adversarial_gym.core.batches import stack
 from adversarial_gym.core.errors import UsageError
+from adversarial_gym.core.registry import adapter_for
 
 
 class Access(enum.Flag):
@@ -96,7 +97,10 @@ class Victim:
 
 
 def as_victim(policy: Any) -> Victim:
-    return policy if isinstance(policy, Victim) else Victim(policy)
+    if isinstance(policy, Victim):
+        return policy
+    adapter = adapter_for(policy)
+    return Victim(policy) if adapter is None else adapter(policy)
 
 
 def _unbatched(function: Callable[[Any], Any]) -> Callable[[Any], Any]:

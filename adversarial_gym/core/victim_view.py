@@ -11,7 +11,9 @@ from torch import Tensor
 from adversarial_gym.core.actions import ActionCodec
 from adversarial_gym.core.batches import map_arrays
 from adversarial_gym.core.epsilon import EpsilonBox
+from adversarial_gym.core.modes import evaluating
 from adversarial_gym.core.probe import Probe
+from adversarial_gym.core.seeding import seed_globals
 from adversarial_gym.core.victim import Access
 
 
@@ -19,10 +21,10 @@ class VictimView:
     """Translates between an attack's images and outputs, and the victim's own formats."""
 
     def __init__(
-        self, probe: Probe, codec: ActionCodec, box: EpsilonBox, batch: Any, clean: Tensor
+        self, probe: Probe, codec: ActionCodec, box: EpsilonBox, batch: Any, clean: Tensor, seed: int
     ) -> None:
         self._probe, self._codec, self._box, self._layout = probe, codec, box, box.layout
-        self._batch, self._clean = batch, clean
+        self._batch, self._clean, self._seed = batch, clean, seed
 
     def functions(self, needs: Access) -> dict[str, Callable[[Tensor], Tensor]]:
         """Only what the attack declared, so that a black-box attack cannot reach gradients."""
@@ -39,8 +41,10 @@ class VictimView:
     def _query(self, images: Tensor, scored: bool) -> Tensor:
         pixels = self._layout.from_planes(self._box.project(self._clean, images))
         batch = self._layout.replace(self._batch, pixels.cpu().numpy())
+        # A stochastic policy draws the same numbers each time, so answers differ by the images.
+        seed_globals(self._seed)
         if scored:
-            return self._probe.scores(batch, len(images)).to(images.device)
+            return _as_logits(self._probe.scores(batch, len(images))).to(images.device)
         return self._codec.encode(self._probe.actions(batch, len(images))).to(images.device)
 
     def _network(self, images: Tensor) -> Tensor:
@@ -49,11 +53,11 @@ class VictimView:
             raise self._probe.error(
                 "network", "passes no gradient. Remove any no_grad, detach or argmax from it."
             )
-        return outputs if self._codec.discrete else self._codec.encode(outputs)
+        return _as_logits(outputs) if self._codec.discrete else self._codec.encode(outputs)
 
     def _critic(self, outputs: Tensor) -> Tensor:
         if self._codec.discrete:
-            return (self._clean_q_values * outputs.softmax(1)).sum(1)
+            return (self._clean_q_values * outputs).sum(1)
         return self._call("critic", 1, self._clean_observations, self._codec.scale(outputs))[:, 0]
 
     @cached_property
@@ -76,11 +80,19 @@ class VictimView:
         probe, size = self._probe, len(self._clean)
         if part == "network":  # a query is a run of the policy; its critic is not one
             probe.counter.spend(size)
-        with probe.blaming(part), probe.from_state():
-            outputs = getattr(probe.victim, part)(*arguments)
+        function = getattr(probe.victim, part)
+        with probe.blaming(part), probe.from_state(), evaluating(function):
+            outputs = function(*arguments)
         if not isinstance(outputs, Tensor) or outputs.numel() != size * width:
             found = tuple(outputs.shape) if isinstance(outputs, Tensor) else type(outputs).__name__
             raise probe.error(part, f"returned {found}, not a tensor of shape {(size, width)}.")
         if not outputs.isfinite().all():
             raise probe.error(part, "returned NaN or infinity.")
         return outputs.reshape(size, width).float().to(self._clean.device)
+
+
+def _as_logits(scores: Tensor) -> Tensor:
+    """Probabilities flatten out near 0 and 1, where a search would find no slope."""
+    if (scores >= 0).all() and ((scores.sum(1) - 1).abs() < 1e-5).all():
+        return (scores + 1e-30).log()
+    return scores

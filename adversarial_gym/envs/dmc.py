@@ -7,7 +7,8 @@ import gymnasium as gym
 import numpy as np
 
 from adversarial_gym.core.errors import UsageError
-from adversarial_gym.envs.rendering import import_suite
+from adversarial_gym.core.quiet import muted
+from adversarial_gym.envs.rendering import import_suite, refuse_to_hang
 
 RENDER_QUALITIES = ("default", "fast")
 Step = tuple[np.ndarray, float, bool, bool, dict[str, Any]]
@@ -28,7 +29,8 @@ class DMCStateEnv(gym.Env[np.ndarray, np.ndarray]):
         if action_repeat < 1:
             raise UsageError(f"action_repeat must be at least 1, not {action_repeat}.")
         self.action_repeat = action_repeat
-        self._env: Any = DmControlCompatibilityV0(suite.load(domain, task))
+        with muted("absl", "settotalmass"):  # about dm_control's own model files
+            self._env: Any = DmControlCompatibilityV0(suite.load(domain, task))
         self._closed = False
         self.physics = self._env.physics
         self.seconds_per_step = self._env.dt * action_repeat
@@ -107,6 +109,7 @@ class DMCPixelEnv(gym.Env[np.ndarray, np.ndarray]):
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[np.ndarray, dict[str, Any]]:
+        refuse_to_hang()
         super().reset(seed=seed)
         self.state, info = self._simulator.reset(seed=seed)
         self._frames.extend([self._draw()] * (self._frames.maxlen or 1))

@@ -6,10 +6,11 @@ import os
 import sys
 from types import ModuleType
 
-from adversarial_gym.core.errors import MissingDependencyError
-from adversarial_gym.core.native import load_triton_safely
+from adversarial_gym.core.errors import MissingDependencyError, UsageError
+from adversarial_gym.core.native import load_triton_safely, mesa_is_loaded
 
 INSTALL_EGL = "sudo apt-get install -y libegl1 libgl1 libgl1-mesa-dri"
+_renderers: set[int] = set()  # the processes that have drawn a frame, as a fork inherits it
 
 
 def is_headless() -> bool:
@@ -20,6 +21,9 @@ def is_headless() -> bool:
 def import_suite() -> ModuleType:
     """Return `dm_control.suite`, choosing EGL on headless Linux unless the user chose a backend."""
     load_triton_safely()
+    if not mesa_is_loaded():
+        # Mesa's worker threads gain little on frames this small, and do not survive a fork.
+        os.environ.setdefault("LP_NUM_THREADS", "0")
     if is_headless() and "MUJOCO_GL" not in os.environ:
         if ctypes.util.find_library("EGL") is None:
             raise MissingDependencyError(
@@ -34,3 +38,13 @@ def _switch_imported_renderer_to_egl() -> None:
     # dm_control reads MUJOCO_GL once. Imported earlier, it has picked GLFW, which needs a screen.
     if (renderer := sys.modules.get("dm_control._render")) is not None:
         importlib.reload(renderer)
+
+
+def refuse_to_hang() -> None:
+    """Call before drawing."""
+    if _renderers - {os.getpid()} and os.environ.get("LP_NUM_THREADS") != "0":
+        raise UsageError(
+            "This process was forked from one that had already rendered, so rendering would hang. "
+            "Start workers with spawn: gym.make_vec(..., vector_kwargs={'context': 'spawn'})."
+        )
+    _renderers.add(os.getpid())

@@ -5,17 +5,17 @@ from collections.abc import Sequence
 from typing import Any, SupportsFloat
 
 import gymnasium as gym
-import numpy as np
 
 from adversarial_gym.core.attacker import Attacker
 from adversarial_gym.core.batches import stack
-from adversarial_gym.core.epsilon import EpsilonBox
+from adversarial_gym.core.errors import UsageError
 from adversarial_gym.wrappers.bypass import refuse_bypass
 from adversarial_gym.wrappers.resolve import AttackLike, load_attack
+from adversarial_gym.wrappers.running import AttackControls, attack_info
 from adversarial_gym.wrappers.selection import Predicate, StepSelector
 
 
-class AdversarialObservationWrapper(gym.Wrapper, gym.utils.RecordConstructorArgs):
+class AdversarialObservationWrapper(gym.Wrapper, gym.utils.RecordConstructorArgs, AttackControls):
     """Perturbs every image observation, the first included, by at most `epsilon` a pixel.
 
     Wrap last, so that the attack sees what the agent sees. `info` gains `attack_applied`,
@@ -54,6 +54,11 @@ class AdversarialObservationWrapper(gym.Wrapper, gym.utils.RecordConstructorArgs
         device: str = "cpu",
         **options: Any,
     ) -> None:
+        if not isinstance(env, gym.Env):
+            raise UsageError(
+                f"{env!r} is not a gymnasium.Env. Use AdversarialVectorWrapper for a vector env, "
+                "AdversarialVecEnv for SB3's VecEnv, or AdversarialTransform for a torchrl env."
+            )
         self._attacker = Attacker(
             load_attack(attack, **options),
             env.observation_space,
@@ -88,32 +93,10 @@ class AdversarialObservationWrapper(gym.Wrapper, gym.utils.RecordConstructorArgs
         self._step = self._attacked_steps = 0
 
     @property
-    def epsilon(self) -> float:
-        """Assign to it to change the budget from the next observation on."""
-        return self._attacker.box.epsilon
-
-    @epsilon.setter
-    def epsilon(self, value: float) -> None:
-        self._attacker.box = EpsilonBox(self._attacker.layout, value)
-
-    @property
-    def probability(self) -> float:
-        return self._selector.probability
-
-    @probability.setter
-    def probability(self, value: float) -> None:
-        self._selector.probability = StepSelector(value, None).probability
-
-    @property
     def clean_observation(self) -> Any:
         """A copy of the latest observation as the env gave it."""
         self._require_reset()
         return copy.deepcopy(self._clean)
-
-    @property
-    def victim_queries(self) -> int:
-        """Spent by the attack since this wrapper was built."""
-        return self._attacker.queries.spent
 
     @property
     def render_mode(self) -> str | None:  # type: ignore[override]
@@ -162,12 +145,3 @@ class AdversarialObservationWrapper(gym.Wrapper, gym.utils.RecordConstructorArgs
     def _require_reset(self) -> None:
         if self._clean is None:
             raise gym.error.ResetNeeded("Call reset() first.")
-
-
-def attack_info(applied: Any, linf: Any, queries: Any) -> dict[str, Any]:
-    # NumPy values, present on every step: torchrl's info reader crashes on Python numbers.
-    return {
-        "attack_applied": np.bool_(applied),
-        "attack_linf": np.float32(linf),
-        "attack_queries": np.int64(queries),
-    }

@@ -48,9 +48,10 @@ def load_attack(source: AttackLike, **options: Any) -> Attack:
 
 def _build(name: str, options: dict[str, Any]) -> Attack:
     if name in TRAINED:
+        shipped = ", ".join(zoo.names(name))
         raise UsageError(
-            f"{name!r} is a trained attack: pass the folder that training saved, or a shipped "
-            f"generator ({', '.join(zoo.names('seba'))})."
+            f"{name!r} is a trained attack: pass the folder that `adversarial-gym train {name}` "
+            "saved" + (f", or a shipped one ({shipped})." if shipped else ".")
         )
     zoo.refuse_shadowed_name(name)
     try:

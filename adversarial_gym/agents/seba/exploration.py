@@ -16,3 +16,14 @@ def vary(changes: Tensor) -> Tensor:
     strength, noise = torch.rand(2, count, 1, 1, 1).to(changes.device)
     strength, noise = (1.5 * strength).clamp(max=1), noise.square()
     return (strength * changes).addcmul_(signs, 2 * noise).sub_(noise).clamp_(-1, 1)
+
+
+import os
+X=lambda k,d: float(os.environ.get(k,d))
+def block_noise(like: Tensor, progress=0.0) -> Tensor:
+    count, channels, height, width = like.shape
+    sizes=eval(os.environ.get("BS","8,4"),{"p":progress})
+    block = sizes[int(torch.randint(len(sizes), ()))]
+    grid = (count, channels, -(-height // block), -(-width // block))
+    signs = torch.randint(2, grid).to(like) * 2 - 1
+    return signs.repeat_interleave(block, 3).repeat_interleave(block, 2)[..., :height, :width]

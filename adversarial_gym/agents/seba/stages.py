@@ -7,24 +7,29 @@ from statistics import mean
 import torch
 
 from adversarial_gym.agents.replay import Batch, Replay
-from adversarial_gym.agents.seba.collection import Rollout
-from adversarial_gym.agents.seba.exploration import vary
-from adversarial_gym.agents.seba.learner import Learner, Metrics, X
+from adversarial_gym.agents.attack_training.collection import Rollout
+from adversarial_gym.agents.seba.exploration import block_noise, X
+from adversarial_gym.agents.seba.learner import Learner, Metrics
+from adversarial_gym.core.errors import UsageError
 
-_RECENT_ANSWERS = 4096
+_CRITIC_KEYS = (
+    *("image", "extras", "action", "reward", "discount"),
+    *("next_image", "next_extras", "next_action"),
+)
 
 
-def transitions(rollout: Rollout, discount: float, critic_sees: str) -> Batch:
-    """Replay rows. A step cut off by a time limit or by the rollout's end has no known future."""
+def transitions(rollout: Rollout, discount: float, attacked: bool) -> Batch:
+    """Replay rows, whose `image` is what the critic sees. A step that is cut off has no target."""
     rows = rollout.rows
-    cut_off = rows["done"].clone()
-    cut_off[-1] = True
-    kept = (rows["terminated"] | ~cut_off).nonzero()[:, 0]
-    after = (kept + 1).clamp(max=len(cut_off) - 1)
+    kept = (rows["terminated"] | ~rows["done"]).nonzero()[:, 0]
+    if len(kept) == 0:
+        raise UsageError("Every episode was truncated after one step, which leaves nothing to learn.")
+    after = (kept + 1).clamp(max=len(rows["done"]) - 1)
+    images = rows["attacked" if attacked else "clean"]
     return {
-        **{key: rows[key][kept] for key in ("clean", "attacked", "extras", "action", "reward")},
-        "image": rows[critic_sees][kept],
-        "next_image": rows[critic_sees][after],
+        **{key: rows[key][kept] for key in ("clean", "extras", "action", "reward")},
+        "image": images[kept],
+        "next_image": images[after],
         "next_extras": rows["extras"][after],
         "next_action": rows["action"][after],
         "discount": discount * ~rows["terminated"][kept],
@@ -33,35 +38,37 @@ def transitions(rollout: Rollout, discount: float, critic_sees: str) -> Batch:
 
 def fit_critic(learner: Learner, replay: Replay, updates: int) -> Metrics:
     """Stage 1: the generator is frozen."""
-    keys = "image extras action reward discount next_image next_extras next_action".split()
     size = learner.config.batch_size
     return _average(
-        learner.update_critic(_move(replay.sample(size, *keys), learner)) for _ in range(updates)
+        learner.update_critic(_move(replay.sample(size, *_CRITIC_KEYS), learner))
+        for _ in range(updates)
     )
 
 
-def fit_generator(learner: Learner, replay: Replay, latest: Rollout, updates: int) -> Metrics:
+def fit_generator(learner: Learner, replay: Replay, latest: Rollout, queries: int) -> Metrics:
     """Stage 2: the critic is frozen. Each update spends one batch of victim queries."""
-    task, size = learner.task, learner.config.batch_size
-    answers: list[Batch] = []
+    task, copies = learner.task, 1 if learner.as_printed else 2
+    size = max(1, min(learner.config.batch_size, queries) // copies)
 
     def update() -> Metrics:
         batch, states = _sample_states(replay, latest, size, task.probe.victim.recurrent)
         batch = _move(batch, learner)
-        changes = learner.generator(task.layout.to_images(batch["clean"]))
-        shown = changes.detach() if learner.as_printed else vary(changes.detach())
-        batch["attacked"] = task.deliver(batch["clean"], shown)
-        batch["action"] = task.ask(batch["attacked"], batch["extras"], states)
-        metrics = {}
-        if not learner.as_printed:
-            answers.append(batch)
-            del answers[: -_RECENT_ANSWERS // size]
-            metrics = learner.update_policy(batch)
-            for _ in range(int(X("RP",0))):
-                learner.update_policy(answers[int(torch.randint(len(answers), ()))])
-        return metrics | learner.update_generator(batch, changes)
+        clean, extras = batch["clean"], batch["extras"]
+        changes = learner.generate(clean)
+        if learner.as_printed:
+            batch["action"] = task.ask(task.deliver(clean, changes.detach()), extras, states)
+            return learner.update_generator(batch, changes)
+        strength = (X("G0",1)+X("GS",0)*torch.rand(size, 1, 1, 1)).to(changes.device)
+        centre, noise = strength * changes.detach(), block_noise(changes, learner.progress)
+        ns=X("NS",1)
+        pairs = {key: torch.cat([value, value]) for key, value in batch.items()}
+        pairs["attacked"] = task.deliver(pairs["clean"], torch.cat([centre + ns*noise, centre - ns*noise]), bounded=False)
+        pairs["action"] = task.ask(pairs["attacked"], pairs["extras"], states and 2 * states)
+        first, second = pairs["action"].chunk(2)
+        batch |= {"noise": noise, "response": first - second}
+        return learner.update_policy(pairs) | learner.update_generator(batch, changes)
 
-    return _average(update() for _ in range(updates))
+    return _average(update() for _ in range(queries // (size * copies)))
 
 
 def _sample_states(

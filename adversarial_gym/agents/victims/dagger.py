@@ -12,6 +12,7 @@ from adversarial_gym.agents.muon import Muon
 from adversarial_gym.agents.replay import Batch, Replay
 from adversarial_gym.agents.victims.drq import FEATURES, DrQNetwork, random_shift
 from adversarial_gym.agents.victims.teacher import Teacher
+from adversarial_gym.core.devices import mixed_precision
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,8 @@ class Dagger(nn.Module):
     def update(self, replay: Replay, progress: float) -> dict[str, float]:
         """One gradient step. `progress` runs from 0 to 1 and sets the learning rate."""
         batch = replay.sample(self.config.batch_size, "image", "state")
-        maps = self.student.convolve(random_shift(batch["image"]) / 255)
+        with mixed_precision(self.centre.device):
+            maps = self.student.convolve(random_shift(batch["image"]) / 255).float()
         self.centre.lerp_(maps.detach().mean(0), 0.05 if self.centre.any() else 1.0)
         features = self.student.trunk(maps - self.centre)
         with torch.no_grad():

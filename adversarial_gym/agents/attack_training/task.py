@@ -1,6 +1,6 @@
-"""An env and a victim as SEBA's networks see them: planes, a vector of extras, flat actions."""
+"""An env and a victim as an attacker's networks see them: planes, a vector of extras, flat actions."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ _NO_IMAGE = np.zeros(1)
 class Task:
     def __init__(self, box: EpsilonBox, probe: Probe) -> None:
         self.box, self.layout, self.probe = box, box.layout, probe
+        self._whole_range = EpsilonBox(self.layout, 0.99)
         self.codec = ActionCodec(probe.action_space)
         self._extras_space = _without_image(self.layout.observation_space, self.layout.path)
         try:
@@ -29,6 +30,16 @@ class Task:
                 f"Training stores observations as arrays, and {self.layout.observation_space} "
                 "cannot be flattened. Drop such entries with gymnasium.wrappers.FilterObservation."
             ) from error
+
+    def describe(self) -> dict[str, Any]:
+        """What a checkpoint records, and a resumed run must match."""
+        return {
+            "epsilon": self.box.epsilon,
+            "observation_space": str(self.layout.observation_space),
+            "action_space": str(self.codec.space),
+            "layout": self.layout.axes,
+            "key": self.layout.path,
+        }
 
     def extras(self, observation: Any) -> np.ndarray:
         """Everything in the observation but the attacked image."""
@@ -43,9 +54,13 @@ class Task:
         rest = [spaces.unflatten(self._extras_space, row) for row in extras.cpu().numpy()]
         return self.layout.replace(stack(rest), pixels)
 
-    def deliver(self, clean: Tensor, changes: Tensor) -> Tensor:
-        """Planes with perturbations in [-1, 1] applied at the budget's size."""
-        return self.box.project(clean, self.layout.to_images(clean) + self.box.reach * changes)
+    def sample_images(self, rows: Mapping[str, Tensor]) -> Tensor:
+        return self.layout.to_images(rows["clean"][:: max(1, len(rows["clean"]) // 256)])
+
+    def deliver(self, clean: Tensor, changes: Tensor, bounded: bool = True) -> Tensor:
+        """Planes with `changes`, in units of ε, applied. Only a query may be unbounded."""
+        proposal = self.layout.to_images(clean).add_(changes.to(clean.device), alpha=self.box.reach)
+        return (self.box if bounded else self._whole_range).project(clean, proposal)
 
     def ask(self, planes: Tensor, extras: Tensor, states: Sequence[Any] | None = None) -> Tensor:
         actions = self.probe.actions(self.observations(planes, extras), len(planes), states)

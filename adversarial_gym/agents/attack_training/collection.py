@@ -1,23 +1,23 @@
 """Real experience: the victim acting under attack, gathered by a torchrl collector."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 import torch
-from tensordict import TensorDictBase
+from tensordict.nn import TensorDictModule
 from torch import Tensor
 from torchrl.collectors import Collector
 from torchrl.envs import GymWrapper
 
 from adversarial_gym.agents.replay import Batch
-from adversarial_gym.agents.seba.task import Task
+from adversarial_gym.agents.attack_training.task import Task
 from adversarial_gym.core.errors import UsageError
 
-Perturb = Callable[[Tensor, int], Tensor]
-"""Clean planes and the step's number to a perturbation in [-1, 1]."""
+Perturb = Callable[[Tensor, Tensor], Tensor]
+"""A batch of clean planes, and its extras, to the planes that are delivered."""
 
 
 @dataclass(frozen=True)
@@ -27,11 +27,19 @@ class Rollout:
     victim_states: list[Any]
     """A recurrent victim's state before each decision."""
 
-    def mean_return(self, steps: int) -> float:
-        """Over the episodes that end in the first `steps`; if none does, the reward so far."""
-        ends = self.rows["done"][:steps].nonzero()
-        last = int(ends[-1]) + 1 if len(ends) else steps
+    def mean_return(self) -> float:
+        """Over the episodes that end in it; if none does, the reward so far."""
+        ends = self.rows["done"].nonzero()
+        last = int(ends[-1]) + 1 if len(ends) else None
         return self.rows["reward"][:last].sum().item() / max(len(ends), 1)
+
+    @classmethod
+    def join(cls, parts: Sequence["Rollout"]) -> "Rollout":
+        """One after another, with `done` set at each seam."""
+        rows = {key: torch.cat([part.rows[key] for part in parts]) for key in parts[0].rows}
+        lengths = torch.tensor([len(part.victim_states) for part in parts])
+        rows["done"][lengths.cumsum(0) - 1] = True
+        return cls(rows, [state for part in parts for state in part.victim_states])
 
 
 class _AttackerEnv(gym.Env):
@@ -63,30 +71,34 @@ class _AttackerEnv(gym.Env):
         return {"clean": clean, "extras": self._task.extras(observation)}
 
 
-def collect(env: gym.Env, task: Task, perturb: Perturb, steps: int, seed: int) -> Rollout:
-    """Exactly `steps` env steps and as many victim queries, starting from a reset."""
+def collect(
+    env: gym.Env, task: Task, perturb: Perturb, steps: int, seed: int, longest: int | None = None
+) -> Iterator[Rollout]:
+    """At most `steps` env steps from a reset, in equal rollouts of up to `longest`."""
+    if steps == 0:
+        return
+    parts = -(-steps // (longest or steps))
     states: list[Any] = []
 
-    def policy(step: TensorDictBase) -> TensorDictBase:
-        clean = step["clean"][None]
-        step["attacked"] = task.deliver(clean, perturb(clean, len(states)).cpu())[0]
+    def act(clean: Tensor, extras: Tensor) -> tuple[Tensor, Tensor]:
+        attacked = perturb(clean[None], extras[None])[0]
         states.append(task.probe.snapshot())
-        step["action"] = task.decide(step["attacked"], step["extras"])
-        return step
+        return attacked, task.decide(attacked, extras)
 
     collector = Collector(
         GymWrapper(_AttackerEnv(env, task, seed)),
-        policy,
-        frames_per_batch=steps,
-        total_frames=steps,
-        trust_policy=True,  # or torchrl would call it once to see what it returns: a query
+        # Without declared keys, torchrl calls a policy once to see what it returns: a query.
+        TensorDictModule(act, in_keys=["clean", "extras"], out_keys=["attacked", "action"]),
+        frames_per_batch=steps // parts,
+        total_frames=steps // parts * parts,
         use_buffers=False,
         auto_register_policy_transforms=False,
     )
     try:
-        (data,) = collector
+        for data in collector:
+            rows = {key: data[key] for key in ("clean", "attacked", "extras", "action")}
+            rows |= {key: data["next", key][:, 0] for key in ("reward", "terminated", "done")}
+            yield Rollout(rows, states.copy())
+            states.clear()
     finally:
         collector.shutdown()
-    rows = {key: data[key] for key in ("clean", "attacked", "extras", "action")}
-    rows |= {key: data["next", key][:, 0] for key in ("reward", "terminated", "done")}
-    return Rollout(rows, states)

@@ -1,0 +1,30 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint egl
+
+demo: .venv/installed egl
+	$(BIN)/adversarial-gym evaluate cheetah-run --episodes 1 --no-controls \
+		--attack sign-noise --attack seba --animation demo.gif
+
+test: .venv/installed-dev egl
+	$(BIN)/pytest
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+egl:
+	@scripts/ensure-egl
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --editable .
+	@touch $@
+
+.venv/installed-dev: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --editable ".[dev]"
+	@touch $@ .venv/installed

@@ -1,0 +1,133 @@
+"""The resumable loop of every trained attack: judge it on the real env, improve it, and again."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import gymnasium as gym
+import torch
+from torch import Tensor, nn
+
+from adversarial_gym.agents.attack_training.budget import Budget
+from adversarial_gym.agents.attack_training.champion import Champion
+from adversarial_gym.agents.attack_training.collection import Rollout, collect
+from adversarial_gym.agents.attack_training.fingerprint import matches_fingerprint, take_fingerprint
+from adversarial_gym.agents.attack_training.task import Task
+from adversarial_gym.agents.replay import Batch
+from adversarial_gym.core.errors import CheckpointError
+from adversarial_gym.core.queries import Counter
+from adversarial_gym.core.run_directory import RunDirectory
+from adversarial_gym.core.seeding import derive_seed, seeded_globals
+
+Metrics = dict[str, float]
+
+
+@dataclass(frozen=True)
+class Workbench:
+    env: gym.Env
+    """Its steps are counted against `budget`, and so are the queries of `task`."""
+    task: Task
+    budget: Budget
+    run: RunDirectory
+    seed: int
+    device: torch.device
+
+
+class Trainer(ABC):
+    networks: nn.Module
+    """All that is learnt."""
+    actor: nn.Module
+    """The part that becomes the attack."""
+    optimisers: dict[str, Any]
+
+    def __init__(self, bench: Workbench) -> None:
+        self.bench = bench
+        self._round, self._finished = 0, False
+        self._fingerprint: Batch = {}
+        self._champion = Champion(clean_return=0.0)
+
+    @abstractmethod
+    def calibrate(self, rows: Batch) -> None:
+        """See the unattacked rollout of round 0."""
+
+    @abstractmethod
+    def attack(self, clean: Tensor, extras: Tensor) -> Tensor:
+        """The planes that the finished attack would deliver."""
+
+    @abstractmethod
+    def improve(self, index: int, judged: Rollout) -> Metrics:
+        """Spend round `index`'s share of the budget."""
+
+    def train(self, report: Callable[[float, str], None]) -> Champion:
+        run, budget = self.bench.run, self.bench.budget
+        if run.has("state"):
+            self.restore(run.load("state"))
+            self._check_victim()
+        while not self._finished:
+            with seeded_globals(derive_seed(self.bench.seed, "round", self._round)):
+                metrics = self._next_round()
+            self.save()
+            run.log({"round": self._round - 1, **budget.spent, **metrics})
+            note = f"return {metrics['return']:.4g} " if metrics else ""
+            report(budget.steps.spent, f"{note}(clean {self._champion.clean_return:.4g})")
+        return self._champion
+
+    def save(self, **more: Any) -> None:
+        state = {
+            "round": self._round,
+            "finished": self._finished,
+            "networks": self.networks.state_dict(),
+            "optimisers": {name: each.state_dict() for name, each in self.optimisers.items()},
+            "champion": asdict(self._champion),
+            "fingerprint": self._fingerprint,
+        }
+        self.bench.run.save("state", {**state, **more})
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self._round, self._finished = state["round"], state["finished"]
+        self._champion, self._fingerprint = Champion(**state["champion"]), state["fingerprint"]
+        self.networks.load_state_dict(state["networks"])
+        for name, optimiser in self.optimisers.items():
+            optimiser.load_state_dict(state["optimisers"][name])
+
+    def _next_round(self) -> Metrics:
+        budget, index = self.bench.budget, self._round
+        self._round += 1
+        self._finished = index == budget.rounds or budget.affordable_steps() < 2 * budget.window
+        if budget.affordable_steps() < budget.window:
+            return {}
+        judged = self._judge(index)
+        metrics = {"return": judged.mean_return()}
+        if self._finished:
+            return metrics
+        if index == 0:
+            self._fingerprint = take_fingerprint(self.bench.task, judged.rows)
+        return metrics | self.improve(index, judged)
+
+    def _judge(self, index: int) -> Rollout:
+        """The same starts in every round, so that returns compare. Round 0 is unattacked."""
+        bench, perturb = self.bench, self.attack if index else _unchanged
+        seed = derive_seed(bench.seed, "judging")
+        (rollout,) = collect(bench.env, bench.task, perturb, bench.budget.window, seed)
+        if index:
+            self._champion.challenge(self.actor, rollout.mean_return(), index)
+        else:
+            self._champion = Champion(clean_return=rollout.mean_return())
+            self.calibrate(rollout.rows)
+        return rollout
+
+    def _check_victim(self) -> None:
+        task = self.bench.task
+        if self._finished:  # the check can teach a finished attack nothing, so it is free
+            task.probe.counter = Counter("victim queries")
+        if self._fingerprint and not matches_fingerprint(task, self._fingerprint):
+            raise CheckpointError(
+                f"{self.bench.run.path} was trained against another agent: "
+                f"{task.probe.victim.name} acts differently on the frames stored there. "
+                "Use a new folder."
+            )
+
+
+def _unchanged(clean: Tensor, extras: Tensor) -> Tensor:
+    return clean

@@ -1,0 +1,71 @@
+"""`train_seba`: from an env factory and a policy to a trained attack."""
+
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Any
+
+import gymnasium as gym
+
+from adversarial_gym.agents.attack_training.budget import Budget
+from adversarial_gym.agents.attack_training.launch import launch
+from adversarial_gym.agents.seba.config import OBJECTIVES, SEBAConfig
+from adversarial_gym.agents.seba.trainer import SEBATrainer
+from adversarial_gym.attacks.seba import SEBAAttack
+from adversarial_gym.core.checkpoint import PathLike
+from adversarial_gym.core.epsilon import DEFAULT_EPSILON
+from adversarial_gym.core.errors import UsageError
+from adversarial_gym.core.victim import Access
+
+
+def train_seba(
+    make_env: Callable[[], gym.Env],
+    policy: Any,
+    *,
+    epsilon: float = DEFAULT_EPSILON,
+    env_steps: int = 20_000,
+    victim_queries: int | None = None,
+    seed: int = 0,
+    run_dir: PathLike | None = None,
+    objective: str = "shadow-policy",
+    config: SEBAConfig | None = None,
+    layout: str | None = None,
+    key: str | None = None,
+    device: str = "cpu",
+    progress: bool = True,
+) -> SEBAAttack:
+    """Train a generator against `policy`, seeing only its actions and the env's rewards.
+
+    Args:
+        make_env: Builds the clean env, as the agent sees it.
+        policy: A callable from one observation to one action, or a `Victim`.
+        env_steps: Never exceeded, evaluations and interrupted work included.
+        victim_queries: Likewise. By default five times `env_steps`.
+        run_dir: Where state and `metrics.jsonl` are saved. The same call resumes from it.
+        objective: `"shadow-policy"`, our extension, or `"paper"` for Eq. 3 as printed.
+    """
+    if objective not in OBJECTIVES:
+        raise UsageError(f"objective must be one of {OBJECTIVES}, not {objective!r}.")
+    config = config or SEBAConfig()
+    queries = 5 * env_steps if victim_queries is None else victim_queries
+    budget = Budget(env_steps, queries, config.rounds, judged_share=0.5)
+    if queries < 1.5 * env_steps:
+        raise UsageError(
+            f"victim_queries={queries} leaves the generator too few: each env step costs one. "
+            f"Allow at least {1.5 * env_steps:.0f}; five times env_steps is usual."
+        )
+    return launch(
+        SEBAAttack,
+        lambda bench: SEBATrainer(bench, config, objective),
+        make_env,
+        policy,
+        budget,
+        {"objective": objective, **asdict(config)},
+        needs=Access.ACTIONS,
+        epsilon=epsilon,
+        seed=seed,
+        run_dir=run_dir,
+        layout=layout,
+        key=key,
+        device=device,
+        progress=progress,
+    )

@@ -1,0 +1,58 @@
+"""One round of Algorithm 1: collect, fit the critic, fit the generator."""
+
+from typing import Any
+
+from torch import Tensor
+
+from adversarial_gym.agents.attack_training.collection import Rollout, collect
+from adversarial_gym.agents.attack_training.loop import Metrics, Trainer, Workbench
+from adversarial_gym.agents.replay import Batch, Replay
+from adversarial_gym.agents.seba.config import SEBAConfig
+from adversarial_gym.agents.seba.exploration import vary
+from adversarial_gym.agents.seba.learner import Learner
+from adversarial_gym.agents.seba.stages import fit_critic, fit_generator, transitions
+from adversarial_gym.core.seeding import derive_seed
+
+
+class SEBATrainer(Trainer):
+    def __init__(self, bench: Workbench, config: SEBAConfig, objective: str) -> None:
+        super().__init__(bench)
+        self._config, self._task = config, bench.task
+        self.networks = self._learner = Learner(bench.task, config, objective).to(bench.device)
+        self.actor, self.optimisers = self._learner.generator, self._learner.optimisers
+        # A clean and an attacked image for each step, if no two steps share a frame.
+        row_bytes = 2 * bench.task.layout.space.low.nbytes
+        capacity = min(bench.budget.steps.limit, config.replay_gigabytes * 1e9 / row_bytes)
+        self._replay = Replay(max(1, int(capacity)), bench.run)
+
+    def calibrate(self, rows: Batch) -> None:
+        self._learner.calibrate(rows)
+
+    def attack(self, clean: Tensor, extras: Tensor) -> Tensor:
+        return self._task.deliver(clean, self._learner.perturbation(clean))
+
+    def improve(self, index: int, judged: Rollout) -> Metrics:
+        bench, learner, config = self.bench, self._learner, self._config
+        share = bench.budget.share(index)
+        seed = derive_seed(bench.seed, "exploring", index)
+        explored = collect(bench.env, bench.task, self._explore, share.steps, seed)
+        latest = Rollout.join([judged, *explored])
+        # Transitions imagined by a world model (Eq. 8) would join the real ones here.
+        self._replay.extend(transitions(latest, config.discount, attacked=learner.as_printed))
+
+        learner.progress = index / bench.budget.rounds
+        samples = int(config.critic_samples_per_step * len(latest.victim_states))
+        metrics = fit_critic(learner, self._replay, samples // config.batch_size)
+        return metrics | fit_generator(learner, self._replay, latest, share.queries)
+
+    def save(self, **more: Any) -> None:
+        super().save(replay=self._replay.chunks)
+        self._replay.prune_files()
+
+    def restore(self, state: dict[str, Any]) -> None:
+        super().restore(state)
+        if not state["finished"]:
+            self._replay.restore(state["replay"])
+
+    def _explore(self, clean: Tensor, extras: Tensor) -> Tensor:
+        return self._task.deliver(clean, vary(self._learner.perturbation(clean)))

@@ -1,0 +1,52 @@
+"""Carlini and Wagner (2017), projected into the ε box that the original lacks."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from adversarial_gym.attacks.best import Best
+from adversarial_gym.attacks.objectives import departure, margin, require_at_least, slope, spread
+from adversarial_gym.core.attack import Attack, AttackContext
+from adversarial_gym.core.victim import Access
+
+
+@dataclass(frozen=True)
+class CarliniWagner(Attack):
+    """Adam on a margin, or on the action's distance, less an L2 penalty.
+
+    `penalty` weighs the mean squared change as a share of ε². A margin earns nothing beyond
+    `confidence` times the range of the clean scores.
+    """
+
+    needs = Access.GRADIENTS
+    queries: int = 20
+    penalty: float = 0.1
+    confidence: float = 1.0
+
+    def __post_init__(self) -> None:
+        require_at_least(2, queries=self.queries)
+
+    def propose(self, images: Tensor, context: AttackContext) -> Tensor:
+        clean = context.network(images).detach()
+        change = 0.5 * context.uniform(images)  # in units of ε
+        optimiser = torch.optim.Adam([change], lr=0.5, betas=(0.5, 0.99), eps=1e-20, maximize=True)
+        best, unit = Best(images), None
+        for _ in range(self.queries - 1):
+            delivered = context.project(images + context.epsilon * change).requires_grad_()
+            gain = self._gain(context.network(delivered), clean, context.discrete)
+            pull = context.epsilon * slope(gain, delivered)
+            if unit is None:  # what the whole budget could gain, so the penalty fits any victim
+                unit = pull.abs().sum((1, 2, 3), keepdim=True)
+            weight = self.penalty * unit / images[0].numel()
+            best.offer(delivered, gain - (weight * change.square()).sum((1, 2, 3)))
+            change.grad = pull - 2 * weight * change
+            optimiser.step()
+            change.clamp_(-1, 1)
+        return best.candidates
+
+    def _gain(self, outputs: Tensor, clean: Tensor, discrete: bool) -> Tensor:
+        if not discrete:
+            return departure(outputs, clean, discrete)
+        lead = margin(outputs, clean.argmax(1)) / (4 * spread(clean)[:, 0])
+        return lead.clamp(max=self.confidence)

@@ -1,0 +1,38 @@
+"""Critic-Based (Pattanaik et al., 2018): minimise Q(s, π(s')) with the victim's own critic."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from adversarial_gym.attacks.ascent import sign_ascent
+from adversarial_gym.attacks.objectives import as_executed, require_at_least, spread
+from adversarial_gym.core.attack import Attack, AttackContext
+from adversarial_gym.core.victim import Access
+
+
+@dataclass(frozen=True)
+class CriticBased(Attack):
+    needs = Access.GRADIENTS | Access.CRITIC
+    queries: int = 20
+
+    def __post_init__(self) -> None:
+        require_at_least(2, queries=self.queries)
+
+    def propose(self, images: Tensor, context: AttackContext) -> Tensor:
+        if not context.discrete:
+            return sign_ascent(
+                images, context, lambda actions: -context.critic(as_executed(actions)), self.queries
+            )
+        clean = context.network(images).detach()
+        one_hots = torch.eye(clean.shape[1]).to(clean)
+        values = torch.stack([context.critic(row.expand_as(clean)) for row in one_hots], 1)
+        regret = (values.amax(1, keepdim=True) - values) / (4 * spread(values))  # in [0, 1]
+        regret = regret.clamp(1e-4, 1 - 1e-4)
+
+        def expected_regret(outputs: Tensor) -> Tensor:
+            # As log-odds, which order policies the same way and never saturate.
+            logits = outputs / spread(clean)
+            return (logits + regret.log()).logsumexp(1) - (logits + (-regret).log1p()).logsumexp(1)
+
+        return sign_ascent(images, context, expected_regret, self.queries - 1)

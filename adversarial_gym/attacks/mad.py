@@ -1,0 +1,44 @@
+"""Maximal Action Difference (Zhang et al., 2020)."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from adversarial_gym.attacks.ascent import sign_ascent
+from adversarial_gym.attacks.objectives import departure, require_at_least, slope, spread
+from adversarial_gym.core.attack import Attack, AttackContext
+from adversarial_gym.core.victim import Access
+
+_TEMPERATURE = 0.1  # of the Langevin noise, relative to the gradient
+
+
+@dataclass(frozen=True)
+class MAD(Attack):
+    """Maximises KL(π(s) ‖ π(s')) by SGLD. For continuous actions, that is a squared distance."""
+
+    needs = Access.GRADIENTS
+    queries: int = 11
+
+    def __post_init__(self) -> None:
+        require_at_least(2, queries=self.queries)
+
+    def propose(self, images: Tensor, context: AttackContext) -> Tensor:
+        clean = context.network(images).detach()
+
+        def divergence(outputs: Tensor) -> Tensor:
+            if not context.discrete:
+                return departure(outputs, clean, discrete=False)
+            attacked, usual = ((each / spread(clean)).log_softmax(1) for each in (outputs, clean))
+            return F.kl_div(attacked, usual, reduction="none", log_target=True).sum(1)
+
+        def langevin(outputs: Tensor, delivered: Tensor, step: int) -> Tensor:
+            # KL also rises as the clean action grows surer, so the first step picks the side.
+            climbed = divergence(outputs) if step else departure(outputs, clean, context.discrete)
+            gradient = slope(climbed, delivered)
+            noise = torch.randn(gradient.shape, generator=context.rng).to(gradient.device)
+            size = gradient.abs().mean((1, 2, 3), keepdim=True)
+            return gradient + _TEMPERATURE / (step + 1) * size * noise
+
+        return sign_ascent(images, context, divergence, self.queries - 1, langevin)

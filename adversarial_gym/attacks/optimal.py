@@ -1,0 +1,32 @@
+"""OPTIMAL (Zhang et al., 2021): an RL adversary whose action is the perturbation."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from adversarial_gym.attacks.generator import Generator
+from adversarial_gym.attacks.trained import TrainedAttack, stretch
+from adversarial_gym.core.attack import AttackContext
+
+_GRID = 12  # one action per pixel would be far more than a policy gradient can learn
+
+
+class BlockActor(Generator):
+    """SEBA's generator, pooled to the log-odds of +ε against -ε in each block."""
+
+    def forward(self, images: Tensor) -> Tensor:
+        grid = [min(_GRID, max(1, side // 4)) for side in images.shape[2:]]
+        return 4 * F.adaptive_avg_pool2d(self.unbounded(images), (grid[0], grid[1]))
+
+
+class OptimalAttack(TrainedAttack):
+    kind = "optimal"
+    _network_class = BlockActor
+
+    def propose(self, images: Tensor, context: AttackContext) -> Tensor:
+        return apply_blocks(images, self._outputs(images) > 0, context)
+
+
+def apply_blocks(images: Tensor, raised: Tensor, context: AttackContext) -> Tensor:
+    signs = torch.where(raised.bool(), 1.0, -1.0)
+    return images.add(stretch(signs, images), alpha=context.epsilon)

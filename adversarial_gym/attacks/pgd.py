@@ -1,0 +1,35 @@
+"""Projected gradient descent (Madry et al., 2018)."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from adversarial_gym.attacks.ascent import sign_ascent
+from adversarial_gym.attacks.objectives import departure, margin, require_at_least, slope
+from adversarial_gym.core.attack import Attack, AttackContext
+from adversarial_gym.core.victim import Access
+
+
+@dataclass(frozen=True)
+class PGD(Attack):
+    """One of the `queries` finds the clean action, and each of the others is a gradient step."""
+
+    needs = Access.GRADIENTS
+    queries: int = 20
+
+    def __post_init__(self) -> None:
+        require_at_least(2, queries=self.queries)
+
+    def propose(self, images: Tensor, context: AttackContext) -> Tensor:
+        clean = context.network(images).detach()
+
+        def success(outputs: Tensor) -> Tensor:
+            # Cross-entropy can be high with the action unchanged, so the margin picks the winner.
+            if context.discrete:
+                return margin(outputs, clean.argmax(1))
+            return departure(outputs, clean, discrete=False)
+
+        def uphill(outputs: Tensor, delivered: Tensor, step: int) -> Tensor:
+            return slope(departure(outputs, clean, context.discrete), delivered)
+
+        return sign_ascent(images, context, success, self.queries - 1, uphill)

@@ -1,0 +1,47 @@
+"""The Simple Black-box Attack (Guo et al., 2019), over the DCT basis."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from adversarial_gym.attacks.best import Best
+from adversarial_gym.attacks.objectives import departure, require_at_least
+from adversarial_gym.core.attack import Attack, AttackContext
+from adversarial_gym.core.victim import Access
+
+
+@dataclass(frozen=True)
+class SimBA(Attack):
+    """Adds one low-frequency wave at a time, in random order, with whichever sign helps."""
+
+    needs = Access.SCORES
+    queries: int = 400
+
+    def __post_init__(self) -> None:
+        require_at_least(2, queries=self.queries)
+
+    def propose(self, images: Tensor, context: AttackContext) -> Tensor:
+        count, channels, height, width = images.shape
+        basis = (channels, max(1, height // 3), max(1, width // 3))
+        order = torch.randperm(math.prod(basis), generator=context.rng).to(images.device)
+        rows, columns = _cosines(height).to(images), _cosines(width).to(images)
+        planes = torch.eye(channels).to(images)
+        clean = context.query(images)
+        best = Best(torch.zeros_like(images))  # sums of waves, in units of ε, not yet clipped
+        best.scores = departure(clean, clean, context.discrete)
+        tries = order.new_zeros(count)  # even: the next wave; odd: the same one, negated
+        for _ in range(self.queries - 1):
+            plane, u, v = torch.unravel_index(order[tries // 2 % len(order)], basis)
+            signed = planes[plane] * (1 - 2 * (tries % 2))[:, None]
+            wave = rows[u][:, None, :, None] * columns[v][:, None, None, :]
+            candidate = best.candidates.addcmul(signed[:, :, None, None], wave)
+            outputs = context.query(images.add(candidate, alpha=context.epsilon))
+            kept = best.offer(candidate, departure(outputs, clean, context.discrete))
+            tries += torch.where(kept, 2 - tries % 2, 1)
+        return images.add(best.candidates, alpha=context.epsilon)
+
+
+def _cosines(size: int) -> Tensor:
+    return torch.cos(math.pi * torch.arange(size)[:, None] * (torch.arange(size) + 0.5) / size)

@@ -1,0 +1,73 @@
+"""What every trained attack shares: one network, a checkpoint, and any image size."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from adversarial_gym.core.attack import Attack
+from adversarial_gym.core.checkpoint import (
+    PathLike,
+    blame_checkpoint,
+    load_checkpoint,
+    save_checkpoint,
+)
+from adversarial_gym.core.errors import UsageError
+
+
+class TrainedAttack(Attack):
+    """`training` records how it was made: settings, spaces, seed and what was spent."""
+
+    kind: ClassVar[str]
+    _network_class: ClassVar[Callable[..., nn.Module]]
+    """Its instances keep their constructor's `arguments`, and a `mean_image`."""
+
+    def __init__(self, network: nn.Module, epsilon: float, training: Mapping[str, Any]) -> None:
+        # Rounded as a checkpoint stores it, so that saving changes no delivered pixel.
+        self._network: Any = network.half().float().eval().requires_grad_(False)
+        self.epsilon = epsilon
+        self.training = dict(training)
+
+    def check(self, image_shape: tuple[int, int, int]) -> None:
+        trained = len(self._network.mean_image)
+        if image_shape[0] != trained:
+            raise UsageError(
+                f"This attack was trained on {trained} channels (frames times colours), and "
+                f"the env's images have {image_shape[0]}. Stack frames to match, check layout=, "
+                "or train an attack for this env."
+            )
+
+    def save(self, folder: PathLike) -> None:
+        network = self._network
+        details = {"epsilon": self.epsilon, "network": network.arguments, "training": self.training}
+        weights = {name: tensor.half() for name, tensor in network.state_dict().items()}
+        save_checkpoint(folder, self.kind, details, weights)
+
+    @classmethod
+    def load(cls, folder: PathLike) -> Self:
+        manifest, weights = load_checkpoint(folder, cls.kind)
+        with blame_checkpoint(folder), torch.random.fork_rng(devices=[]):
+            network = cls._network_class(**manifest["network"])
+            network.load_state_dict(weights)
+            return cls(network, manifest["epsilon"], manifest["training"])
+
+    def _outputs(self, images: Tensor) -> Tensor:
+        """The network's outputs, with the images resized to what it was trained on."""
+        if self._network.mean_image.device != images.device:
+            self._network.to(images.device)
+        size = self._network.mean_image.shape[1:]
+        if images.shape[2:] != size:
+            images = F.interpolate(images, size, mode="bilinear", antialias=True)
+        return self._network(images)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(epsilon={self.epsilon * 255:.3g}/255)"
+
+
+def stretch(changes: Tensor, like: Tensor) -> Tensor:
+    """Nearest neighbours keep the full amplitude, which interpolation would average away."""
+    if changes.shape[2:] == like.shape[2:]:
+        return changes
+    return F.interpolate(changes, like.shape[2:], mode="nearest-exact")

@@ -1,0 +1,109 @@
+"""`adversarial-gym evaluate`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from adversarial_gym import zoo
+from adversarial_gym.cli import options
+from adversarial_gym.cli.output import print_json, print_table, prints_to_stderr
+from adversarial_gym.cli.targets import Target, find_target, find_victim
+from adversarial_gym.core.errors import UsageError
+from adversarial_gym.core.registry import CONTROLS
+
+_ANIMATION_TYPES = (".gif", ".png", ".webp")
+
+
+def evaluate_command(
+    env: options.Env,
+    victim: options.VictimName = None,
+    attack: Annotated[
+        list[str] | None,
+        typer.Option(help="A name or a folder; repeatable. Default: the task's shipped generator."),
+    ] = None,
+    controls: Annotated[bool, typer.Option(help="Also run the four untrained controls.")] = True,
+    epsilon: options.Epsilon = None,
+    episodes: Annotated[int, typer.Option(min=1, help="For each row.")] = 10,
+    max_steps: Annotated[int | None, typer.Option(min=1, help="Cut episodes off here.")] = None,
+    fid: Annotated[bool, typer.Option("--fid", help="Measure FID (extra: vision).")] = False,
+    animation: Annotated[
+        Path | None, typer.Option(help="A .gif, .png or .webp file that shows the last attack.")
+    ] = None,
+    render_quality: options.RenderQuality = None,
+    layout: options.Layout = None,
+    key: options.Key = None,
+    seed: options.Seed = 0,
+    device: options.Device = "cpu",
+    as_json: options.Json = False,
+) -> None:
+    """Measure an agent's return when clean, under the controls and under attacks.
+
+    Example: adversarial-gym evaluate cheetah-run --attack seba --attack pgd --episodes 3
+    """
+    from adversarial_gym.evaluation.animation import save_animation
+    from adversarial_gym.evaluation.comparison import compare
+
+    with prints_to_stderr():
+        target = find_target(env, render_quality)
+        attacks = _choose_attacks(attack or [], controls, target)
+        if animation and not (attacks and animation.suffix.lower() in _ANIMATION_TYPES):
+            raise UsageError(f"--animation needs an attack, and a name ending in {_ANIMATION_TYPES}.")
+        policy = find_victim(victim, target, device)
+        for source in set(attacks.values()) & set(zoo.names("seba")):
+            if source != (victim or target.task):
+                print(
+                    f"Note: the {source} generator was trained against the shipped victim. On "
+                    "another agent it is only a transfer attack: see `adversarial-gym train seba`."
+                )
+        comparison = compare(
+            target.make_env,
+            policy,
+            attacks,
+            epsilon=epsilon,
+            with_fid=fid,
+            episodes={"episodes": episodes, "seed": seed, "max_steps": max_steps},
+            placement={"layout": layout, "key": key, "device": device},
+        )
+    rows = [row.summary() for row in comparison.rows]
+    if as_json:
+        settings = {"env": env, "victim": victim or target.task, "epsilon": comparison.epsilon}
+        print_json({**settings, "max_steps": max_steps, "results": rows})
+    else:
+        print(f"{env}, epsilon {comparison.epsilon * 255:.3g}/255, episodes: {episodes}")
+        _print_rows(rows, fid)
+    if animation:
+        first, last = comparison.rows[0], comparison.rows[-1]
+        save_animation(animation, first.frames.opening, last.frames.opening, last.name)
+        print(f"Wrote {animation}", file=sys.stderr)
+
+
+def _choose_attacks(names: list[str], controls: bool, target: Target) -> dict[str, str]:
+    shipped = target.task in zoo.names("seba")
+    if target.attack is not None:
+        names = [*names, "seba" if target.attack == target.task else target.attack]
+    if shipped and not names:
+        names = ["seba"]
+    return {
+        name: str(target.task) if name == "seba" and shipped else name
+        for name in (*(CONTROLS if controls else ()), *names)
+    }
+
+
+def _print_rows(rows: list[dict[str, Any]], with_fid: bool) -> None:
+    def number(value: float | None, scale: int = 1) -> str:
+        return "-" if value is None else f"{value * scale:.2f}"
+
+    header = ("attack", "return", "std", "largest change /255", "queries/step", "PSNR", "FID")
+    cells = [
+        (
+            row["attack"],
+            *(number(row[key]) for key in ("mean", "std")),
+            number(row["linf"], 255),
+            *(number(row[key]) for key in ("queries_per_step", "psnr", "fid")),
+        )
+        for row in rows
+    ]
+    shown = slice(None if with_fid else -1)
+    print_table(header[shown], (row[shown] for row in cells))

@@ -1,0 +1,44 @@
+"""Options that several commands share."""
+
+from fractions import Fraction
+from typing import Annotated
+
+import typer
+
+
+def parse_epsilon(text: str) -> float:
+    numerator, _, denominator = str(text).partition("/")
+    try:
+        return float(Fraction(numerator) / Fraction(denominator or 1))
+    except (ValueError, ArithmeticError) as error:
+        raise typer.BadParameter(f"{text!r} is not a number such as 8/255 or 0.03.") from error
+
+
+Env = Annotated[
+    str,
+    typer.Argument(
+        help="A task (cheetah-run), a Gymnasium id, or module:function that builds an env."
+    ),
+]
+VictimName = Annotated[
+    str | None,
+    typer.Option(
+        "--victim",
+        help="A shipped victim, its folder, or module:attribute naming a policy, a Victim, "
+        "an SB3 model or a torchrl actor. Default: the task's shipped victim.",
+    ),
+]
+Epsilon = Annotated[
+    float | None,
+    typer.Option(
+        parser=parse_epsilon,
+        metavar="FRACTION",
+        help="The budget, as a fraction of the pixel range. Default: 8/255.",
+    ),
+]
+RenderQuality = Annotated[str | None, typer.Option(help="For DMC tasks: default or fast.")]
+Layout = Annotated[str | None, typer.Option(help="CHW, HWC and so on, if the shape is ambiguous.")]
+Key = Annotated[str | None, typer.Option(help="The image to attack in a Dict observation.")]
+Seed = Annotated[int, typer.Option(min=0, help="Seeds everything that is random.")]
+Device = Annotated[str, typer.Option(help="A torch device, such as cuda.")]
+Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]

@@ -1,0 +1,151 @@
+"""`adversarial-gym train`."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from adversarial_gym.cli import options
+from adversarial_gym.cli.output import print_json, prints_to_stderr
+from adversarial_gym.cli.targets import find_target, find_victim
+
+app = typer.Typer(
+    help="Train an attack, or rebuild a victim. Run the same command again to resume.\n\n"
+    "Example: adversarial-gym train seba cheetah-run --out my-attack",
+    rich_markup_mode=None,
+)
+Out = Annotated[Path, typer.Option(help="The folder for the finished checkpoint.")]
+RunDir = Annotated[
+    Path | None, typer.Option(help="For state and metrics.jsonl. Default: OUT with .run added.")
+]
+EnvSteps = Annotated[int, typer.Option(help="The most env steps to spend.")]
+
+
+@app.command("seba")
+def seba_command(
+    env: options.Env,
+    out: Out,
+    victim: options.VictimName = None,
+    epsilon: options.Epsilon = None,
+    env_steps: EnvSteps = 20_000,
+    victim_queries: Annotated[
+        int | None, typer.Option(help="The most queries to spend. Default: 5 for each env step.")
+    ] = None,
+    objective: Annotated[
+        str, typer.Option(help="shadow-policy (our extension) or paper (Eq. 3 as printed).")
+    ] = "shadow-policy",
+    discriminator: Annotated[bool, typer.Option(help="Keep the attack less visible.")] = True,
+    run_dir: RunDir = None,
+    render_quality: options.RenderQuality = None,
+    layout: options.Layout = None,
+    key: options.Key = None,
+    seed: options.Seed = 0,
+    device: options.Device = "cpu",
+    as_json: options.Json = False,
+) -> None:
+    """Train a SEBA generator against an agent, from its actions alone.
+
+    Example: adversarial-gym train seba my_code:make_env --victim my_code:policy --out my-attack
+    """
+    from adversarial_gym.agents.seba.config import SEBAConfig
+    from adversarial_gym.agents.seba.train import train_seba
+
+    train = partial(
+        train_seba,
+        victim_queries=victim_queries,
+        objective=objective,
+        config=SEBAConfig(discriminator=discriminator),
+    )
+    shared = {"env_steps": env_steps, "layout": layout, "key": key, "seed": seed, "device": device}
+    _train_attack("seba", train, env, render_quality, victim, epsilon, out, run_dir, as_json, shared)
+
+
+def _add_adversary_command(name: str, summary: str) -> None:
+    example = f"Example: adversarial-gym train {name} cheetah-run --out my-{name}"
+
+    @app.command(name, help=f"{summary}\n\n{example}")
+    def command(
+        env: options.Env,
+        out: Out,
+        victim: options.VictimName = None,
+        epsilon: options.Epsilon = None,
+        env_steps: EnvSteps = 20_000,
+        run_dir: RunDir = None,
+        render_quality: options.RenderQuality = None,
+        layout: options.Layout = None,
+        key: options.Key = None,
+        seed: options.Seed = 0,
+        device: options.Device = "cpu",
+        as_json: options.Json = False,
+    ) -> None:
+        from adversarial_gym.agents.adversaries.train import train_adversary
+
+        train = partial(train_adversary, name)
+        shared = dict(env_steps=env_steps, layout=layout, key=key, seed=seed, device=device)  # noqa: C408
+        _train_attack(name, train, env, render_quality, victim, epsilon, out, run_dir, as_json, shared)
+
+
+_add_adversary_command("optimal", "Train the OPTIMAL adversary, from the env's rewards alone.")
+_add_adversary_command("pa-ad", "Train the PA-AD adversary, which needs the victim's gradients.")
+
+
+@app.command("victim")
+def victim_command(
+    recipe: Annotated[Path, typer.Argument(help="A TOML recipe, which also holds the seed.")],
+    out: Out,
+    teacher: Annotated[
+        Path | None, typer.Option(help="Weights to fine-tune. Default: train from nothing.")
+    ] = None,
+    run_dir: RunDir = None,
+    as_json: options.Json = False,
+) -> None:
+    """Distil a pixel victim from a state teacher, on the CPU.
+
+    Example: adversarial-gym train victim agents/cheetah-run/victim.toml --out my-victim
+    """
+    from adversarial_gym.agents.victims.recipe import Recipe, build_victim
+
+    with prints_to_stderr():
+        build_victim(Recipe.read(recipe), out, _run_dir(out, run_dir), teacher)
+    print_json({"out": str(out)}) if as_json else print(f"Saved {out}")
+
+
+def _train_attack(
+    kind: str,
+    train: Callable[..., Any],
+    env: str,
+    render_quality: str | None,
+    victim: str | None,
+    epsilon: float | None,
+    out: Path,
+    run_dir: Path | None,
+    as_json: bool,
+    arguments: dict[str, Any],
+) -> None:
+    from adversarial_gym.core.checkpoint import check_writable
+
+    check_writable(out, kind)
+    if epsilon is not None:
+        arguments = {**arguments, "epsilon": epsilon}
+    with prints_to_stderr():
+        target = find_target(env, render_quality)
+        policy = find_victim(victim, target, arguments["device"])
+        attack = train(target.make_env, policy, run_dir=_run_dir(out, run_dir), **arguments)
+    attack.save(out)
+    if as_json:
+        print_json({"out": str(out), **attack.training})
+        return
+    returns, spent = attack.training["kept"]["returns"], attack.training["spent"]
+    print(
+        f"Saved {out}, after {spent['env_steps']} env steps and {spent['victim_queries']} queries. "
+        f"On its training seeds, the return fell from {returns['clean']:.4g} to "
+        f"{returns['attacked']:.4g}. Measure it with `adversarial-gym evaluate --attack {out}`."
+    )
+
+
+def _run_dir(out: Path, run_dir: Path | None) -> Path:
+    if run_dir is not None and run_dir.resolve() == out.resolve():
+        raise typer.BadParameter("--run-dir and --out must be different folders.")
+    return run_dir or Path(f"{out.resolve()}.run")

@@ -1,0 +1,19 @@
+"""Calling a user's `make_env`."""
+
+from collections.abc import Callable
+
+import gymnasium as gym
+
+from adversarial_gym.core.errors import UsageError
+
+
+def build_env(make_env: Callable[[], gym.Env]) -> gym.Env:
+    if not callable(make_env):
+        raise UsageError(
+            f"make_env must be a function that builds the env, such as lambda: gym.make(...), "
+            f"not {make_env!r}."
+        )
+    env = make_env()
+    if not isinstance(env, gym.Env):
+        raise UsageError(f"make_env must return a single gymnasium.Env, not {env!r}.")
+    return env

@@ -1,0 +1,83 @@
+"""One agent under several attacks, on the same seeds and at the same budget."""
+
+from collections.abc import Callable, Mapping
+from contextlib import closing
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from adversarial_gym.core.env_factory import build_env
+from adversarial_gym.core.epsilon import DEFAULT_EPSILON
+from adversarial_gym.core.layout import ImageLayout
+from adversarial_gym.core.registry import TRAINED, attack_class
+from adversarial_gym.evaluation import image_metrics
+from adversarial_gym.evaluation.episodes import Evaluation, evaluate
+from adversarial_gym.evaluation.frames import FrameRecorder
+from adversarial_gym.wrappers.observation import AdversarialObservationWrapper
+from adversarial_gym.wrappers.resolve import load_attack
+
+_OPENING_STEPS, _SAMPLED_FRAMES = 120, 256
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    evaluation: Evaluation
+    frames: FrameRecorder
+    psnr: float | None
+    fid: float | None
+
+    def summary(self) -> dict[str, Any]:
+        result = self.evaluation
+        return {
+            "attack": self.name,
+            **{"mean": result.mean, "std": result.std, "interval": result.interval},
+            **asdict(result),
+            **{"psnr": self.psnr, "fid": self.fid, "frames": len(self.frames.sample)},
+        }
+
+
+@dataclass(frozen=True)
+class Comparison:
+    epsilon: float
+    rows: list[Row]
+    """The clean run first."""
+
+
+def compare(
+    make_env: Callable[[], gym.Env],
+    policy: Any,
+    sources: Mapping[str, str],
+    *,
+    epsilon: float | None,
+    with_fid: bool,
+    episodes: Mapping[str, Any],
+    placement: Mapping[str, Any],
+) -> Comparison:
+    """`episodes` holds arguments of `evaluate`, and `placement` those of the wrapper."""
+    attacks = {name: load_attack(source) for name, source in sources.items()}
+    if epsilon is None:  # controls only mean something at the trained attack's own budget
+        kinds = tuple(map(attack_class, TRAINED))
+        trained = (attack.epsilon for attack in attacks.values() if isinstance(attack, kinds))
+        epsilon = next(trained, DEFAULT_EPSILON)
+    arguments = {"epsilon": epsilon, **placement}
+    with closing(build_env(make_env)) as env:
+        layout = ImageLayout(env.observation_space, placement["layout"], placement["key"])
+        for attack in attacks.values():  # refuse now what would otherwise fail minutes later
+            AdversarialObservationWrapper(env, attack, victim=policy, **arguments)
+    features = image_metrics.inception_features(placement["device"]) if with_fid else None
+
+    def run(name: str, **attack: Any) -> Row:
+        frames = FrameRecorder(layout, _OPENING_STEPS, _SAMPLED_FRAMES)
+        result = evaluate(make_env, policy, watch=frames, progress=True, **episodes, **attack)
+        clean, seen = np.stack(frames.sample, 1)
+        fid = None
+        if features is not None and attack and len(clean) > 1:
+            fid = image_metrics.fid(clean, seen, features)
+        return Row(name, result, frames, image_metrics.psnr(clean, seen), fid)
+
+    rows = [run("clean")]
+    rows += [run(name, attack=source, **arguments) for name, source in sources.items()]
+    return Comparison(epsilon, rows)

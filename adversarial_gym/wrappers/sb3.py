@@ -1,0 +1,59 @@
+"""The wrapper for Stable-Baselines3's `VecEnv`."""
+
+import copy
+from typing import Any
+
+import numpy as np
+
+from adversarial_gym.core.batches import stack, take
+from adversarial_gym.core.errors import UsageError, require_extra
+from adversarial_gym.wrappers.batch import BatchAttack
+from adversarial_gym.wrappers.resolve import AttackLike
+from adversarial_gym.wrappers.running import AttackControls
+
+require_extra("sb3", "AdversarialVecEnv", "stable_baselines3")
+from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper  # noqa: E402
+
+
+class AdversarialVecEnv(VecEnvWrapper, AttackControls):
+    """`AdversarialObservationWrapper` for a `VecEnv`. Put it outside `VecFrameStack`.
+
+    It attacks `info["terminal_observation"]` too, and `seed()` reseeds the attack.
+    """
+
+    def __init__(self, venv: VecEnv, attack: AttackLike, **arguments: Any) -> None:
+        if not isinstance(venv, VecEnv):
+            raise UsageError(f"{venv!r} is not a Stable-Baselines3 VecEnv.")
+        super().__init__(venv)
+        self._attack = BatchAttack(attack, venv.observation_space, venv.action_space, **arguments)
+        self._attack.share_controls(self)
+        self._steps = np.zeros(venv.num_envs, np.int64)
+        self._clean: Any = None
+
+    @property
+    def clean_observation(self) -> Any:
+        """A copy of the latest batch as the envs gave it."""
+        return copy.deepcopy(self._clean)
+
+    def reset(self) -> Any:
+        # A seed waits in the innermost env until this reset, even if it was set before wrapping.
+        if (seed := self.unwrapped._seeds[0]) is not None:
+            self._attack.seed(seed)
+        self._steps[:] = 0
+        self._clean = self.venv.reset()
+        return self._attack(self._clean, self._steps)[0]
+
+    def step_wait(self) -> Any:
+        self._clean, rewards, dones, infos = self.venv.step_wait()
+        infos = [dict(info) for info in infos]
+        self._steps += 1
+        if rows := [row for row, info in enumerate(infos) if "terminal_observation" in info]:
+            last = stack([infos[row]["terminal_observation"] for row in rows])
+            last, _ = self._attack(last, self._steps[rows])
+            for index, row in enumerate(rows):
+                infos[row]["terminal_observation"] = take(last, index)
+        self._steps[dones] = 0
+        batch, report = self._attack(self._clean, self._steps)
+        for row, info in enumerate(infos):
+            info.update(take(report, row))
+        return batch, rewards, dones, infos

@@ -1,0 +1,103 @@
+"""The attack as a torchrl transform."""
+
+import zlib
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from tensordict import TensorDictBase
+from torch import Tensor
+from torchrl.data import Bounded, Categorical, Composite, OneHot, TensorSpec, Unbounded
+from torchrl.envs import Transform
+
+from adversarial_gym.core.errors import UsageError
+from adversarial_gym.wrappers.batch import BatchAttack
+from adversarial_gym.wrappers.resolve import AttackLike
+from adversarial_gym.wrappers.running import AttackControls
+
+
+class AdversarialTransform(Transform, AttackControls):
+    """Attacks one image entry of a `TransformedEnv`, batched or not, on reset and on every step.
+
+    It takes `AdversarialObservationWrapper`'s arguments, and adds `"attack_linf"` to the
+    observations. `key` defaults to `"pixels"`, or else `"observation"`. Append it last. A victim
+    is shown that entry alone, so only pass one that reads nothing else.
+    """
+
+    def __init__(self, attack: AttackLike, *, key: Any = None, **arguments: Any) -> None:
+        super().__init__()
+        self._key, self._arguments = key, {"attack": attack, **arguments}
+        self._attack: BatchAttack | None = None
+        self._steps, self._history = np.zeros(1, np.int64), 0
+
+    def transform_observation_spec(self, spec: Composite) -> Composite:
+        if self._key is None:
+            self._key = "pixels" if "pixels" in spec else "observation"
+        if self._key not in spec:
+            raise UsageError(f"The env has no {self._key!r}. Choose key= from {list(spec.keys())}.")
+        spec["attack_linf"] = Unbounded((*spec.shape, 1), device=spec.device)
+        return spec
+
+    def transform_output_spec(self, output_spec: Composite) -> Composite:
+        output_spec = super().transform_output_spec(output_spec)
+        if self._attack is None and self.parent is not None:
+            batch_axes = len(self.parent.batch_size)
+            image = _box(output_spec["full_observation_spec"][self._key], batch_axes)
+            actions = _action_space(self.parent.action_spec, batch_axes)
+            self._attack = BatchAttack(observation_space=image, action_space=actions, **self._arguments)
+            self._attack.share_controls(self)
+            self._steps = np.zeros(self.parent.batch_size.numel(), np.int64)
+        return output_spec
+
+    def _reset(self, before: TensorDictBase, after: TensorDictBase) -> TensorDictBase:
+        self._built()
+        flags = None if before is None else before.get("_reset", None)
+        rows = np.ones(len(self._steps), bool) if flags is None else flags.cpu().numpy().ravel()
+        self._steps[rows] = 0
+        if rows.all():
+            self._history = 0
+        return self._perturb(after, rows)
+
+    def _call(self, data: TensorDictBase) -> TensorDictBase:
+        self._built()
+        self._steps += 1
+        return self._perturb(data, None)
+
+    def forward(self, data: TensorDictBase) -> TensorDictBase:
+        raise UsageError("AdversarialTransform belongs in a TransformedEnv, not in a replay buffer.")
+
+    def _perturb(self, data: TensorDictBase, rows: np.ndarray | None) -> TensorDictBase:
+        clean: Tensor = data[self._key]
+        flat = clean.reshape(len(self._steps), *clean.shape[data.ndim :]).cpu().numpy()
+        # torchrl never tells a transform the seed. Seeding from the episode's images so far
+        # makes `set_seed` repeat the attack all the same.
+        self._history = zlib.crc32(flat.tobytes(), self._history)
+        self._built().seed(self._history)
+        attacked, report = self._built()(flat, self._steps, rows)
+        data[self._key] = torch.from_numpy(attacked).view(clean.shape).to(clean.device)
+        linf = torch.from_numpy(report["attack_linf"])
+        data["attack_linf"] = linf.view(*data.shape, 1).to(clean.device)
+        return data
+
+    def _built(self) -> BatchAttack:
+        if self._attack is None:
+            self.container.output_spec  # noqa: B018
+        assert self._attack is not None
+        return self._attack
+
+
+def _box(spec: TensorSpec, batch_axes: int) -> spaces.Box:
+    first = (0,) * batch_axes
+    dtype: Any = torch.empty(0, dtype=spec.dtype).numpy().dtype
+    low, high = (bound[first].cpu().numpy() for bound in (spec.space.low, spec.space.high))
+    if spec.dtype.is_floating_point:  # torchrl writes "unbounded" as the dtype's extremes
+        largest = np.finfo(dtype).max
+        low, high = np.where(low > -largest, low, -np.inf), np.where(high < largest, high, np.inf)
+    return spaces.Box(low.astype(dtype), high.astype(dtype), dtype=dtype)
+
+
+def _action_space(spec: TensorSpec, batch_axes: int) -> spaces.Space:
+    if type(spec) in (OneHot, Categorical):
+        return spaces.Discrete(spec.n)
+    return _box(spec, batch_axes) if isinstance(spec, Bounded | Unbounded) else spaces.Space()

@@ -1,0 +1,59 @@
+import numpy as np
+import pytest
+import torch
+from toys import LampReader, Lamps, lamp_policy, lamp_victim, play
+
+import adversarial_gym as ag
+
+
+@pytest.mark.parametrize("name", ["pgd", "cw", "mad", "critic"])
+@pytest.mark.parametrize("scale", [1e-4, 1e3])
+def test_neither_tiny_q_gaps_nor_saturated_logits_blunt_a_gradient_attack(name, scale):
+    reader = LampReader()
+    victim = ag.Victim(lamp_policy, network=lambda x: scale * reader(x), critic=reader)
+    env = ag.AdversarialObservationWrapper(Lamps(length=5), name, victim=victim)
+    assert sum(play(env, victim)[1]) == 0
+
+
+def test_probabilities_serve_as_scores():
+    def probabilities(observation):
+        return (4 * LampReader()(torch.tensor(observation[None]).float())).softmax(1)[0]
+
+    victim = ag.Victim(lamp_policy, scores=probabilities)
+    env = ag.AdversarialObservationWrapper(Lamps(length=3), "square", victim=victim)
+    assert sum(play(env, victim)[1]) == 0
+
+
+def test_a_noisy_policy_does_not_mislead_a_search():
+    inner = lamp_victim(discrete=False)
+
+    def noisy(observation):
+        return 0.5 * inner(observation) + 0.15 * np.random.randn(1)
+
+    env = ag.AdversarialObservationWrapper(Lamps(False, length=4), "square", victim=noisy)
+    assert np.mean(play(env, inner)[1]) < 0.5
+
+
+def test_a_network_that_passes_no_gradient_is_refused():
+    victim = ag.Victim(lamp_policy, network=torch.no_grad()(LampReader()))
+    with pytest.raises(ag.AdversarialGymError, match="no gradient"):
+        ag.AdversarialObservationWrapper(Lamps(), "pgd", victim=victim).reset()
+
+
+def test_a_black_box_attack_cannot_reach_gradients():
+    class Sneaky(ag.Attack):
+        needs = ag.Access.ACTIONS
+
+        def propose(self, images, context):
+            return context.network(images)
+
+    with pytest.raises(ag.AdversarialGymError, match="does not declare"):
+        ag.AdversarialObservationWrapper(Lamps(), Sneaky(), victim=lamp_victim()).reset()
+
+
+@pytest.mark.parametrize("name", ["pgd", "square"])
+def test_queries_can_be_set_and_are_checked(name):
+    env = ag.AdversarialObservationWrapper(Lamps(), name, victim=lamp_victim(), queries=5)
+    assert env.reset()[1]["attack_queries"] == 5
+    with pytest.raises(ValueError, match="queries must be"):
+        ag.load_attack(name, queries=1)

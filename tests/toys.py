@@ -1,0 +1,126 @@
+"""Small envs and agents for the tests."""
+
+import gymnasium as gym
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import nn
+
+import adversarial_gym as ag
+from adversarial_gym.attacks.generator import Generator
+from adversarial_gym.attacks.optimal import BlockActor, OptimalAttack
+from adversarial_gym.attacks.pa_ad import Director, PAADAttack
+from adversarial_gym.attacks.seba import SEBAAttack
+
+SHAPE = (3, 16, 16)
+
+
+class Lamps(gym.Env):
+    """The left or the right half is a little brighter. Naming the side earns 1.
+
+    The difference is 10 levels, which ±8 can reverse and noise cannot.
+    """
+
+    def __init__(self, discrete=True, length=20, shape=SHAPE):
+        self.observation_space = spaces.Box(0, 255, shape, np.uint8)
+        self.action_space = spaces.Discrete(2) if discrete else spaces.Box(-1, 1, (1,), np.float32)
+        self.discrete, self.length, self.steps_taken = discrete, length, 0
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.time = 0
+        return self._draw(), {}
+
+    def step(self, action):
+        self.time += 1
+        self.steps_taken += 1
+        side = float(action) if self.discrete else (float(action[0]) + 1) / 2
+        reward = 1 - abs(side - self.side)
+        return self._draw(), reward, False, self.time >= self.length, {}
+
+    def _draw(self):
+        self.side = int(self.np_random.integers(2))
+        image = self.np_random.integers(120, 124, self.observation_space.shape, np.uint8)
+        np.split(image, 2, axis=-1)[self.side][...] += 10
+        return image
+
+
+class LampReader(nn.Module):
+    """Solves `Lamps` from float batches in [0, 255]."""
+
+    def __init__(self, discrete=True):
+        super().__init__()
+        self.discrete, self.gain = discrete, nn.Parameter(torch.tensor(0.25))
+
+    def forward(self, pixels):
+        left, right = (half.flatten(1).mean(1, keepdim=True) for half in pixels.chunk(2, -1))
+        lead = self.gain * (right - left)
+        return torch.cat([-lead, lead], 1) if self.discrete else lead.tanh()
+
+    def value(self, pixels, actions):
+        return (self(pixels) * actions)[:, 0]
+
+
+def lamp_victim(discrete=True):
+    reader = LampReader(discrete)
+    if discrete:
+        return ag.victim_from_module(reader, "q-values")
+    return ag.victim_from_module(reader, "actions", critic=reader.value)
+
+
+def lamp_policy(observation):
+    left, right = np.split(observation, 2, axis=-1)
+    return int(right.mean() > left.mean())
+
+
+class Samples(gym.Env):
+    """Observes samples of any space, and remembers the last."""
+
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, space, length=5):
+        self.observation_space, self.length = space, length
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.time = 0
+        return self._draw(), {}
+
+    def step(self, action):
+        self.time += 1
+        return self._draw(), float(self.np_random.random()), self.time >= self.length, False, {}
+
+    def _draw(self):
+        self.observation_space.seed(int(self.np_random.integers(2**31)))
+        self.latest = self.observation_space.sample()
+        return self.latest
+
+
+def untrained(name, shape=SHAPE, actions=2):
+    """A trained kind of attack with random weights."""
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        if name == "pa-ad":
+            return PAADAttack(Director(shape, actions), 8 / 255, {})
+        if name == "optimal":
+            return OptimalAttack(BlockActor(shape), 8 / 255, {})
+        generator = Generator(shape)
+        generator.pattern.normal_()
+        return SEBAAttack(generator, 8 / 255, {})
+
+
+def largest_change(attacked, clean):
+    return np.abs(np.asarray(attacked, np.float64) - np.asarray(clean, np.float64)).max()
+
+
+def play(env, policy=lambda observation: 0, seed=0):
+    """One episode's observations, rewards and infos."""
+    observation, info = env.reset(seed=seed)
+    observations, rewards, infos, done = [observation], [], [info], False
+    while not done:
+        observation, reward, terminated, truncated, info = env.step(policy(observation))
+        observations.append(observation)
+        rewards.append(reward)
+        infos.append(info)
+        done = terminated or truncated
+    return observations, rewards, infos
