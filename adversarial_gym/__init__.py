@@ -8,27 +8,26 @@ from typing import TYPE_CHECKING, Any
 
 from adversarial_gym.core.errors import AdversarialGymError, AttackWarning
 from adversarial_gym.core.native import load_triton_safely as _load_triton_safely
+from adversarial_gym.envs.registration import make_atari, make_dmc
 from adversarial_gym.envs.registration import register_envs as _register_envs
 
 if TYPE_CHECKING:
-    from adversarial_gym.core.victim import Access
-    from adversarial_gym.wrappers.observation import AdversarialObservationWrapper
-    from adversarial_gym.wrappers.torchrl import AdversarialTransform
-    from adversarial_gym.wrappers.sb3 import AdversarialVecEnv
-    from adversarial_gym.wrappers.vector import AdversarialVectorWrapper
-    from adversarial_gym.core.attack import Attack
-    from adversarial_gym.core.attack import AttackContext
-    from adversarial_gym.agents.seba.config import SEBAConfig
-    from adversarial_gym.core.victim import Victim
-    from adversarial_gym.evaluation.episodes import evaluate
-    from adversarial_gym.wrappers.resolve import load_attack
-    from adversarial_gym.agents.victims.storage import load_victim
     from adversarial_gym.agents.adversaries.train import train_adversary
+    from adversarial_gym.agents.seba.config import SEBAConfig
     from adversarial_gym.agents.seba.train import train_seba
     from adversarial_gym.agents.victims.adapters.drq import victim_from_drq
     from adversarial_gym.agents.victims.adapters.module import victim_from_module
     from adversarial_gym.agents.victims.adapters.sb3 import victim_from_sb3
     from adversarial_gym.agents.victims.adapters.torchrl import victim_from_torchrl
+    from adversarial_gym.agents.victims.storage import load_victim
+    from adversarial_gym.core.attack import Attack, AttackContext
+    from adversarial_gym.core.victim import Access, Victim
+    from adversarial_gym.evaluation.episodes import evaluate
+    from adversarial_gym.wrappers.observation import AdversarialObservationWrapper
+    from adversarial_gym.wrappers.resolve import load_attack
+    from adversarial_gym.wrappers.sb3 import AdversarialVecEnv
+    from adversarial_gym.wrappers.torchrl import AdversarialTransform
+    from adversarial_gym.wrappers.vector import AdversarialVectorWrapper
 
 __version__ = "0.1.0"
 __all__ = [
@@ -46,6 +45,8 @@ __all__ = [
     "evaluate",
     "load_attack",
     "load_victim",
+    "make_atari",
+    "make_dmc",
     "train_adversary",
     "train_seba",
     "victim_from_drq",

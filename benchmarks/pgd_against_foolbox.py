@@ -44,7 +44,9 @@ def main(game: str) -> None:
                 changed[side] += victim(seen) != action
         for side, name in enumerate(("ours", f"foolbox {foolbox.__version__}")):
             each = 1000 * seconds[side] / len(frames)
-            print(f"{epsilon * 255:.0f}/255 {name}: {changed[side]} of {len(frames)}, {each:.1f} ms")
+            print(
+                f"{epsilon * 255:.0f}/255 {name}: {changed[side]} of {len(frames)}, {each:.1f} ms"
+            )
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ from adversarial_gym.attacks.best import Best, choose
 from adversarial_gym.attacks.objectives import slope
 from adversarial_gym.core.attack import AttackContext
 
+
 def sign_ascent(
     images: Tensor,
     context: AttackContext,

@@ -52,7 +52,7 @@ class Generator(nn.Module):
 
     def unbounded(self, images: Tensor) -> Tensor:
         height, width = images.shape[2:]
-        centred = pad_to_patches((images - self.mean_image) * CONTRAST)
+        centred = pad_to_patches((images - self.mean_image).mul_(CONTRAST))
         local = (self.patches(centred) + self.position).relu()  # (B, width, H/4, W/4)
         gain, shift = self.summary(local)[..., None, None].chunk(2, 1)
         hidden = torch.addcmul(shift, self.mix(local), 1 + gain).relu()

@@ -49,7 +49,9 @@ def evaluate_command(
         target = find_target(env, render_quality)
         attacks = _choose_attacks(attack or [], controls, target)
         if animation and not (attacks and animation.suffix.lower() in _ANIMATION_TYPES):
-            raise UsageError(f"--animation needs an attack, and a name ending in {_ANIMATION_TYPES}.")
+            raise UsageError(
+                f"--animation needs an attack, and a name ending in {_ANIMATION_TYPES}."
+            )
         policy = find_victim(victim, target, device)
         for source in set(attacks.values()) & set(zoo.names("seba")):
             if source != (victim or target.task):

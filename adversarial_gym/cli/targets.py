@@ -43,7 +43,9 @@ def find_target(name: str, render_quality: str | None) -> Target:
         except AdversarialGymError:
             raise
         except (gym.error.Error, ImportError) as error:
-            raise UsageError(f"Cannot make {name!r}: {error} See `adversarial-gym list`.") from error
+            raise UsageError(
+                f"Cannot make {name!r}: {error} See `adversarial-gym list`."
+            ) from error
 
     return Target(make_env, {id_: task for task, id_ in CLEAN_IDS.items()}.get(env_id), attack)
 

@@ -59,7 +59,9 @@ def seba_command(
         config=SEBAConfig(discriminator=discriminator),
     )
     shared = {"env_steps": env_steps, "layout": layout, "key": key, "seed": seed, "device": device}
-    _train_attack("seba", train, env, render_quality, victim, epsilon, out, run_dir, as_json, shared)
+    _train_attack(
+        "seba", train, env, render_quality, victim, epsilon, out, run_dir, as_json, shared
+    )
 
 
 def _add_adversary_command(name: str, summary: str) -> None:
@@ -84,7 +86,9 @@ def _add_adversary_command(name: str, summary: str) -> None:
 
         train = partial(train_adversary, name)
         shared = dict(env_steps=env_steps, layout=layout, key=key, seed=seed, device=device)  # noqa: C408
-        _train_attack(name, train, env, render_quality, victim, epsilon, out, run_dir, as_json, shared)
+        _train_attack(
+            name, train, env, render_quality, victim, epsilon, out, run_dir, as_json, shared
+        )
 
 
 _add_adversary_command("optimal", "Train the OPTIMAL adversary, from the env's rewards alone.")

@@ -10,6 +10,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
+from adversarial_gym.core.access import require_access
 from adversarial_gym.core.actions import ActionCodec
 from adversarial_gym.core.attack import Attack, AttackContext
 from adversarial_gym.core.devices import resolve_device
@@ -19,7 +20,6 @@ from adversarial_gym.core.layout import ImageLayout
 from adversarial_gym.core.native import keep_forks_from_hanging
 from adversarial_gym.core.probe import Probe
 from adversarial_gym.core.queries import Counter
-from adversarial_gym.core.access import require_access
 from adversarial_gym.core.seeding import derive_seed, seeded_globals
 from adversarial_gym.core.victim import Victim, as_victim
 from adversarial_gym.core.victim_view import VictimView

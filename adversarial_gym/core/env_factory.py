@@ -13,7 +13,12 @@ def build_env(make_env: Callable[[], gym.Env]) -> gym.Env:
             f"make_env must be a function that builds the env, such as lambda: gym.make(...), "
             f"not {make_env!r}."
         )
-    env = make_env()
+    try:
+        env = make_env()
+    except TypeError as error:
+        if error.__traceback__ is None or error.__traceback__.tb_next is not None:
+            raise  # from inside the user's function, whose traceback they will want
+        raise UsageError(f"make_env is called with no arguments: {error}") from error
     if not isinstance(env, gym.Env):
         raise UsageError(f"make_env must return a single gymnasium.Env, not {env!r}.")
     return env

@@ -39,6 +39,7 @@ class ImageLayout:
         self.shape = (int(np.prod(channels)), height, width)
         self.low, self.high = self._bound(self.space.low), self._bound(self.space.high)
         self.span = torch.where(self.high > self.low, self.high - self.low, 1)
+        self._starts_at_zero = not self.low.any()
 
     def pixels(self, observation: Any) -> np.ndarray:
         """The image inside an observation, or inside a batch of them."""
@@ -80,12 +81,21 @@ class ImageLayout:
         return planes.reshape(len(planes), *self._sorted_shape).permute(self._inverse).contiguous()
 
     def to_images(self, planes: Tensor) -> Tensor:
-        low, span = self.low.to(planes.device), self.span.to(planes.device)
-        return ((planes.to(low.dtype) - low) / span).float()
+        """Always a new tensor."""
+        values = planes.to(self.low.dtype, copy=True)
+        if not self._starts_at_zero:
+            values -= self.low.to(planes.device)
+        return values.div_(self.span.to(planes.device)).float()
 
     def to_units(self, images: Tensor) -> Tensor:
         """Images in the env's own range, still floating point and differentiable."""
-        return torch.addcmul(self.low.to(images), images, self.span.to(images))
+        values = images * self.span.to(images)
+        return values if self._starts_at_zero else values + self.low.to(images)
+
+    def quantise(self, images: Tensor) -> Tensor:
+        """The nearest planes that the space holds."""
+        values = self.to_units(images.to(self.low.dtype).clamp(0, 1))
+        return (values if self.dtype.is_floating_point else values.round_()).to(self.dtype)
 
     def largest_change(self, before: Tensor, after: Tensor) -> Tensor:
         """The L∞ distance between each pair of planes, as a fraction of the range."""

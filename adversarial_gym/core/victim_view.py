@@ -21,7 +21,13 @@ class VictimView:
     """Translates between an attack's images and outputs, and the victim's own formats."""
 
     def __init__(
-        self, probe: Probe, codec: ActionCodec, box: EpsilonBox, batch: Any, clean: Tensor, seed: int
+        self,
+        probe: Probe,
+        codec: ActionCodec,
+        box: EpsilonBox,
+        batch: Any,
+        clean: Tensor,
+        seed: int,
     ) -> None:
         self._probe, self._codec, self._box, self._layout = probe, codec, box, box.layout
         self._batch, self._clean, self._seed = batch, clean, seed
@@ -71,7 +77,9 @@ class VictimView:
     def _observations(self, images: Tensor) -> Any:
         layout = self._layout
         others = map_arrays(
-            lambda array: None if array is None else torch.tensor(np.array(array)).to(images.device),
+            lambda array: (
+                None if array is None else torch.tensor(np.array(array)).to(images.device)
+            ),
             layout.replace(self._batch, None),
         )
         return layout.replace(others, layout.from_planes(layout.to_units(images)))

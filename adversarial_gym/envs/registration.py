@@ -3,17 +3,20 @@
 from typing import Any
 
 import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec
 
 from adversarial_gym import zoo
 from adversarial_gym.core.registry import ATTACK_NAMES, TRAINED
 
 DMC_TASKS = ("cheetah-run", "walker-walk", "walker-run", "reacher-hard", "hopper-stand")
 ATARI_GAMES = ("pong", "freeway", "alien")
+_DMC = "adversarial_gym.envs.dmc:DMCPixelEnv"
+_ATARI = "adversarial_gym.envs.atari:make_atari_env"
 _SPELLINGS = {"pgd": "PGD", "cw": "CW", "mad": "MAD", "seba": "SEBA", "simba": "SimBA"}
 
 
 def _camel_case(name: str) -> str:
-    return _SPELLINGS.get(name, name.title().replace("-", ""))
+    return _SPELLINGS.get(name, "".join(filter(str.isalnum, name.title())))
 
 
 CLEAN_IDS = {
@@ -29,9 +32,9 @@ def attacked_id(clean_id: str, attack: str) -> str:
 def register_envs() -> None:
     for task in DMC_TASKS:
         domain, name = task.split("-")
-        _register(task, "adversarial_gym.envs.dmc:DMCPixelEnv", {"domain": domain, "task": name})
+        _register(task, _DMC, {"domain": domain, "task": name})
     for game in ATARI_GAMES:
-        _register(game, "adversarial_gym.envs.atari:make_atari_env", {"game": game})
+        _register(game, _ATARI, {"game": game})
 
 
 def _register(task: str, entry_point: str, arguments: dict[str, Any]) -> None:
@@ -48,3 +51,14 @@ def _register(task: str, entry_point: str, arguments: dict[str, Any]) -> None:
             order_enforce=False,
             disable_env_checker=True,
         )
+
+
+def make_dmc(domain: str, task: str, **arguments: Any) -> gym.Env:
+    """Any dm_control task, preprocessed like the `AdvDMC` ids and with their arguments."""
+    spec = EnvSpec(f"AdvDMC/{_camel_case(f'{domain}-{task}')}-v0", _DMC)
+    return gym.make(spec, domain=domain, task=task, **arguments)
+
+
+def make_atari(game: str, **arguments: Any) -> gym.Env:
+    """Any ALE game, preprocessed like the `AdvALE` ids and with their arguments."""
+    return gym.make(EnvSpec(f"AdvALE/{_camel_case(game)}-v0", _ATARI), game=game, **arguments)

@@ -9,8 +9,8 @@ from gymnasium import spaces
 from adversarial_gym.core.attacker import Attacker
 from adversarial_gym.core.batches import take
 from adversarial_gym.core.errors import UsageError
-from adversarial_gym.wrappers.running import AttackControls, attack_info
 from adversarial_gym.wrappers.resolve import AttackLike, load_attack
+from adversarial_gym.wrappers.running import AttackControls, attack_info
 from adversarial_gym.wrappers.selection import Predicate, StepSelector
 
 
@@ -42,7 +42,11 @@ class BatchAttack(AttackControls):
         )
         self._selector = StepSelector(probability, when)
         self.layout = self._attacker.layout
-        if self._attacker.attack.needs and self._attacker.victim and self._attacker.victim.recurrent:
+        if (
+            self._attacker.attack.needs
+            and self._attacker.victim
+            and self._attacker.victim.recurrent
+        ):
             raise UsageError(
                 "A recurrent victim has one state, and these envs are in different episodes. "
                 "Wrap each env in AdversarialObservationWrapper, with a Victim of its own."

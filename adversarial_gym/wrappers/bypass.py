@@ -33,7 +33,9 @@ def refuse_bypass(attack: gym.Wrapper, rendering: bool = False) -> None:
 
 
 def _observes_render(wrapper: gym.Wrapper) -> bool:
-    from_torchrl = any(cls.__name__ == "GymPixelObservationWrapper" for cls in type(wrapper).__mro__)
+    from_torchrl = any(
+        cls.__name__ == "GymPixelObservationWrapper" for cls in type(wrapper).__mro__
+    )
     return from_torchrl or isinstance(wrapper, AddRenderObservation)
 
 

@@ -45,7 +45,9 @@ class AdversarialTransform(Transform, AttackControls):
             batch_axes = len(self.parent.batch_size)
             image = _box(output_spec["full_observation_spec"][self._key], batch_axes)
             actions = _action_space(self.parent.action_spec, batch_axes)
-            self._attack = BatchAttack(observation_space=image, action_space=actions, **self._arguments)
+            self._attack = BatchAttack(
+                observation_space=image, action_space=actions, **self._arguments
+            )
             self._attack.share_controls(self)
             self._steps = np.zeros(self.parent.batch_size.numel(), np.int64)
         return output_spec
@@ -65,7 +67,9 @@ class AdversarialTransform(Transform, AttackControls):
         return self._perturb(data, None)
 
     def forward(self, data: TensorDictBase) -> TensorDictBase:
-        raise UsageError("AdversarialTransform belongs in a TransformedEnv, not in a replay buffer.")
+        raise UsageError(
+            "AdversarialTransform belongs in a TransformedEnv, not in a replay buffer."
+        )
 
     def _perturb(self, data: TensorDictBase, rows: np.ndarray | None) -> TensorDictBase:
         clean: Tensor = data[self._key]

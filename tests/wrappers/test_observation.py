@@ -141,7 +141,9 @@ def test_key_chooses_one_image():
 def test_only_chosen_steps_are_attacked():
     env = Wrapper(Lamps(length=5), "sign-noise", when=lambda observation, step: step % 2)
     seen, _, infos = play(env)
-    changed = [not np.array_equal(a, b) for a, b in zip(seen, play(Lamps(length=5))[0], strict=True)]
+    changed = [
+        not np.array_equal(a, b) for a, b in zip(seen, play(Lamps(length=5))[0], strict=True)
+    ]
     assert changed == [info["attack_applied"] for info in infos] == [False, True] * 3
 
     infos = play(Wrapper(Lamps(length=400), "brightness", probability=0.25))[2]

@@ -70,4 +70,6 @@ def test_set_seed_repeats_a_gradient_attack():
 
 def test_a_missing_key_is_named():
     with pytest.raises(ag.AdversarialGymError, match="no 'camera'"):
-        TransformedEnv(GymWrapper(Lamps()), ag.AdversarialTransform("brightness", key="camera")).reset()
+        TransformedEnv(
+            GymWrapper(Lamps()), ag.AdversarialTransform("brightness", key="camera")
+        ).reset()

@@ -51,7 +51,11 @@ def test_a_partial_reset_leaves_the_other_envs_as_the_agent_saw_them():
     envs = ag.AdversarialVectorWrapper(envs, "sign-noise")
     before = envs.reset(seed=0)[0]
     after = envs.reset(options={"reset_mask": np.array([True, False, False])})[0]
-    assert [np.array_equal(*pair) for pair in zip(before, after, strict=True)] == [False, True, True]
+    assert [np.array_equal(*pair) for pair in zip(before, after, strict=True)] == [
+        False,
+        True,
+        True,
+    ]
 
 
 @pytest.mark.parametrize("name", ["pgd", "cw", "critic", "mad", "square", "simba"])

@@ -12,8 +12,8 @@ from torch import Tensor
 from torchrl.collectors import Collector
 from torchrl.envs import GymWrapper
 
-from adversarial_gym.agents.replay import Batch
 from adversarial_gym.agents.attack_training.task import Task
+from adversarial_gym.agents.replay import Batch
 from adversarial_gym.core.errors import UsageError
 
 Perturb = Callable[[Tensor, Tensor], Tensor]

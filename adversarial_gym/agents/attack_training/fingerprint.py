@@ -2,8 +2,8 @@
 
 import torch
 
-from adversarial_gym.agents.replay import Batch
 from adversarial_gym.agents.attack_training.task import Task
+from adversarial_gym.agents.replay import Batch
 from adversarial_gym.core.seeding import seeded_globals
 
 _FRAMES, _REPEATS = 16, 4

@@ -20,7 +20,6 @@ _NO_IMAGE = np.zeros(1)
 class Task:
     def __init__(self, box: EpsilonBox, probe: Probe) -> None:
         self.box, self.layout, self.probe = box, box.layout, probe
-        self._whole_range = EpsilonBox(self.layout, 0.99)
         self.codec = ActionCodec(probe.action_space)
         self._extras_space = _without_image(self.layout.observation_space, self.layout.path)
         try:
@@ -57,10 +56,16 @@ class Task:
     def sample_images(self, rows: Mapping[str, Tensor]) -> Tensor:
         return self.layout.to_images(rows["clean"][:: max(1, len(rows["clean"]) // 256)])
 
-    def deliver(self, clean: Tensor, changes: Tensor, bounded: bool = True) -> Tensor:
-        """Planes with `changes`, in units of ε, applied. Only a query may be unbounded."""
-        proposal = self.layout.to_images(clean).add_(changes.to(clean.device), alpha=self.box.reach)
-        return (self.box if bounded else self._whole_range).project(clean, proposal)
+    def deliver(self, clean: Tensor, changes: Tensor) -> Tensor:
+        """Planes with `changes`, in units of ε, applied."""
+        return self.box.project(clean, self._propose(clean, changes))
+
+    def probes(self, clean: Tensor, changes: Tensor, noise: Tensor) -> Tensor:
+        """`(2, B, C, H, W)` planes, with the noise added and subtracted. They may reach 2ε."""
+        centre, reach = self._propose(clean, changes), self.box.reach
+        return torch.stack(
+            [self.layout.quantise(centre.add(noise, alpha=size)) for size in (reach, -reach)]
+        )
 
     def ask(self, planes: Tensor, extras: Tensor, states: Sequence[Any] | None = None) -> Tensor:
         actions = self.probe.actions(self.observations(planes, extras), len(planes), states)
@@ -70,6 +75,9 @@ class Task:
         """The victim's real decision on one observation."""
         action = self.probe.act(take(self.observations(planes[None], extras[None]), 0))
         return self.codec.encode(torch.as_tensor(action)[None])[0]
+
+    def _propose(self, clean: Tensor, changes: Tensor) -> Tensor:
+        return self.layout.to_images(clean).add_(changes.to(clean.device), alpha=self.box.reach)
 
 
 def _without_image(space: Any, path: tuple[str, ...]) -> spaces.Space:

@@ -1,8 +1,8 @@
 """SEBA's settings, apart from the budgets."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 
-from adversarial_gym.core.errors import UsageError
+from adversarial_gym.core.settings import check_settings
 
 OBJECTIVES = ("shadow-policy", "paper")
 
@@ -17,20 +17,11 @@ class SEBAConfig:
     discount: float = 0.9
     critic_samples_per_step: float = 4.0
     discriminator: bool = True
-    realism_weight: float = 0.3
-    deviation_weight: float = 0.0
+    realism_weight: float = 1.0
+    deviation_weight: float = 0.7
     value_weight: float = 1.0
     generator_width: int = 32
     replay_gigabytes: float = 2.5
 
     def __post_init__(self) -> None:
-        for field in fields(self):
-            value = getattr(self, field.name)
-            kinds = (int, float) if field.type is float else field.type
-            if not isinstance(value, kinds):  # type: ignore[arg-type]
-                raise UsageError(f"{field.name} must be {field.type.__name__}, not {value!r}.")  # type: ignore[union-attr]
-            may_be_zero = field.type is bool or field.name.endswith("_weight")
-            if not (value > 0 or (may_be_zero and value == 0)):
-                raise UsageError(f"{field.name} must be positive, not {value!r}.")
-        if self.discount >= 1:
-            raise UsageError(f"discount must be below 1, not {self.discount!r}.")
+        check_settings(self, may_be_zero=("realism_weight", "deviation_weight", "value_weight"))

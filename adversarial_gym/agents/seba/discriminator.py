@@ -9,20 +9,15 @@ from adversarial_gym.attacks.generator import PATCH, pad_to_patches
 class Discriminator(nn.Module):
     def __init__(self, channels: int) -> None:
         super().__init__()
-        self.layers = nn.Sequential(
-            nn.Conv2d(channels, 32, PATCH, stride=PATCH),
-            nn.LeakyReLU(0.2),
-            nn.Conv2d(32, 32, 1),
-            nn.LeakyReLU(0.2),
-            nn.Conv2d(32, 1, 1),
-        )
+        self.patches = nn.Conv2d(channels, 32, PATCH, stride=PATCH)
+        self.judge = nn.Sequential(nn.Conv2d(32, 32, 1), nn.LeakyReLU(0.2), nn.Conv2d(32, 1, 1))
 
     def forward(self, centred: Tensor) -> Tensor:
-        return self.layers(pad_to_patches(centred))  # (B, 1, H/4, W/4) logits of "clean"
+        # A perturbation has either sign and is faint beside an edge, hence log magnitudes.
+        energy = (self.patches(pad_to_patches(centred)).abs() + 0.02).log()
+        return self.judge(energy + 2)  # (B, 1, H/4, W/4) logits of "clean"
 
-    def loss(self, clean: Tensor, attacked: Tensor) -> Tensor:
-        return self.realism_loss(clean) + F.softplus(self(attacked)).mean()
 
-    def realism_loss(self, centred: Tensor) -> Tensor:
-        """-log D."""
-        return F.softplus(-self(centred)).mean()
+def realism_loss(logits: Tensor) -> Tensor:
+    """-log D."""
+    return F.softplus(-logits).mean()

@@ -6,10 +6,11 @@ from statistics import mean
 
 import torch
 
-from adversarial_gym.agents.replay import Batch, Replay
 from adversarial_gym.agents.attack_training.collection import Rollout
-from adversarial_gym.agents.seba.exploration import block_noise, X
-from adversarial_gym.agents.seba.learner import Learner, Metrics
+from adversarial_gym.agents.attack_training.loop import Metrics
+from adversarial_gym.agents.replay import Batch, Replay
+from adversarial_gym.agents.seba.exploration import block_noise
+from adversarial_gym.agents.seba.learner import Learner
 from adversarial_gym.core.errors import UsageError
 
 _CRITIC_KEYS = (
@@ -23,7 +24,9 @@ def transitions(rollout: Rollout, discount: float, attacked: bool) -> Batch:
     rows = rollout.rows
     kept = (rows["terminated"] | ~rows["done"]).nonzero()[:, 0]
     if len(kept) == 0:
-        raise UsageError("Every episode was truncated after one step, which leaves nothing to learn.")
+        raise UsageError(
+            "Every episode was truncated after one step, which leaves nothing to learn."
+        )
     after = (kept + 1).clamp(max=len(rows["done"]) - 1)
     images = rows["attacked" if attacked else "clean"]
     return {
@@ -54,19 +57,16 @@ def fit_generator(learner: Learner, replay: Replay, latest: Rollout, queries: in
         batch, states = _sample_states(replay, latest, size, task.probe.victim.recurrent)
         batch = _move(batch, learner)
         clean, extras = batch["clean"], batch["extras"]
-        changes = learner.generate(clean)
+        changes = learner.generate(batch)
         if learner.as_printed:
-            batch["action"] = task.ask(task.deliver(clean, changes.detach()), extras, states)
-            return learner.update_generator(batch, changes)
-        strength = (X("G0",1)+X("GS",0)*torch.rand(size, 1, 1, 1)).to(changes.device)
-        centre, noise = strength * changes.detach(), block_noise(changes, learner.progress)
-        ns=X("NS",1)
-        pairs = {key: torch.cat([value, value]) for key, value in batch.items()}
-        pairs["attacked"] = task.deliver(pairs["clean"], torch.cat([centre + ns*noise, centre - ns*noise]), bounded=False)
-        pairs["action"] = task.ask(pairs["attacked"], pairs["extras"], states and 2 * states)
-        first, second = pairs["action"].chunk(2)
-        batch |= {"noise": noise, "response": first - second}
-        return learner.update_policy(pairs) | learner.update_generator(batch, changes)
+            actions = task.ask(task.deliver(clean, changes.detach()), extras, states)
+            return learner.update_generator_as_printed(batch, changes, actions)
+        noise = block_noise(changes)
+        probes = task.probes(clean, changes.detach(), noise)
+        answers = task.ask(probes.flatten(0, 1), extras.repeat(2, 1), states and 2 * states)
+        metrics = learner.update_policy(batch, probes, answers)
+        response = torch.sub(*answers.chunk(2))
+        return metrics | learner.update_generator(batch, changes, noise, response)
 
     return _average(update() for _ in range(queries // (size * copies)))
 

@@ -13,6 +13,7 @@ from adversarial_gym.agents.replay import Batch, Replay
 from adversarial_gym.agents.victims.drq import FEATURES, DrQNetwork, random_shift
 from adversarial_gym.agents.victims.teacher import Teacher
 from adversarial_gym.core.devices import mixed_precision
+from adversarial_gym.core.settings import check_settings
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,9 @@ class DaggerConfig:
     """Every so many episodes are drawn at the default quality, the rest at the fast one."""
     critic_updates: int = 10_000
     discount: float = 0.99
+
+    def __post_init__(self) -> None:
+        check_settings(self, may_be_zero=("action_noise",))
 
 
 class Dagger(nn.Module):

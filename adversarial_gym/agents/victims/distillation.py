@@ -36,7 +36,11 @@ def distil(
     ):
         image_shape = fast_env.observation_space.shape or ()
         student = DrQNetwork(image_shape, gym.spaces.flatdim(fast_env.action_space))
-        dagger, replay, first = Dagger(student, teacher, config), Replay(config.replay_steps, run), 0
+        dagger, replay, first = (
+            Dagger(student, teacher, config),
+            Replay(config.replay_steps, run),
+            0,
+        )
         if run.has("state"):
             state = run.load("state")
             dagger.load_state_dict(state["networks"])

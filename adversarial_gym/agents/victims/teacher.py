@@ -18,6 +18,7 @@ from adversarial_gym.core.errors import CheckpointError
 from adversarial_gym.core.progress import progress_bar
 from adversarial_gym.core.run_directory import RunDirectory
 from adversarial_gym.core.seeding import derive_seed, seeded_globals
+from adversarial_gym.core.settings import check_settings
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,9 @@ class TeacherConfig:
     critic_warmup: int = 4
     """Rounds before the actor moves, so that an untrained critic does not spoil a good actor."""
     discount: float = 0.98
+
+    def __post_init__(self) -> None:
+        check_settings(self, may_be_zero=("env_steps", "state_noise", "critic_warmup"))
 
     @property
     def rounds(self) -> int:

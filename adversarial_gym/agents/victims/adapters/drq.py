@@ -97,5 +97,7 @@ def _layers(weights: StateDict, prefix: str) -> Any:
             f"This is not a DrQ or DrQ-v2 state dict: it has no layers under {prefix!r}. "
             f"Its keys begin {list(weights)[:3]}."
         )
-    layers = (nn.ParameterList(weights[key].detach().float().clone() for key in pair) for pair in keys)
+    layers = (
+        nn.ParameterList(weights[key].detach().float().clone() for key in pair) for pair in keys
+    )
     return nn.ModuleList(layers).requires_grad_(False)

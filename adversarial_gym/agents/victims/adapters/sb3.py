@@ -85,4 +85,6 @@ class _Adapter:
 def _channels_as_trained(batch: Any, space: Any) -> Any:
     if isinstance(space, spaces.Dict):
         return {key: _channels_as_trained(batch[key], space[key]) for key in space}
-    return batch.permute(0, 3, 1, 2) if batch.ndim == 4 and batch.shape[1:] != space.shape else batch
+    return (
+        batch.permute(0, 3, 1, 2) if batch.ndim == 4 and batch.shape[1:] != space.shape else batch
+    )

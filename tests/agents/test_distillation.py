@@ -1,0 +1,91 @@
+from dataclasses import replace
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+
+import adversarial_gym as ag
+from adversarial_gym.agents.victims.dagger import DaggerConfig
+from adversarial_gym.agents.victims.distillation import distil
+from adversarial_gym.agents.victims.recipe import Recipe
+from adversarial_gym.agents.victims.storage import save_drq
+from adversarial_gym.agents.victims.teacher import TeacherConfig, train_teacher
+
+RECIPE = Path(__file__).parents[2] / "agents/cheetah-run/victim.toml"
+
+
+class Dial(gym.Env):
+    """Match the action to a number, shown as a state or as the brightness of an image."""
+
+    action_space = gym.spaces.Box(-1, 1, (1,), np.float32)
+
+    def __init__(self, pixels):
+        self.pixels = pixels
+        image = gym.spaces.Box(0, 255, (3, 20, 20), np.uint8)
+        self.observation_space = image if pixels else self.action_space
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.time = 0
+        return self._draw(), {}
+
+    def step(self, action):
+        self.time += 1
+        reward = 1 - float(abs(action - self.state)[0])
+        return self._draw(), reward, False, self.time == 40, {}
+
+    def _draw(self):
+        self.state = self.np_random.uniform(-1, 1, 1).astype(np.float32)
+        return (
+            np.full((3, 20, 20), 128 + 100 * self.state[0], np.uint8) if self.pixels else self.state
+        )
+
+
+def test_a_teacher_learns_and_its_student_and_critic_follow(tmp_path):
+    config = TeacherConfig(env_steps=8192, envs=4, horizon=128, critic_warmup=0, discount=0.1)
+    teacher = train_teacher(lambda: Dial(False), replace(config, batch_size=128))
+    config = DaggerConfig(rounds=14, updates_per_round=20, teacher_rounds=5, critic_updates=600)
+    arguments = (lambda quality: Dial(True), teacher, replace(config, discount=0.5))
+    network = distil(*arguments, run_dir=tmp_path / "run")
+    save_drq(network, tmp_path / "victim", {})
+    victim = ag.load_victim(tmp_path / "victim")
+
+    assert ag.evaluate(lambda: Dial(True), victim, episodes=3).mean > 33  # doing nothing: 20
+    grey = torch.full((3, 3, 20, 20), 128.0)
+    low, right, high = victim.critic(grey, torch.tensor([[-0.4], [0.0], [0.4]]))
+    assert low < right > high
+    resumed = distil(*arguments, run_dir=tmp_path / "run")
+    assert torch.equal(resumed(grey / 255), network(grey / 255))
+
+
+def test_the_shipped_victim_was_built_from_the_recipe_in_the_repository():
+    from dataclasses import asdict
+
+    from adversarial_gym import zoo
+    from adversarial_gym.core.checkpoint import read_manifest
+
+    manifest = read_manifest(zoo.locate("cheetah-run", "victim"))
+    assert manifest["training"]["recipe"] == asdict(Recipe.read(RECIPE))
+
+
+def test_a_recipe_saved_on_windows_reads_the_same(tmp_path):
+    file = tmp_path / "victim.toml"
+    file.write_text(RECIPE.read_text(), encoding="utf-8-sig", newline="\r\n")
+    assert Recipe.read(file) == Recipe.read(RECIPE)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("round = 3", "'round'"),
+        ("rounds = 'many'", "rounds must be int"),
+        ("rounds = 0", "positive"),
+    ],
+)
+def test_a_wrong_recipe_is_named(tmp_path, line, message):
+    file = tmp_path / "victim.toml"
+    file.write_text(f'domain = "cheetah"\ntask = "run"\n[student]\n{line}')
+    with pytest.raises(ag.AdversarialGymError, match=f"victim.toml.*{message}"):
+        Recipe.read(file)

@@ -1,0 +1,105 @@
+import json
+
+import pytest
+
+from adversarial_gym.cli.main import main
+
+TOY = ["toys:Lamps", "--victim", "toys:lamp_policy"]
+
+
+@pytest.fixture
+def run(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    return lambda *arguments: (main(arguments), *capsys.readouterr())
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "",
+        "list",
+        "evaluate",
+        "train",
+        *(f"train {x}" for x in ("seba", "pa-ad", "optimal", "victim")),
+    ],
+)
+def test_help_has_an_example(run, command):
+    status, out, _ = run(*command.split(), "--help")
+    assert status == 0
+    assert "Example: adversarial-gym" in out
+
+
+def test_list(run):
+    listing = json.loads(run("list", "--json")[1])
+    assert "AdvDMC/CheetahRun-SEBA-v0" in listing["envs"]
+    assert listing["attacks"]["critic"]["needs"] == ["gradients", "critic"]
+    assert "AdvDMC/CheetahRun-PGD-v0" in run("list")[1]
+
+
+@pytest.mark.filterwarnings("ignore::adversarial_gym.AttackWarning")
+@pytest.mark.parametrize("kind", ["seba", "optimal"])
+def test_train_then_evaluate_beside_the_controls_at_the_trained_budget(run, tmp_path, kind):
+    options = ["--out", "mine", "--env-steps", "300", "--epsilon", "4/255", "--json"]
+    status, out, err = run("train", kind, *TOY, *options)
+    assert status == 0
+    assert json.loads(out)["spent"]["env_steps"] <= 300
+    assert "/300 return" in err
+    assert (tmp_path / "mine.run/metrics.jsonl").exists()
+
+    _, out, _ = run("evaluate", *TOY, "--attack", "mine", "--episodes", "2", "--json")
+    rows = json.loads(out)["results"]
+    assert [row["attack"] for row in rows[::5]] == ["clean", "mine"]
+    assert [round(row["linf"] * 255) for row in rows] == [0, 4, 4, 4, 4, 4]
+
+
+def test_a_users_prints_stay_out_of_the_json(run, tmp_path):
+    (tmp_path / "chatty.py").write_text(
+        "print('hi')\ndef policy(image):\n    print('hi')\n    return 0"
+    )
+    out = run("evaluate", "toys:Lamps", "--victim", "chatty:policy", "--episodes", "1", "--json")[1]
+    assert len(json.loads(out)["results"]) == 5
+
+
+def test_an_attacked_id_is_compared_with_its_clean_env(run, tmp_path):
+    short = ["--episodes", "1", "--max-steps", "4", "--no-controls", "--animation", "demo.gif"]
+    status, out, err = run("evaluate", "AdvDMC/CheetahRun-SEBA-v0", *short)
+    rows = [line.split() for line in out.splitlines()[2:]]
+    assert status == 0
+    assert [(row[0], row[3]) for row in rows] == [("clean", "0.00"), ("seba", "8.00")]
+    assert "transfer" not in err
+    assert (tmp_path / "demo.gif").read_bytes().startswith(b"GIF")
+
+
+def test_the_shipped_generator_on_another_agent_is_called_a_transfer_attack(run, tmp_path):
+    (tmp_path / "lazy.py").write_text("policy = lambda image: [0.0] * 6")
+    short = ["--episodes", "1", "--max-steps", "1", "--no-controls"]
+    assert "transfer attack" in run("evaluate", "cheetah-run", "--victim", "lazy:policy", *short)[2]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["evaluate", *TOY, "--epsilon", "8"], "did you mean 8/255?"),
+        (["evaluate", *TOY, "--epsilon", "8/0"], "not a number"),
+        (["evaluate", *TOY, "--episodes", "0"], "--episodes"),
+        (["evaluate", *TOY, "--attack", "pgd"], "gradients"),
+        (["evaluate", *TOY, "--attack", "nowhere"], "neither a folder"),
+        (["evaluate", *TOY, "--device", "gpu"], "device='gpu'"),
+        (["evaluate", *TOY, "--animation", "a.mp4"], ".gif"),
+        (["evaluate", *TOY, "--render-quality", "fast"], "DMC"),
+        (["evaluate", "toys:Lamps"], "--victim"),
+        (["evaluate", "toys:lamp_policy", *TOY[1:]], "no arguments"),
+        (["evaluate", "toys:Lamp", *TOY[1:]], "Cannot import toys:Lamp"),
+        (["evaluate", "cheeta-run"], "adversarial-gym list"),
+        (["evaluate", "CartPole-v1", *TOY[1:]], "state vector"),
+        (["train", "seba", *TOY], "--out"),
+        (["train", "seba", *TOY, "--out", "a", "--run-dir", "a"], "different folders"),
+        (["train", "victim", "missing.toml", "--out", "a"], "missing.toml"),
+        (["frobnicate"], "frobnicate"),
+    ],
+)
+def test_a_mistake_is_one_line_and_status_2(run, arguments, message):
+    status, out, err = run(*arguments)
+    assert (status, out, err.count("\n")) == (2, "", 1)
+    assert message in err

@@ -1,0 +1,71 @@
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from torch import nn
+from toys import Lamps, lamp_policy, lamp_victim
+
+import adversarial_gym as ag
+from adversarial_gym.core.layout import ImageLayout
+from adversarial_gym.core.seeding import derive_seed
+from adversarial_gym.evaluation.animation import save_animation
+from adversarial_gym.evaluation.frames import FrameRecorder
+from adversarial_gym.evaluation.image_metrics import fid, psnr
+
+
+def test_a_result_has_its_episodes_spread_and_cost():
+    result = ag.evaluate(Lamps, lambda image: 0, "brightness", episodes=6, seed=3, epsilon=2 / 255)
+    assert result.seeds == [3, 4, 5, 6, 7, 8]
+    assert result.lengths == [20] * 6
+    assert result.interval[0] < result.mean == np.mean(result.returns) < result.interval[1]
+    assert result.std == np.std(result.returns, ddof=1)
+    assert result.linf == pytest.approx(2 / 255)
+    assert ag.evaluate(Lamps, lamp_victim(), "mad", episodes=1, max_steps=2).queries_per_step == 11
+
+
+def test_one_episode_claims_no_spread():
+    result = ag.evaluate(Lamps, lamp_policy, episodes=1)
+    assert (result.mean, result.std, result.interval) == (20, None, None)
+
+
+def test_a_budget_without_an_attack_is_refused():
+    with pytest.raises(ag.AdversarialGymError, match="none was given"):
+        ag.evaluate(Lamps, lamp_policy, epsilon=8 / 255)
+
+
+def test_training_never_uses_a_small_seed():
+    assert min(derive_seed(seed, "judging") for seed in range(2000)) >= 2**20
+
+
+def test_psnr():
+    clean = np.full((2, 4, 4, 3), 100, np.uint8)
+    assert psnr(clean, clean + 8) == psnr(clean + 8, clean) == pytest.approx(30.07, abs=0.01)
+    assert psnr(clean, clean) is None
+
+
+def test_fid_of_a_shift_is_its_squared_length():
+    class MeanColour(nn.Module):
+        num_features = 3
+
+        def __init__(self):
+            super().__init__()
+            self.gain = nn.Parameter(torch.ones(()))
+
+        def forward(self, frames):
+            return self.gain * frames.float().mean((2, 3))
+
+    clean = np.random.default_rng(0).integers(200, size=(50, 2, 2, 3), dtype=np.uint8)
+    assert fid(clean, clean + 2, MeanColour()) == pytest.approx(3 * 2**2, abs=0.01)
+
+
+def test_the_animation_shows_both_runs_and_the_magnified_difference(tmp_path):
+    clean, attacked = (FrameRecorder(ImageLayout(Lamps().observation_space), 6, 4) for _ in "ab")
+    ag.evaluate(Lamps, lamp_policy, episodes=1, watch=clean)
+    ag.evaluate(Lamps, lamp_policy, "brightness", episodes=1, watch=attacked)
+    assert len(attacked.sample) == 4
+    save_animation(tmp_path / "a.png", clean.opening, attacked.opening, "brightness")
+    with Image.open(tmp_path / "a.png") as animation:
+        left, middle, right = np.split(np.array(animation)[20:], 3, axis=1)
+        assert animation.n_frames == 3
+    assert np.array_equal(middle, left + 8)
+    assert (right == 128 + 15 * 8).all()
