@@ -88,7 +88,7 @@ def _pack(rows: Mapping[str, Tensor]) -> dict[str, Any]:
     image_keys = [key for key, value in rows.items() if value.ndim == 4]
     packed = dict(rows)
     numbers: dict[bytes, int] = {}
-    planes = []
+    planes: list[Tensor] = []
     for key in image_keys:
         indices = []
         for plane in rows[key].contiguous().flatten(0, 1):

@@ -1,4 +1,4 @@
-"""PA-AD (Sun et al., 2022): a director picks a direction in action space, a gradient step follows."""
+"""PA-AD (Sun et al., 2022): a director picks a direction in action space, and FGSM follows."""
 
 from typing import Any
 

@@ -12,4 +12,4 @@ class SEBAAttack(TrainedAttack):
     _network_class = Generator
 
     def propose(self, images: Tensor, context: AttackContext) -> Tensor:
-        return images.add(stretch(self._outputs(images), images), alpha=context.epsilon)
+        return stretch(self._outputs(images), images).mul_(context.epsilon).add_(images)

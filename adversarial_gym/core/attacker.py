@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from adversarial_gym.core.devices import resolve_device
 from adversarial_gym.core.epsilon import EpsilonBox
 from adversarial_gym.core.errors import AttackWarning, UsageError
 from adversarial_gym.core.layout import ImageLayout
-from adversarial_gym.core.native import keep_forks_from_hanging
+from adversarial_gym.core.native import keep_forks_from_hanging, keep_freed_memory
 from adversarial_gym.core.probe import Probe
 from adversarial_gym.core.queries import Counter
 from adversarial_gym.core.seeding import derive_seed, seeded_globals
@@ -26,6 +26,7 @@ from adversarial_gym.core.victim_view import VictimView
 
 _IDLE_CALLS_BEFORE_WARNING = 20
 keep_forks_from_hanging()  # async vector envs fork
+keep_freed_memory()
 
 
 @dataclass(frozen=True)
@@ -94,18 +95,19 @@ class Attacker:
 
     def _propose(self, batch: Any, clean: Tensor) -> Tensor:
         layout, box, attack = self.layout, self.box, self.attack
-        shared = (box.reach, self._rng, lambda x: layout.to_images(box.project(clean, x)))
+        context = AttackContext(
+            box.reach, self._rng, lambda x: layout.to_images(box.project(clean, x)), self._discrete
+        )
         if attack.needs:
             seed = int(torch.randint(2**31, (), generator=self._rng))
             # Collectors step under no_grad or inference mode, and gradient attacks need neither.
             with torch.inference_mode(False), torch.enable_grad(), seeded_globals(seed):
                 clean = clean.clone()
                 view = VictimView(self._probe, self._codec, box, batch, clean, seed)
-                context = AttackContext(*shared, self._discrete, **view.functions(attack.needs))
+                context = replace(context, **view.functions(attack.needs))
                 proposal = attack.propose(layout.to_images(clean), context)
         else:
             with torch.no_grad():
-                context = AttackContext(*shared, self._discrete)
                 proposal = attack.propose(layout.to_images(clean), context)
         if not isinstance(proposal, Tensor) or proposal.shape != clean.shape:
             raise UsageError(

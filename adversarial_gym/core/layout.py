@@ -40,6 +40,8 @@ class ImageLayout:
         self.low, self.high = self._bound(self.space.low), self._bound(self.space.high)
         self.span = torch.where(self.high > self.low, self.high - self.low, 1)
         self._starts_at_zero = not self.low.any()
+        self.full_bytes = self.dtype == torch.uint8 and bool((self.span == 255).all())
+        """The usual space, for which sums on bytes replace slower ones on floats."""
 
     def pixels(self, observation: Any) -> np.ndarray:
         """The image inside an observation, or inside a batch of them."""
@@ -66,7 +68,8 @@ class ImageLayout:
             )
         if self.dtype.is_floating_point:
             pixels = pixels.astype(self.space.dtype, copy=False)
-        if not ((pixels >= self.space.low) & (pixels <= self.space.high)).all():
+        in_range = self.full_bytes and pixels.dtype == np.uint8
+        if not (in_range or ((pixels >= self.space.low) & (pixels <= self.space.high)).all()):
             raise UsageError(
                 f"The env returned pixels from {pixels.min():g} to {pixels.max():g}, outside its "
                 f"observation space {self.space}. Correct the space: epsilon is a fraction of "
@@ -99,6 +102,8 @@ class ImageLayout:
 
     def largest_change(self, before: Tensor, after: Tensor) -> Tensor:
         """The L∞ distance between each pair of planes, as a fraction of the range."""
+        if self.full_bytes:
+            return (after.maximum(before) - after.minimum(before)).flatten(1).amax(1) / 255
         change = after.to(self.low.dtype).sub(before).abs_().div_(self.span.to(before.device))
         return change.flatten(1).amax(1).float()
 

@@ -1,4 +1,4 @@
-"""Native libraries that crash or hang a process unless handled with care."""
+"""Native libraries that crash, hang or slow a process unless handled with care."""
 
 import importlib
 import importlib.util
@@ -6,6 +6,8 @@ import os
 import sys
 import warnings
 from pathlib import Path
+
+import numpy as np
 
 
 def load_triton_safely() -> None:
@@ -42,3 +44,11 @@ def keep_forks_from_hanging() -> None:
 
     if sys.platform != "win32":
         os.register_at_fork(after_in_child=use_one_thread)
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from handing each step's image buffers back to the kernel, to fault them in anew.
+
+    It keeps up to twice the largest block that it has seen freed, if that was under 32 MB.
+    """
+    np.empty(31 * 2**20, np.uint8)

@@ -1,4 +1,4 @@
-"""The boundary at which a victim is queried: every call is counted, checked and side-effect free."""
+"""The boundary at which a victim is queried: each call is counted, checked and undone."""
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
@@ -39,7 +39,8 @@ class Probe:
 
     def scores(self, batch: Any, size: int) -> Tensor:
         victim = self.victim
-        assert victim.scores is not None and isinstance(self.action_space, spaces.Discrete)
+        assert victim.scores is not None
+        assert isinstance(self.action_space, spaces.Discrete)
         answers = self._ask("scores", victim.scores, victim.batched_scores, batch, size, None)
         shape = (size, int(self.action_space.n))
         return torch.from_numpy(self._checked_array("scores", answers, shape)).float()

@@ -4,7 +4,6 @@ import random
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from numbers import Integral
 
 import numpy as np
 import torch
@@ -16,7 +15,7 @@ FIRST_TRAINING_SEED = 2**20
 
 
 def derive_seed(seed: int, purpose: str, *counters: int) -> int:
-    if not isinstance(seed, Integral) or seed < 0:
+    if not isinstance(seed, int | np.integer) or seed < 0:
         raise UsageError(f"seed must be a whole number of at least 0, not {seed!r}.")
     state = np.random.SeedSequence([seed, zlib.crc32(purpose.encode()), *counters])
     return FIRST_TRAINING_SEED + int(state.generate_state(1)[0]) % (2**31 - FIRST_TRAINING_SEED)

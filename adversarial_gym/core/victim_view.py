@@ -32,7 +32,7 @@ class VictimView:
         self._probe, self._codec, self._box, self._layout = probe, codec, box, box.layout
         self._batch, self._clean, self._seed = batch, clean, seed
 
-    def functions(self, needs: Access) -> dict[str, Callable[[Tensor], Tensor]]:
+    def functions(self, needs: Access) -> dict[str, Any]:
         """Only what the attack declared, so that a black-box attack cannot reach gradients."""
         functions: dict[str, Callable[[Tensor], Tensor]] = {}
         if needs & (Access.ACTIONS | Access.SCORES):

@@ -15,7 +15,7 @@ def make_attacked_env(clean_id: str, **arguments: Any) -> AdversarialObservation
     make_clean = load_env_creator(str(spec.entry_point))
     names = inspect.signature(make_clean).parameters
     for_env = {name: arguments.pop(name) for name in names if name in arguments}
-    env = make_clean(**{**spec.kwargs, **for_env})
+    env: Any = make_clean(**{**spec.kwargs, **for_env})
     try:
         return AdversarialObservationWrapper(env, **arguments)
     except Exception:

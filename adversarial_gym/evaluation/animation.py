@@ -13,7 +13,7 @@ _EVERY, _MILLISECONDS = 2, 60
 def save_animation(
     file: Path, clean: Sequence[np.ndarray], attacked: Sequence[np.ndarray], name: str
 ) -> None:
-    """Two runs from one seed, as `FrameRecorder.opening` holds them. A run that ends first waits."""
+    """Two runs from one seed, as `FrameRecorder.opening` holds them. The shorter one waits."""
     changes = [seen.astype(np.int16) - original for original, seen in attacked]
     largest = max(int(np.abs(change).max()) for change in changes)
     gain = 127 // int(np.clip(largest, 1, 127))

@@ -1,7 +1,6 @@
 """Which steps are attacked."""
 
 from collections.abc import Callable
-from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,7 @@ Predicate = Callable[[Any, int], bool]
 
 class StepSelector:
     def __init__(self, probability: float, when: Predicate | None) -> None:
-        if not isinstance(probability, Real) or not 0 <= probability <= 1:
+        if not isinstance(probability, int | float | np.number) or not 0 <= probability <= 1:
             raise UsageError(f"probability must be between 0 and 1, not {probability!r}.")
         if when is not None and not callable(when):
             raise UsageError(f"when must be a callable (observation, step) -> bool, not {when!r}.")

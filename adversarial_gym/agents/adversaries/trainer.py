@@ -68,7 +68,8 @@ class AdversaryTrainer(Trainer):
         bench, metrics = self.bench, {}
         seed = derive_seed(bench.seed, "exploring", index)
         self._attacker.seed(seed)
-        self._player.choices = choices = []
+        choices: list[Batch] = []
+        self._player.choices = choices
         steps = bench.budget.share(index).steps
         for rollout in collect(bench.env, bench.task, self.attack, steps, seed, _STEPS_PER_UPDATE):
             batch = {key: torch.cat([choice[key] for choice in choices]) for key in choices[0]}

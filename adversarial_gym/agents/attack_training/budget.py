@@ -4,8 +4,9 @@ import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from numbers import Integral
 from pathlib import Path
+
+import numpy as np
 
 from adversarial_gym.core.checkpoint import write_atomically
 from adversarial_gym.core.errors import CheckpointError, UsageError
@@ -37,13 +38,13 @@ class Budget:
         queries_per_step: int = 1,
     ) -> None:
         """With `victim_queries=None`, there are enough for the env steps and little else."""
-        if not isinstance(env_steps, Integral) or env_steps < MIN_ENV_STEPS:
+        if not isinstance(env_steps, int | np.integer) or env_steps < MIN_ENV_STEPS:
             raise UsageError(
                 f"env_steps must be a whole number of at least {MIN_ENV_STEPS}, not {env_steps!r}."
             )
         if victim_queries is None:
             victim_queries = queries_per_step * env_steps + _QUERIES_FOR_CHECKS
-        if not isinstance(victim_queries, Integral):
+        if not isinstance(victim_queries, int | np.integer):
             raise UsageError(f"victim_queries must be a whole number, not {victim_queries!r}.")
         self.steps = Counter("env steps", int(env_steps))
         self.queries = Counter("victim queries", int(victim_queries))

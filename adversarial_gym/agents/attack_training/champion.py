@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor, nn
 
-_TIE = 0.001
+_TIE = 0.002
 """Returns this close, as a share of the damage done, tie. The later one is better trained."""
 
 

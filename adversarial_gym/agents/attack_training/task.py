@@ -1,4 +1,4 @@
-"""An env and a victim as an attacker's networks see them: planes, a vector of extras, flat actions."""
+"""An env and a victim as an attacker sees them: planes, a vector of extras, flat actions."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

@@ -1,21 +1,42 @@
-"""The discriminator of Eq. 3, which judges each patch of an image."""
+"""The discriminator of Eq. 3, which gives each patch of an image a logit of being clean."""
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from adversarial_gym.attacks.generator import PATCH, pad_to_patches
 
+_FILTERS, _SCALES = 16, 4
+
 
 class Discriminator(nn.Module):
+    """A patch looks less clean the rougher it is, at several scales and under learnt filters.
+
+    A free-form network is fooled by more noise, of the right kind. This one is only fooled by less.
+    """
+
     def __init__(self, channels: int) -> None:
         super().__init__()
-        self.patches = nn.Conv2d(channels, 32, PATCH, stride=PATCH)
-        self.judge = nn.Sequential(nn.Conv2d(32, 32, 1), nn.LeakyReLU(0.2), nn.Conv2d(32, 1, 1))
+        self.filters = nn.Conv2d(2 * channels, _FILTERS, PATCH, stride=PATCH, bias=False)
+        self.log_weights = nn.Parameter(torch.full((_SCALES + 1,), -1.0))
+        self.offset = nn.Parameter(torch.ones(()))
 
     def forward(self, centred: Tensor) -> Tensor:
-        # A perturbation has either sign and is faint beside an edge, hence log magnitudes.
-        energy = (self.patches(pad_to_patches(centred)).abs() + 0.02).log()
-        return self.judge(energy + 2)  # (B, 1, H/4, W/4) logits of "clean"
+        steps = _steps(centred)
+        energies = [self.filters(pad_to_patches(steps)).square().mean(1, keepdim=True)]
+        grid = (energies[0].shape[2], energies[0].shape[3])
+        for _ in range(_SCALES):
+            energies.append(F.adaptive_avg_pool2d(steps.square().mean(1, keepdim=True), grid))
+            centred = F.avg_pool2d(centred, 2, ceil_mode=True)
+            steps = _steps(centred)
+        roughness = (100 * torch.cat(energies, 1)).log1p()  # (B, scales, H/4, W/4)
+        return 3 * self.offset - (self.log_weights.exp()[:, None, None] * roughness).sum(1)
+
+
+def _steps(images: Tensor) -> Tensor:
+    """The differences from each pixel to its lower and right neighbours."""
+    below = images.diff(dim=2, append=images[:, :, -1:])
+    return torch.cat([below, images.diff(dim=3, append=images[..., -1:])], 1)
 
 
 def realism_loss(logits: Tensor) -> Tensor:

@@ -4,7 +4,6 @@ A *scene* is a clean image as the networks see it, and *changes* are in units of
 """
 
 import copy
-import os
 
 import torch
 import torch.nn.functional as F
@@ -21,8 +20,7 @@ from adversarial_gym.agents.seba.shadows import ShadowCritic, ShadowPolicy
 from adversarial_gym.attacks.generator import CONTRAST, Generator
 from adversarial_gym.core.devices import mixed_precision
 
-X = lambda k, d: float(os.environ.get(k, d))
-_PATTERN_STEP, _PATTERN_LIMIT = 0.2, 6.0
+_PATTERN_STEP, _PATTERN_LIMIT = 0.2, 4.0
 _REALISM_STARTS = 0.3  # of the run: the attack must work before it is asked to hide
 
 
@@ -130,7 +128,7 @@ class Learner(nn.Module):
             loss = realism_loss(self._run(self.discriminator, attacked))
             realism = harm.unit(torch.autograd.grad(loss, free)[0])
             gradient.add_(realism, alpha=share)
-            search.add_(harm.unit(realism.sum(0)), alpha=X("RS", 0.1) * share)
+            search.add_(harm.unit(realism.sum(0)), alpha=0.6 * share)
         # A clone that cannot predict the victim would only lead the network astray.
         self._step("generator", changes, max(0.0, self._fidelity()), gradient)
         step = _PATTERN_STEP * (1.05 - self.progress) * search.numel() ** 0.5

@@ -44,9 +44,8 @@ class Dagger(nn.Module):
     def __init__(self, student: DrQNetwork, teacher: Teacher, config: DaggerConfig) -> None:
         super().__init__()
         self.student, self.teacher, self.config = student, teacher, config
-        for layer in student.convolutions[::2]:
-            nn.init.kaiming_normal_(layer.weight)
-            nn.init.zeros_(layer.bias)
+        for parameter in student.convolutions.parameters():
+            (nn.init.kaiming_normal_ if parameter.ndim > 1 else nn.init.zeros_)(parameter)
         # Predicting the state as well is a denser signal than the action alone.
         self.state_head = nn.Linear(FEATURES, len(teacher.mean))
         # The constant background dominates the convolutions' output and would stall the
@@ -96,7 +95,7 @@ class Dagger(nn.Module):
     def export(self) -> DrQNetwork:
         """A plain `DrQNetwork`, with weights that float16 holds exactly."""
         network = copy.deepcopy(self.student).half().float()
-        network.projection.bias -= network.projection.weight @ self.centre
+        network.projection.bias.sub_(network.projection.weight @ self.centre)
         return network.half().float()
 
     def _features(self, images: Tensor) -> Tensor:

@@ -33,7 +33,7 @@ class DrQNetwork(nn.Module):
         layers: list[nn.Module] = [nn.Conv2d(channels, 32, 3, stride=2), nn.ReLU(inplace=True)]
         for _ in range(3):
             layers += [nn.Conv2d(32, 32, 3), nn.ReLU(inplace=True)]
-        self.convolutions = nn.Sequential(*layers).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.convolutions = nn.Sequential(*layers).to(memory_format=torch.channels_last)
         self.projection = nn.Linear(32 * ((height - 1) // 2 - 6) * ((width - 1) // 2 - 6), FEATURES)
         self.norm = nn.LayerNorm(FEATURES)
         self.actor = _head(FEATURES, hidden, action_size)

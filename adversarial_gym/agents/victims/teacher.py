@@ -92,11 +92,10 @@ class TeacherTrainer(nn.Module):
         self.teacher, self.config = teacher, config
         with torch.no_grad():
             for parameter in teacher.actor_mean[-1].parameters():
-                parameter *= config.initial_gain
+                parameter.mul_(config.initial_gain)
         self.critic = _mlp(len(teacher.mean), 128, 1)
-        self.optimiser = torch.optim.Adam(
-            [{"params": teacher.parameters()}, {"params": self.critic.parameters(), "lr": 1e-3}]
-        )
+        self.optimiser = torch.optim.Adam(teacher.parameters())
+        self.optimiser.add_param_group({"params": self.critic.parameters(), "lr": 1e-3})
 
     def train_round(
         self, envs: gym.vector.VectorEnv, states: np.ndarray, index: int

@@ -66,7 +66,7 @@ class _DrQ(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         outputs = _mlp(self.actor, self._features(images, self.projection))
-        means = outputs.chunk(2, 1)[0] if self.first_version else outputs  # the rest is log σ
+        means = outputs.chunk(2, 1)[0] if self.first_version else outputs  # the rest is the spread
         return means.tanh()
 
     def value(self, images: Tensor, actions: Tensor) -> Tensor:
@@ -75,8 +75,8 @@ class _DrQ(nn.Module):
 
     def _features(self, images: Tensor, projection: Any) -> Tensor:
         maps = images if self.first_version else images - 0.5
-        for index, layer in enumerate(self.convolutions):
-            maps = F.conv2d(maps, *layer, stride=1 if index else 2).relu()
+        for index, (kernel, offset) in enumerate(self.convolutions):
+            maps = F.conv2d(maps, kernel, offset, stride=1 if index else 2).relu()
         linear, (weight, bias) = projection
         return F.layer_norm(F.linear(maps.flatten(1), *linear), weight.shape, weight, bias).tanh()
 
