@@ -12,14 +12,14 @@ _FILTERS, _SCALES = 16, 4
 class Discriminator(nn.Module):
     """A patch looks less clean the rougher it is, at several scales and under learnt filters.
 
-    A free-form network is fooled by more noise, of the right kind. This one is only fooled by less.
+    A free-form network is fooled by more noise, of the right kind. This one is only fooled by less,
+    so long as the scales keep equal weights.
     """
 
     def __init__(self, channels: int) -> None:
         super().__init__()
         self.filters = nn.Conv2d(2 * channels, _FILTERS, PATCH, stride=PATCH, bias=False)
-        self.log_weights = nn.Parameter(torch.full((_SCALES + 1,), -1.0))
-        self.offset = nn.Parameter(torch.ones(()))
+        self.slope, self.offset = nn.Parameter(torch.zeros(())), nn.Parameter(torch.tensor(0.1))
 
     def forward(self, centred: Tensor) -> Tensor:
         steps = _steps(centred)
@@ -29,8 +29,8 @@ class Discriminator(nn.Module):
             energies.append(F.adaptive_avg_pool2d(steps.square().mean(1, keepdim=True), grid))
             centred = F.avg_pool2d(centred, 2, ceil_mode=True)
             steps = _steps(centred)
-        roughness = (100 * torch.cat(energies, 1)).log1p()  # (B, scales, H/4, W/4)
-        return 3 * self.offset - (self.log_weights.exp()[:, None, None] * roughness).sum(1)
+        roughness = (30 * torch.cat(energies, 1)).log1p()  # (B, scales, H/4, W/4)
+        return 10 * self.offset - self.slope.exp() * roughness.mean(1)
 
 
 def _steps(images: Tensor) -> Tensor:
