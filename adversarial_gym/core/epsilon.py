@@ -41,7 +41,10 @@ class EpsilonBox:
         if self.layout.full_bytes:
             levels = int(self._radius)
             nearest = (proposal.detach() * 255).round_().clamp_(0, 255).short().byte()
-            lowest, highest = clean.clamp(min=levels) - levels, clean.clamp(max=255 - levels) + levels
+            lowest, highest = (
+                clean.clamp(min=levels) - levels,
+                clean.clamp(max=255 - levels) + levels,
+            )
             return nearest.maximum(lowest).minimum(highest)
         layout, radius = self.layout, self._radius.to(clean.device)
         low, high = layout.low.to(clean.device), layout.high.to(clean.device)
