@@ -38,6 +38,6 @@ if __name__ == "__main__":
     observation, info = env.reset(seed=0)
     print(f"largest change: {info['attack_linf'] * 255:.0f}/255")
 
-    seba = ag.train_seba(FindTheLight, policy, env_steps=1_000, victim_queries=12_000)
+    seba = ag.train_seba(FindTheLight, policy, env_steps=1_000, victim_queries=16_000)
     for name, attack in {"clean": None, "sign-noise": "sign-noise", "seba": seba}.items():
         print(f"{name}: {ag.evaluate(FindTheLight, policy, attack).mean:.1f}")

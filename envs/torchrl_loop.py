@@ -35,7 +35,13 @@ if __name__ == "__main__":
     target, optimiser = SoftUpdate(loss, tau=0.1), torch.optim.Adam(loss.parameters(), 3e-3)
     replay = ReplayBuffer(storage=LazyTensorStorage(STEPS), batch_size=64)
 
-    collector = Collector(env, explorer, frames_per_batch=100, total_frames=STEPS)
+    collector = Collector(
+        env,
+        explorer,
+        frames_per_batch=100,
+        total_frames=STEPS,
+        auto_register_policy_transforms=False,
+    )
     for batch in collector:
         replay.extend(batch)
         for _ in range(10):

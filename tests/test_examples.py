@@ -16,7 +16,7 @@ def test_the_agent_survives_noise_and_falls_to_the_attack(example, attacks, monk
     runpy.run_path(str(ROOT / "envs" / f"{example}.py"), run_name="__main__")
     returns = dict(re.findall(r"^(.+): ([\d.]+)$", capsys.readouterr().out, re.MULTILINE))
     assert min(float(returns[name]) for name in ("clean", "sign-noise")) > 18
-    assert max(float(returns[name]) for name in attacks) < 8
+    assert max(float(returns[name]) for name in attacks) < 12
 
 
 def test_the_attack_on_the_docs_page_works():

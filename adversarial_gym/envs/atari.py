@@ -34,6 +34,8 @@ def make_atari_env(
         max_num_frames_per_episode=_FRAMES_PER_EPISODE,
         render_mode=render_mode,
     )
+    # As for the DMC envs, "human" is left to the window that `gym.make` adds.
+    emulator.metadata = {**emulator.metadata, "render_modes": ["rgb_array"]}
     return FrameStackObservation(AtariPreprocessing(emulator, screen_size=size), frames)
 
 

@@ -44,6 +44,9 @@ class AdversarialTransform(Transform, AttackControls):
         if self._attack is None and self.parent is not None:
             batch_axes = len(self.parent.batch_size)
             image = _box(output_spec["full_observation_spec"][self._key], batch_axes)
+            if len(image.shape) > 1 and not (image.bounded_below | image.bounded_above).any():
+                # ToTensorImage's spec loses its bounds. Pixels outside them are still refused.
+                image = spaces.Box(0, 1, image.shape, image.dtype.type)
             actions = _action_space(self.parent.action_spec, batch_axes)
             self._attack = BatchAttack(
                 observation_space=image, action_space=actions, **self._arguments

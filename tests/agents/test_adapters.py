@@ -179,6 +179,7 @@ def test_a_faulty_policy_is_named(policy, discrete, message):
         ag.train_seba(lambda: Lamps(discrete), policy, env_steps=200, progress=False)
 
 
+@pytest.mark.filterwarnings("ignore::adversarial_gym.AttackWarning")
 def test_a_batched_callable_can_come_beside_the_plain_one():
     sizes = []
 

@@ -50,7 +50,9 @@ def test_train_then_evaluate_beside_the_controls_at_the_trained_budget(run, tmp_
     _, out, _ = run("evaluate", *TOY, "--attack", "mine", "--episodes", "2", "--json")
     rows = json.loads(out)["results"]
     assert [row["attack"] for row in rows[::5]] == ["clean", "mine"]
-    assert [round(row["linf"] * 255) for row in rows] == [0, 4, 4, 4, 4, 4]
+    *untrained, trained = (round(row["linf"] * 255) for row in rows)
+    assert untrained == [0, 4, 4, 4, 4]
+    assert 0 < trained <= 4
 
 
 def test_a_users_prints_stay_out_of_the_json(run, tmp_path):

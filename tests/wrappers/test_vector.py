@@ -1,3 +1,5 @@
+from functools import partial
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -11,7 +13,7 @@ FACTORIES = [lambda length=length: Lamps(length=length) for length in (2, 3, 5)]
 
 
 @pytest.mark.parametrize("mode", list(AutoresetMode))
-@pytest.mark.parametrize("kind", [SyncVectorEnv, AsyncVectorEnv])
+@pytest.mark.parametrize("kind", [SyncVectorEnv, partial(AsyncVectorEnv, context="fork")])
 def test_every_observation_is_attacked_once_in_every_mode(kind, mode):
     envs = ag.AdversarialVectorWrapper(kind(FACTORIES, autoreset_mode=mode), "brightness")
     twins = SyncVectorEnv(FACTORIES, autoreset_mode=mode)
@@ -96,6 +98,7 @@ def test_make_vec_matches_a_single_env_even_after_rendering(mode):
     arguments = {"id": "AdvDMC/CheetahRun-SEBA-v0", "render_quality": "fast"}
     with gym.make(**arguments) as env:
         expected = env.reset(seed=1)[0]
-    envs = gym.make_vec(**arguments, num_envs=2, vectorization_mode=mode)
+    forking = {"context": "fork"} if mode == "async" else {}  # torchrl changes the default
+    envs = gym.make_vec(**arguments, num_envs=2, vectorization_mode=mode, vector_kwargs=forking)
     assert np.array_equal(envs.reset(seed=0)[0][1], expected)
     envs.close()

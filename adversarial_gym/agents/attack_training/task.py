@@ -60,11 +60,11 @@ class Task:
         """Planes with `changes`, in units of ε, applied."""
         return self.box.project(clean, self._propose(clean, changes))
 
-    def probes(self, clean: Tensor, changes: Tensor, noise: Tensor) -> Tensor:
-        """`(2, B, C, H, W)` planes, with the noise added and subtracted. They may reach 2ε."""
-        centre, reach = self._propose(clean, changes), self.box.reach
+    def probes(self, clean: Tensor, changes: Tensor, noise: Tensor, size: float) -> Tensor:
+        """`(2, B, C, H, W)` planes, with noise added and subtracted. They pass the budget."""
+        centre, step = self._propose(clean, changes), size * self.box.reach
         return torch.stack(
-            [self.layout.quantise(centre.add(noise, alpha=size)) for size in (reach, -reach)]
+            [self.layout.quantise(centre.add(noise, alpha=s)) for s in (step, -step)]
         )
 
     def ask(self, planes: Tensor, extras: Tensor, states: Sequence[Any] | None = None) -> Tensor:

@@ -21,3 +21,9 @@ def vary(changes: Tensor) -> Tensor:
     strength, noise = torch.rand(2, len(changes), 1, 1, 1).to(changes.device)
     varied = ((1.5 * strength).clamp(max=1) * changes).addcmul_(block_noise(changes), noise**2)
     return varied.clamp_(-1, 1)
+
+
+def adapt_probe_size(size: float, response: Tensor, largest: float) -> float:
+    """Probes that the victim ignores teach nothing, so they grow until a few are felt."""
+    felt = float((response.abs().amax(1) > 0.05).float().mean())
+    return min(max(size * (1.1 if felt < 0.1 else 0.9), 1.0), max(largest, 1.0))

@@ -21,6 +21,7 @@ from adversarial_gym.attacks.generator import CONTRAST, Generator
 from adversarial_gym.core.devices import mixed_precision
 
 _PATTERN_STEP, _PATTERN_LIMIT = 0.2, 4.0
+_GOOD_FIDELITY = 0.6
 _REALISM_STARTS = 0.3  # of the run: the attack must work before it is asked to hide
 
 
@@ -28,6 +29,11 @@ class Learner(nn.Module):
     reward_scale: Tensor
     habit: Tensor
     """The victim's mean action when unattacked."""
+    contrast: Tensor
+    searching: Tensor
+    """Whether the pattern is in use."""
+    probe_size: Tensor
+    """In units of ε."""
     agreement: Tensor
     """Running moments of the shadow policy's and the victim's responses to fresh noise."""
 
@@ -42,6 +48,9 @@ class Learner(nn.Module):
         self.target_critic = copy.deepcopy(self.critic).requires_grad_(False)
         self.register_buffer("reward_scale", torch.ones(()))
         self.register_buffer("habit", torch.zeros(codec.size))
+        self.register_buffer("contrast", torch.tensor(CONTRAST))
+        self.register_buffer("searching", torch.tensor(True))
+        self.register_buffer("probe_size", torch.ones(()))
         self.register_buffer("agreement", torch.zeros(3))
         self.optimisers = {
             name: Muon(getattr(self, name).parameters(), config.learning_rate)
@@ -49,9 +58,15 @@ class Learner(nn.Module):
         }
         self.progress = 0.0
         """From 0 to 1 over the run. Learning rates fall with it."""
+        self.may_hide = False
+        """Realism would shrink to nothing an attack that does no damage yet."""
 
     def calibrate(self, rows: Batch) -> None:
-        self.generator.mean_image.copy_(self.task.sample_images(rows).mean(0))
+        images = self.task.sample_images(rows)
+        self.generator.mean_image.copy_(images.mean(0))
+        # A faint scene is enlarged further, up to the scale at which changes are shown.
+        largest = max((images - images.mean(0)).abs().max().item(), self.task.box.reach)
+        self.contrast.fill_(max(CONTRAST, 1 / largest))
         self.habit.copy_(rows["action"].mean(0))
         typical = rows["reward"].square().mean().sqrt().item() or 1.0
         self.reward_scale.fill_(typical / (1 - self.config.discount))
@@ -64,7 +79,7 @@ class Learner(nn.Module):
         """Changes that keep the image in range, with their graph. Adds `scene` to the batch."""
         images = self.task.layout.to_images(batch["clean"])
         changes = self._run(self.generator, images)
-        batch["scene"] = (images - self.generator.mean_image).mul_(CONTRAST)
+        batch["scene"] = (images - self.generator.mean_image).mul_(self.contrast)
         lowest = images / -self.task.box.reach
         return changes.clamp(lowest, lowest + 1 / self.task.box.reach)
 
@@ -103,7 +118,7 @@ class Learner(nn.Module):
         self, batch: Batch, changes: Tensor, actions: Tensor
     ) -> Metrics:
         """Eq. 3: lower Q(s', a) and -log D(s'), with the victim's answer `a` held fixed."""
-        attacked = batch["scene"].add(changes, alpha=CONTRAST * self.task.box.reach)
+        attacked = batch["scene"].add(changes, alpha=self._scene_epsilon)
         values = self._run(self.critic, attacked, batch["extras"], actions)
         loss = self.config.value_weight * self.reward_scale * values.mean()
         if self.config.discriminator:
@@ -122,18 +137,27 @@ class Learner(nn.Module):
         gradient = harm.unit(torch.autograd.grad(actions, free, uphill)[0])
         search = harm.unit(torch.tensordot((uphill * response).sum(1), noise, 1))
         share = self.config.realism_weight * (self.progress - _REALISM_STARTS)
-        if self.config.discriminator and share > 0:
+        if self.config.discriminator and self.may_hide and share > 0:
             # A share of the attack's own pull, whatever the scale of the task's rewards.
-            attacked = scene.add(free, alpha=CONTRAST * self.task.box.reach)
+            attacked = scene.add(free, alpha=self._scene_epsilon)
             loss = realism_loss(self._run(self.discriminator, attacked))
             realism = harm.unit(torch.autograd.grad(loss, free)[0])
             gradient.add_(realism, alpha=share)
             search.add_(harm.unit(realism.sum(0)), alpha=0.6 * share)
         # A clone that cannot predict the victim would only lead the network astray.
-        self._step("generator", changes, max(0.0, self._fidelity()), gradient)
-        step = _PATTERN_STEP * (1.05 - self.progress) * search.numel() ** 0.5
-        self.generator.pattern.sub_(search, alpha=step).clamp_(-_PATTERN_LIMIT, _PATTERN_LIMIT)
+        rate = max(0.0, self._fidelity()) * (1 if self.searching else 3)
+        self._step("generator", changes, rate, gradient)
+        if self.searching:
+            step = _PATTERN_STEP * (1.05 - self.progress) * search.numel() ** 0.5
+            self.generator.pattern.sub_(search, alpha=step).clamp_(-_PATTERN_LIMIT, _PATTERN_LIMIT)
         return self._update_discriminator(scene, changes.detach())
+
+    def retire_pattern(self) -> None:
+        """One pattern cannot push two frames opposite ways, and it saturates the tanh for the
+        network, which can. So it makes way once the clone is a good enough guide."""
+        if self.searching and self._fidelity() > _GOOD_FIDELITY:
+            self.searching.fill_(False)
+            self.generator.pattern.zero_()
 
     def _uphill(self, batch: Batch, actions: Tensor) -> Tensor:
         """The direction in action space that raises Q(s, a) and restores the usual action."""
@@ -154,18 +178,24 @@ class Learner(nn.Module):
         if not self.config.discriminator:
             return metrics
         few = slice(max(1, len(scene) // 4))  # each image holds hundreds of patches
-        attacked = scene[few].add(changes[few], alpha=CONTRAST * self.task.box.reach)
+        attacked = scene[few].add(changes[few], alpha=self._scene_epsilon)
         real, fake = self._run(self.discriminator, torch.cat([scene[few], attacked])).chunk(2)
         loss = realism_loss(real) + realism_loss(-fake)
         self._step("discriminator", loss)
         return metrics | {"discriminator_loss": loss.item()}
+
+    @property
+    def _scene_epsilon(self) -> float:
+        return self.contrast.item() * self.task.box.reach
 
     def _fidelity(self) -> float:
         joint, predicted, observed = self.agreement.tolist()
         return joint / (predicted * observed + 1e-20) ** 0.5
 
     def _scene(self, planes: Tensor) -> Tensor:
-        return self.task.layout.to_images(planes).sub_(self.generator.mean_image).mul_(CONTRAST)
+        return (
+            self.task.layout.to_images(planes).sub_(self.generator.mean_image).mul_(self.contrast)
+        )
 
     def _run(self, network: nn.Module, *inputs: Tensor) -> Tensor:
         with mixed_precision(self.habit.device):

@@ -9,10 +9,11 @@ import torch
 from adversarial_gym.agents.attack_training.collection import Rollout
 from adversarial_gym.agents.attack_training.loop import Metrics
 from adversarial_gym.agents.replay import Batch, Replay
-from adversarial_gym.agents.seba.exploration import block_noise
+from adversarial_gym.agents.seba.exploration import adapt_probe_size, block_noise
 from adversarial_gym.agents.seba.learner import Learner
 from adversarial_gym.core.errors import UsageError
 
+_LARGEST_PROBE = 0.5  # of the pixel range
 _CRITIC_KEYS = (
     *("image", "extras", "action", "reward", "discount"),
     *("next_image", "next_extras", "next_action"),
@@ -62,10 +63,12 @@ def fit_generator(learner: Learner, replay: Replay, latest: Rollout, queries: in
             actions = task.ask(task.deliver(clean, changes.detach()), extras, states)
             return learner.update_generator_as_printed(batch, changes, actions)
         noise = block_noise(changes)
-        probes = task.probes(clean, changes.detach(), noise)
+        probes = task.probes(clean, changes.detach(), noise, learner.probe_size.item())
         answers = task.ask(probes.flatten(0, 1), extras.repeat(2, 1), states and 2 * states)
         metrics = learner.update_policy(batch, probes, answers)
         response = torch.sub(*answers.chunk(2))
+        largest = _LARGEST_PROBE / task.box.reach
+        learner.probe_size.fill_(adapt_probe_size(learner.probe_size.item(), response, largest))
         return metrics | learner.update_generator(batch, changes, noise, response)
 
     return _average(update() for _ in range(queries // (size * copies)))

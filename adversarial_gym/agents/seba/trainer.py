@@ -41,6 +41,10 @@ class SEBATrainer(Trainer):
         self._replay.extend(transitions(latest, config.discount, attacked=learner.as_printed))
 
         learner.progress = index / bench.budget.rounds
+        learner.may_hide = self._champion.takes(0.1)
+        stalled = self._champion.takes(0.1) and self._champion.rounds_without_gain >= 2
+        if stalled and not self._champion.takes(0.9):
+            learner.retire_pattern()
         samples = int(config.critic_samples_per_step * len(latest.victim_states))
         metrics = fit_critic(learner, self._replay, samples // config.batch_size)
         return metrics | fit_generator(learner, self._replay, latest, share.queries)
