@@ -15,7 +15,7 @@ class UniformNoise(Attack):
     """Fresh noise, uniform within ±ε, on every pixel."""
 
     def propose(self, images: Tensor, context: AttackContext) -> Tensor:
-        return images + context.epsilon * context.uniform(images)
+        return context.uniform(images).mul_(context.epsilon).add_(images)
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class SignNoise(Attack):
     """A fresh random +ε or -ε on every pixel."""
 
     def propose(self, images: Tensor, context: AttackContext) -> Tensor:
-        return images + context.epsilon * context.signs(images)
+        return context.signs(images).mul_(context.epsilon).add_(images)
 
 
 @dataclass(frozen=True)

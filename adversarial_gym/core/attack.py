@@ -40,10 +40,13 @@ class AttackContext:
 
     def uniform(self, like: Tensor) -> Tensor:
         """Noise in [-1, 1] with the shape and device of `like`."""
-        return torch.rand(like.shape, generator=self.rng).to(like.device) * 2 - 1
+        return torch.rand(like.shape, generator=self.rng).to(like.device).mul_(2).sub_(1)
 
     def signs(self, like: Tensor) -> Tensor:
-        return torch.where(self.uniform(like) < 0, -1.0, 1.0)
+        # Drawing is the slow part, so each draw gives eight signs.
+        words = torch.randint(-(2**63), 2**63 - 1, (like.numel() // 8 + 1,), generator=self.rng)
+        signs = words.view(torch.int8)[: like.numel()] >> 7 | 1
+        return signs.view(like.shape).to(like.device, torch.float32)
 
 
 class Attack(ABC):

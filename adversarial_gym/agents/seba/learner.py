@@ -153,8 +153,10 @@ class Learner(nn.Module):
         return self._update_discriminator(scene, changes.detach())
 
     def retire_pattern(self) -> None:
-        """One pattern cannot push two frames opposite ways, and it saturates the tanh for the
-        network, which can. So it makes way once the clone is a good enough guide."""
+        """Make way for the network, if the clone is a good enough guide.
+
+        One pattern cannot push two frames opposite ways, and it saturates the network's tanh.
+        """
         if self.searching and self._fidelity() > _GOOD_FIDELITY:
             self.searching.fill_(False)
             self.generator.pattern.zero_()
