@@ -55,13 +55,21 @@ class Generator(nn.Module):
     def unbounded(self, images: Tensor) -> Tensor:
         height, width = images.shape[2:]
         centred = pad_to_patches((images - self.mean_image).mul_(CONTRAST))
-        local = (self.patches(centred) + self.position).relu()  # (B, width, H/4, W/4)
+        local = (self.patches(centred) + self.position).relu_()  # (B, width, H/4, W/4)
         gain, shift = self.summary(local)[..., None, None].chunk(2, 1)
-        hidden = torch.addcmul(shift, self.mix(local), 1 + gain).relu()
+        hidden = torch.addcmul(shift, self.mix(local), 1 + gain).relu_()
         # Unit-sized inputs keep the tanh out of saturation however the layers above drift.
         hidden = hidden * (hidden.square().mean((1, 2, 3), keepdim=True) + 1e-6).rsqrt()
         # A 1x1 convolution and a pixel shuffle, in a form that CPUs run twice as fast.
         cells = F.linear(hidden.permute(0, 2, 3, 1), self.output.weight.flatten(1))
-        cells = cells.unflatten(3, (-1, PATCH, PATCH)).permute(0, 3, 1, 4, 2, 5)
-        changes = cells.contiguous().flatten(4).flatten(2, 3)[..., :height, :width]  # (B, C, H, W)
+        changes = _shuffle(cells)[..., :height, :width]
         return changes.add_(self.pattern.to(changes.dtype))
+
+
+def _shuffle(cells: Tensor) -> Tensor:
+    """`(B, H/4, W/4, C·16)` to `(B, C, H, W)`."""
+    rows = cells.unflatten(3, (-1, PATCH, PATCH))
+    if rows.dtype == torch.float32 and not rows.requires_grad:
+        rows = rows.view(torch.complex128)  # moves a patch's row of four as one element
+    planes = rows.permute(0, 3, 1, 4, 2, 5).contiguous().flatten(4).flatten(2, 3)
+    return planes.view(torch.float32) if planes.is_complex() else planes
