@@ -13,6 +13,7 @@ from adversarial_gym.agents.victims.storage import save_drq
 from adversarial_gym.agents.victims.teacher import TeacherConfig, train_teacher
 from adversarial_gym.core.checkpoint import check_writable
 from adversarial_gym.core.errors import UsageError
+from adversarial_gym.core.settings import check_settings
 from adversarial_gym.envs.dmc import DMCPixelEnv, DMCStateEnv
 
 
@@ -23,6 +24,9 @@ class Falls:
     index: int
     teacher_limit: float
     student_limit: float
+
+    def __post_init__(self) -> None:
+        check_settings(self, may_be_zero=("index",))
 
 
 @dataclass(frozen=True)
