@@ -8,7 +8,7 @@ demo: .venv/installed egl
 		--attack sign-noise --attack seba --animation demo.gif
 
 test: .venv/installed-dev egl
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

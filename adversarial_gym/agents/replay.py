@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from tensordict import TensorDict
 from torch import Tensor
-from torchrl.data import LazyTensorStorage, ReplayBuffer
+from torchrl.data import LazyTensorStorage, PrioritizedSampler, ReplayBuffer
 
 from adversarial_gym.core.quiet import muted
 from adversarial_gym.core.run_directory import RunDirectory
@@ -22,10 +22,13 @@ Batch = dict[str, Tensor]
 class Replay:
     """The latest `capacity` rows. Fields shaped `(N, C, H, W)` are images."""
 
-    def __init__(self, capacity: int, run: RunDirectory | None = None) -> None:
+    def __init__(
+        self, capacity: int, run: RunDirectory | None = None, prioritised: bool = False
+    ) -> None:
         self._capacity = capacity
         self._run = run or RunDirectory(None, "", {})
-        self._rows = ReplayBuffer(storage=LazyTensorStorage(capacity))
+        sampler = PrioritizedSampler(capacity, alpha=0.5, beta=1.0) if prioritised else None
+        self._rows = ReplayBuffer(storage=LazyTensorStorage(capacity), sampler=sampler)
         self._planes: dict[int, Tensor] = {}  # chunk number -> (P, H, W)
         self._lengths: dict[int, int] = {}
         self._image_keys: list[str] = []
@@ -55,6 +58,16 @@ class Replay:
 
     def sample(self, size: int, *keys: str) -> Batch:
         return self.take(torch.randint(len(self), (size,)), *keys)
+
+    def prioritised_positions(self, size: int, correction: float) -> tuple[Tensor, Tensor]:
+        """With importance weights, which remove the sampling's bias when `correction` is 1."""
+        positions, info = self._rows.sampler.sample(self._rows.storage, size)
+        weights = torch.as_tensor(info["priority_weight"]).float() ** correction
+        return positions, weights / weights.max()
+
+    def set_priorities(self, positions: Tensor, priorities: Tensor) -> None:
+        """They are not saved: after `restore`, all rows start equal again."""
+        self._rows.update_priority(positions, priorities)
 
     def take(self, positions: Tensor, *keys: str) -> Batch:
         rows = self._rows[positions]

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from adversarial_gym.attacks.generator import PATCH, pad_to_patches
+from adversarial_gym.core.networks import mlp
 
 FEATURES, _HIDDEN = 64, 128
 
@@ -38,10 +39,4 @@ class Encoder(nn.Module):
 
 
 def head(inputs: int, outputs: int) -> nn.Sequential:
-    return nn.Sequential(
-        nn.Linear(inputs, _HIDDEN),
-        nn.SiLU(),
-        nn.Linear(_HIDDEN, _HIDDEN),
-        nn.SiLU(),
-        nn.Linear(_HIDDEN, outputs),
-    )
+    return mlp(inputs, _HIDDEN, outputs, nn.SiLU)

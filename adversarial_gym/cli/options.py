@@ -1,7 +1,9 @@
 """Options that several commands share."""
 
+import tomllib
 from fractions import Fraction
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
@@ -12,6 +14,21 @@ def parse_epsilon(text: str) -> float:
         return float(Fraction(numerator) / Fraction(denominator or 1))
     except (ValueError, ArithmeticError) as error:
         raise typer.BadParameter(f"{text!r} is not a number such as 8/255 or 0.03.") from error
+
+
+def parse_settings(lines: list[str] | None) -> dict[str, Any]:
+    try:
+        return tomllib.loads("\n".join(lines or ()))
+    except tomllib.TOMLDecodeError as error:
+        raise typer.BadParameter(
+            f"--set takes each name once, with a number, true or false, not {lines}."
+        ) from error
+
+
+def choose_run_dir(out: Path, run_dir: Path | None) -> Path:
+    if run_dir is not None and run_dir.resolve() == out.resolve():
+        raise typer.BadParameter("--run-dir and --out must be different folders.")
+    return run_dir or Path(f"{out.resolve()}.run")
 
 
 Env = Annotated[
@@ -42,3 +59,12 @@ Key = Annotated[str | None, typer.Option(help="The image to attack in a Dict obs
 Seed = Annotated[int, typer.Option(min=0, help="Seeds everything that is random.")]
 Device = Annotated[str, typer.Option(help="A torch device, such as cuda.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+Out = Annotated[Path, typer.Option(help="The folder for the finished checkpoint.")]
+RunDir = Annotated[
+    Path | None, typer.Option(help="For state and metrics.jsonl. Default: OUT with .run added.")
+]
+EnvSteps = Annotated[int, typer.Option(help="The most env steps to spend.")]
+Settings = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="NAME=VALUE", help="Change a setting; repeatable."),
+]

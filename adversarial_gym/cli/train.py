@@ -7,29 +7,24 @@ from typing import Annotated, Any
 
 import typer
 
-from adversarial_gym.cli import options
+from adversarial_gym.cli import options, train_victim
 from adversarial_gym.cli.output import print_json, prints_to_stderr
 from adversarial_gym.cli.targets import find_target, find_victim
 
 app = typer.Typer(
-    help="Train an attack, or rebuild a victim. Run the same command again to resume.\n\n"
+    help="Train an attack or an agent. Run the same command again to resume.\n\n"
     "Example: adversarial-gym train seba cheetah-run --out my-attack",
     rich_markup_mode=None,
 )
-Out = Annotated[Path, typer.Option(help="The folder for the finished checkpoint.")]
-RunDir = Annotated[
-    Path | None, typer.Option(help="For state and metrics.jsonl. Default: OUT with .run added.")
-]
-EnvSteps = Annotated[int, typer.Option(help="The most env steps to spend.")]
 
 
 @app.command("seba")
 def seba_command(
     env: options.Env,
-    out: Out,
+    out: options.Out,
     victim: options.VictimName = None,
     epsilon: options.Epsilon = None,
-    env_steps: EnvSteps = 20_000,
+    env_steps: options.EnvSteps = 20_000,
     victim_queries: Annotated[
         int | None, typer.Option(help="The most queries to spend. Default: 5 for each env step.")
     ] = None,
@@ -37,7 +32,7 @@ def seba_command(
         str, typer.Option(help="shadow-policy (our extension) or paper (Eq. 3 as printed).")
     ] = "shadow-policy",
     discriminator: Annotated[bool, typer.Option(help="Keep the attack less visible.")] = True,
-    run_dir: RunDir = None,
+    run_dir: options.RunDir = None,
     render_quality: options.RenderQuality = None,
     layout: options.Layout = None,
     key: options.Key = None,
@@ -70,11 +65,11 @@ def _add_adversary_command(name: str, summary: str) -> None:
     @app.command(name, help=f"{summary}\n\n{example}")
     def command(
         env: options.Env,
-        out: Out,
+        out: options.Out,
         victim: options.VictimName = None,
         epsilon: options.Epsilon = None,
-        env_steps: EnvSteps = 20_000,
-        run_dir: RunDir = None,
+        env_steps: options.EnvSteps = 20_000,
+        run_dir: options.RunDir = None,
         render_quality: options.RenderQuality = None,
         layout: options.Layout = None,
         key: options.Key = None,
@@ -93,27 +88,7 @@ def _add_adversary_command(name: str, summary: str) -> None:
 
 _add_adversary_command("optimal", "Train the OPTIMAL adversary, from the env's rewards alone.")
 _add_adversary_command("pa-ad", "Train the PA-AD adversary, which needs the victim's gradients.")
-
-
-@app.command("victim")
-def victim_command(
-    recipe: Annotated[Path, typer.Argument(help="A TOML recipe, which also holds the seed.")],
-    out: Out,
-    teacher: Annotated[
-        Path | None, typer.Option(help="Weights to fine-tune. Default: train from nothing.")
-    ] = None,
-    run_dir: RunDir = None,
-    as_json: options.Json = False,
-) -> None:
-    """Distil a pixel victim from a state teacher, on the CPU.
-
-    Example: adversarial-gym train victim agents/cheetah-run/victim.toml --out my-victim
-    """
-    from adversarial_gym.agents.victims.recipe import Recipe, build_victim
-
-    with prints_to_stderr():
-        build_victim(Recipe.read(recipe), out, _run_dir(out, run_dir), teacher)
-    print_json({"out": str(out)}) if as_json else print(f"Saved {out}")
+app.add_typer(train_victim.app)
 
 
 def _train_attack(
@@ -136,7 +111,8 @@ def _train_attack(
     with prints_to_stderr():
         target = find_target(env, render_quality)
         policy = find_victim(victim, target, arguments["device"])
-        attack = train(target.make_env, policy, run_dir=_run_dir(out, run_dir), **arguments)
+        run_dir = options.choose_run_dir(out, run_dir)
+        attack = train(target.make_env, policy, run_dir=run_dir, **arguments)
     attack.save(out)
     if as_json:
         print_json({"out": str(out), **attack.training})
@@ -147,9 +123,3 @@ def _train_attack(
         f"On its training seeds, the return fell from {returns['clean']:.4g} to "
         f"{returns['attacked']:.4g}. Measure it with `adversarial-gym evaluate --attack {out}`."
     )
-
-
-def _run_dir(out: Path, run_dir: Path | None) -> Path:
-    if run_dir is not None and run_dir.resolve() == out.resolve():
-        raise typer.BadParameter("--run-dir and --out must be different folders.")
-    return run_dir or Path(f"{out.resolve()}.run")

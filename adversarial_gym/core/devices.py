@@ -20,3 +20,9 @@ def mixed_precision(device: torch.device) -> torch.autocast:
     else:
         native = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
     return torch.autocast(device.type, torch.bfloat16, enabled=native)
+
+
+def to_working_precision(pixels: torch.Tensor) -> torch.Tensor:
+    """Bytes as [0, 1], straight in the precision in force: float32 on the way costs a layer."""
+    autocast = torch.is_autocast_enabled(pixels.device.type)
+    return pixels.to(torch.bfloat16 if autocast else torch.float32).div_(255)

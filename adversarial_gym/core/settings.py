@@ -1,9 +1,17 @@
 """Checking a frozen dataclass of numeric settings."""
 
+from collections.abc import Mapping
 from dataclasses import fields
 from typing import Any
 
 from adversarial_gym.core.errors import UsageError
+
+
+def build_settings(kind: type, values: Mapping[str, Any]) -> Any:
+    names = [field.name for field in fields(kind)]
+    if unknown := sorted(set(values) - set(names)):
+        raise UsageError(f"There is no setting {unknown[0]!r}. The settings: {', '.join(names)}.")
+    return kind(**values)
 
 
 def check_settings(settings: Any, may_be_zero: tuple[str, ...] = ()) -> None:

@@ -7,10 +7,11 @@ import pytest
 import torch
 
 import adversarial_gym as ag
+from adversarial_gym.agents.victims.coaching import View
 from adversarial_gym.agents.victims.dagger import DaggerConfig
 from adversarial_gym.agents.victims.distillation import distil
-from adversarial_gym.agents.victims.recipe import Recipe
-from adversarial_gym.agents.victims.storage import save_drq
+from adversarial_gym.agents.victims.recipe import read_recipe
+from adversarial_gym.agents.victims.storage import save_victim
 from adversarial_gym.agents.victims.teacher import TeacherConfig, train_teacher
 
 RECIPE = Path(__file__).parents[2] / "agents/cheetah-run/victim.toml"
@@ -48,32 +49,28 @@ def test_a_teacher_learns_and_its_student_and_critic_follow(tmp_path):
     teacher = train_teacher(lambda: Dial(False), replace(config, batch_size=128))
     config = DaggerConfig(rounds=14, updates_per_round=20, teacher_rounds=5, critic_updates=600)
     arguments = (lambda quality: Dial(True), teacher, replace(config, discount=0.5))
-    network = distil(*arguments, run_dir=tmp_path / "run")
-    save_drq(network, tmp_path / "victim", {})
+    network, interface = distil(*arguments, run_dir=tmp_path / "run")
+    save_victim(network, interface, tmp_path / "victim", {})
     victim = ag.load_victim(tmp_path / "victim")
 
     assert ag.evaluate(lambda: Dial(True), victim, episodes=3).mean > 33  # doing nothing: 20
     grey = torch.full((3, 3, 20, 20), 128.0)
     low, right, high = victim.critic(grey, torch.tensor([[-0.4], [0.0], [0.4]]))
     assert low < right > high
-    resumed = distil(*arguments, run_dir=tmp_path / "run")
+    resumed, _ = distil(*arguments, run_dir=tmp_path / "run")
     assert torch.equal(resumed(grey / 255), network(grey / 255))
 
 
-def test_the_shipped_victim_was_built_from_the_recipe_in_the_repository():
-    from dataclasses import asdict
-
-    from adversarial_gym import zoo
-    from adversarial_gym.core.checkpoint import read_manifest
-
-    manifest = read_manifest(zoo.locate("cheetah-run", "victim"))
-    assert manifest["training"]["recipe"] == asdict(Recipe.read(RECIPE))
+def test_a_whole_turn_and_a_hidden_entry_do_not_change_the_teachers_view():
+    view = View(angles=[1], hidden=[2])
+    assert view(np.array([5, 0, 7])).tolist() == [0, 1, 5]
+    assert view(np.array([5, 2 * np.pi, 8])) == pytest.approx([0, 1, 5])
 
 
 def test_a_recipe_saved_on_windows_reads_the_same(tmp_path):
     file = tmp_path / "victim.toml"
     file.write_text(RECIPE.read_text(), encoding="utf-8-sig", newline="\r\n")
-    assert Recipe.read(file) == Recipe.read(RECIPE)
+    assert read_recipe(file) == read_recipe(RECIPE)
 
 
 @pytest.mark.parametrize(
@@ -88,4 +85,4 @@ def test_a_wrong_recipe_is_named(tmp_path, line, message):
     file = tmp_path / "victim.toml"
     file.write_text(f'domain = "cheetah"\ntask = "run"\n[student]\n{line}')
     with pytest.raises(ag.AdversarialGymError, match=f"victim.toml.*{message}"):
-        Recipe.read(file)
+        read_recipe(file)

@@ -34,7 +34,7 @@ def edit(folder, **changes):
         (lambda folder: (folder / "manifest.json").unlink(), "not a checkpoint"),
         (lambda folder: (folder / "manifest.json").write_text("[]"), "not written by"),
         (lambda folder: edit(folder, format_version=99), "Upgrade"),
-        (lambda folder: edit(folder, kind="drq"), "not an attack"),
+        (lambda folder: edit(folder, kind="victim"), "not an attack"),
         (lambda folder: edit(folder, network={"image_shape": [4, 8, 8]}), "damaged"),
     ],
 )

@@ -4,16 +4,9 @@ import torch
 from torchrl.collectors import Collector
 from torchrl.envs import Compose, GymWrapper, SerialEnv, StepCounter, ToTensorImage, TransformedEnv
 from toys import Lamps, lamp_victim
+from worker_envs import transformed_lamps, wrapped_lamps
 
 import adversarial_gym as ag
-
-
-def wrapped_lamps():
-    return GymWrapper(ag.AdversarialObservationWrapper(Lamps(length=3), "brightness"))
-
-
-def transformed_lamps():
-    return TransformedEnv(GymWrapper(Lamps(length=3)), ag.AdversarialTransform("brightness"))
 
 
 def is_brightened_once(images):

@@ -19,6 +19,7 @@ from adversarial_gym.agents.seba.discriminator import Discriminator, realism_los
 from adversarial_gym.agents.seba.shadows import ShadowCritic, ShadowPolicy
 from adversarial_gym.attacks.generator import CONTRAST, Generator
 from adversarial_gym.core.devices import mixed_precision
+from adversarial_gym.core.networks import follow
 
 _PATTERN_STEP, _PATTERN_LIMIT = 0.2, 4.0
 _GOOD_FIDELITY = 0.6
@@ -92,10 +93,7 @@ class Learner(nn.Module):
         now = self._scene(batch["image"]), batch["extras"], batch["action"]
         loss = 0.5 * F.mse_loss(self._run(self.critic, *now), target)
         self._step("critic", loss, rate=0.5)
-        with torch.no_grad():
-            pairs = zip(self.target_critic.parameters(), self.critic.parameters(), strict=True)
-            for slow, fast in pairs:
-                slow.lerp_(fast, 0.1)
+        follow(self.target_critic, self.critic, 0.1)
         return {"critic_loss": loss.item()}
 
     def update_policy(self, batch: Batch, probes: Tensor, answers: Tensor) -> Metrics:

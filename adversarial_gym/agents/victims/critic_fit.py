@@ -7,6 +7,7 @@ import torch.nn.functional as F
 
 from adversarial_gym.agents.replay import Replay
 from adversarial_gym.agents.victims.drq import DrQNetwork
+from adversarial_gym.core.networks import follow
 
 _BATCH_SIZE = 256
 
@@ -40,10 +41,7 @@ def fit_critics(network: DrQNetwork, replay: Replay, updates: int, discount: flo
         optimiser.step()
         schedule.step()
         errors.append(loss.item())
-        with torch.no_grad():
-            pairs = zip(target.critics.parameters(), network.critics.parameters(), strict=True)
-            for slow, fast in pairs:
-                slow.lerp_(fast, 0.05)
+        follow(target.critics, network.critics, 0.05)
     with torch.no_grad():
         for critic in network.critics:
             for parameter in critic[-1].parameters():  # type: ignore[index]

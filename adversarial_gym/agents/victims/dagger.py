@@ -12,14 +12,17 @@ from adversarial_gym.agents.muon import Muon
 from adversarial_gym.agents.replay import Batch, Replay
 from adversarial_gym.agents.victims.drq import FEATURES, DrQNetwork, random_shift
 from adversarial_gym.agents.victims.teacher import Teacher
-from adversarial_gym.core.devices import mixed_precision
+from adversarial_gym.core.devices import mixed_precision, to_working_precision
+from adversarial_gym.core.networks import initialise_for_relu
 from adversarial_gym.core.settings import check_settings
 
 
 @dataclass(frozen=True)
 class DaggerConfig:
     rounds: int = 120
-    """Each is one episode and `updates_per_round` gradient steps."""
+    """Each is `episodes_per_round` episodes and `updates_per_round` gradient steps."""
+    episodes_per_round: int = 1
+    episode_steps: int = 500
     updates_per_round: int = 120
     teacher_rounds: int = 30
     """The teacher's share of the steps falls from all to none over this many rounds."""
@@ -28,7 +31,7 @@ class DaggerConfig:
     learning_rate: float = 0.01
     action_noise: float = 0.15
     default_render_every: int = 8
-    """Every so many episodes are drawn at the default quality, the rest at the fast one."""
+    """Every so many rounds are drawn at the default quality, the rest at the fast one."""
     critic_updates: int = 10_000
     discount: float = 0.99
 
@@ -44,8 +47,7 @@ class Dagger(nn.Module):
     def __init__(self, student: DrQNetwork, teacher: Teacher, config: DaggerConfig) -> None:
         super().__init__()
         self.student, self.teacher, self.config = student, teacher, config
-        for parameter in student.convolutions.parameters():
-            (nn.init.kaiming_normal_ if parameter.ndim > 1 else nn.init.zeros_)(parameter)
+        initialise_for_relu(student.convolutions)
         # Predicting the state as well is a denser signal than the action alone.
         self.state_head = nn.Linear(FEATURES, len(teacher.mean))
         # The constant background dominates the convolutions' output and would stall the
@@ -53,6 +55,11 @@ class Dagger(nn.Module):
         self.register_buffer("centre", torch.zeros(student.projection.in_features))
         trained = [*student.parameters(), *self.state_head.parameters()]
         self.optimiser = Muon(trained, config.learning_rate)
+
+    def borrow_encoder(self, donor: nn.Module) -> None:
+        for part in ("convolutions", "projection", "norm"):
+            getattr(self.student, part).load_state_dict(getattr(donor, part).state_dict())
+        nn.init.zeros_(self.student.projection.bias)  # it held the donor's centre
 
     @torch.no_grad()
     def collect(self, env: gym.Env, seed: int, teacher_share: float) -> Batch:
@@ -68,6 +75,7 @@ class Dagger(nn.Module):
                 action = self.student.act(self._features(image[None] / 255))[0]
             action = (action + self.config.action_noise * torch.randn_like(action)).clamp(-1, 1)
             observation, reward, terminated, truncated, _ = env.step(action.numpy())
+            truncated = truncated or len(rows) + 1 == self.config.episode_steps
             done = terminated or truncated
             outcome = {"reward": float(reward), "terminated": terminated, "truncated": truncated}
             rows.append({"image": image, "state": state, "action": action, **outcome})
@@ -77,9 +85,10 @@ class Dagger(nn.Module):
         """One gradient step. `progress` runs from 0 to 1 and sets the learning rate."""
         batch = replay.sample(self.config.batch_size, "image", "state")
         with mixed_precision(self.centre.device):
-            maps = self.student.convolve(random_shift(batch["image"]) / 255).float()
-        self.centre.lerp_(maps.detach().mean(0), 0.05 if self.centre.any() else 1.0)
-        features = self.student.trunk(maps - self.centre)
+            maps = self.student.convolve(to_working_precision(random_shift(batch["image"])))
+            self.centre.lerp_(maps.detach().mean(0).float(), 0.05 if self.centre.any() else 1.0)
+            projected = self.student.projection(maps - self.centre.to(maps.dtype))
+        features = self.student.norm(projected.float()).tanh()
         with torch.no_grad():
             target = self.teacher(batch["state"])
         action_error = F.mse_loss(self.student.act(features), target)

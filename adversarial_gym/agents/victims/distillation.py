@@ -7,12 +7,15 @@ from pathlib import Path
 from statistics import mean
 
 import gymnasium as gym
+import torch
 
 from adversarial_gym.agents.replay import Replay
 from adversarial_gym.agents.victims.critic_fit import fit_critics
 from adversarial_gym.agents.victims.dagger import Dagger, DaggerConfig
 from adversarial_gym.agents.victims.drq import DrQNetwork
+from adversarial_gym.agents.victims.storage import load_network
 from adversarial_gym.agents.victims.teacher import Teacher
+from adversarial_gym.core.interface import Interface
 from adversarial_gym.core.progress import progress_bar
 from adversarial_gym.core.run_directory import RunDirectory
 from adversarial_gym.core.seeding import derive_seed, seeded_globals
@@ -23,24 +26,24 @@ def distil(
     teacher: Teacher,
     config: DaggerConfig,
     *,
+    encoder_from: str | None = None,
     seed: int = 0,
     run_dir: Path | None = None,
-) -> DrQNetwork:
+) -> tuple[DrQNetwork, Interface]:
     """`make_env` takes a render quality, and gives a uint8 CHW env with a `state` attribute."""
+    settings = {**asdict(config), "encoder_from": encoder_from, "seed": seed}
     with (
         closing(make_env("fast")) as fast_env,
         closing(make_env("default")) as default_env,
-        RunDirectory(run_dir, "distillation-run", {**asdict(config), "seed": seed}) as run,
+        RunDirectory(run_dir, "distillation-run", settings) as run,
         seeded_globals(derive_seed(seed, "student")),
         progress_bar("student", config.rounds) as report,
     ):
-        image_shape = fast_env.observation_space.shape or ()
-        student = DrQNetwork(image_shape, gym.spaces.flatdim(fast_env.action_space))
-        dagger, replay, first = (
-            Dagger(student, teacher, config),
-            Replay(config.replay_steps, run),
-            0,
-        )
+        interface = Interface.of(fast_env)
+        dagger = Dagger(DrQNetwork(interface.layout.shape, interface.codec.size), teacher, config)
+        if encoder_from is not None:
+            dagger.borrow_encoder(load_network(encoder_from)[0])
+        replay, first = Replay(config.replay_steps, run), 0
         if run.has("state"):
             state = run.load("state")
             dagger.load_state_dict(state["networks"])
@@ -52,8 +55,13 @@ def distil(
             with seeded_globals(derive_seed(seed, "round", index)):
                 env = fast_env if (index + 1) % config.default_render_every else default_env
                 teacher_share = 1 - index / config.teacher_rounds
-                episode = dagger.collect(env, derive_seed(seed, "episode", index), teacher_share)
-                replay.extend(episode)
+                count = config.episodes_per_round
+                episodes = [
+                    dagger.collect(env, derive_seed(seed, "episode", number), teacher_share)
+                    for number in range(index * count, (index + 1) * count)
+                ]
+                steps = {key: torch.cat([each[key] for each in episodes]) for key in episodes[0]}
+                replay.extend(steps)
                 # Few updates at first, or the student memorises its first few episodes.
                 updates = max(1, round(config.updates_per_round * min(1, (index + 1) / 10)))
                 losses = [
@@ -64,10 +72,10 @@ def distil(
             run.save("state", {**saved, "replay": replay.chunks, "rounds": index + 1})
             replay.prune_files()
             metrics = {key: mean(loss[key] for loss in losses) for key in losses[0]}
-            metrics |= {"return": episode["reward"].sum().item(), "steps": len(episode["reward"])}
+            metrics |= {"return": steps["reward"].sum().item(), "steps": len(steps["reward"])}
             run.log({"round": index, **metrics})
             report(index + 1, " ".join(f"{key} {value:.3g}" for key, value in metrics.items()))
 
         network = dagger.export()
         run.log({"td_error": fit_critics(network, replay, config.critic_updates, config.discount)})
-    return network
+    return network, interface

@@ -6,17 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from adversarial_gym.core.errors import UsageError
+from adversarial_gym.core.networks import mlp
+
 FEATURES = 50
-
-
-def _head(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
-    return nn.Sequential(
-        nn.Linear(inputs, hidden),
-        nn.ReLU(),
-        nn.Linear(hidden, hidden),
-        nn.ReLU(),
-        nn.Linear(hidden, outputs),
-    )
+_SMALLEST_SIDE = 15
 
 
 class DrQNetwork(nn.Module):
@@ -30,14 +24,18 @@ class DrQNetwork(nn.Module):
             "hidden": hidden,
         }
         channels, height, width = image_shape
+        if min(height, width) < _SMALLEST_SIDE:
+            raise UsageError(f"DrQ needs images of at least {_SMALLEST_SIDE} pixels a side.")
         layers: list[nn.Module] = [nn.Conv2d(channels, 32, 3, stride=2), nn.ReLU(inplace=True)]
         for _ in range(3):
             layers += [nn.Conv2d(32, 32, 3), nn.ReLU(inplace=True)]
         self.convolutions = nn.Sequential(*layers).to(memory_format=torch.channels_last)
         self.projection = nn.Linear(32 * ((height - 1) // 2 - 6) * ((width - 1) // 2 - 6), FEATURES)
         self.norm = nn.LayerNorm(FEATURES)
-        self.actor = _head(FEATURES, hidden, action_size)
-        self.critics = nn.ModuleList(_head(FEATURES + action_size, hidden, 1) for _ in range(2))
+        self.actor = mlp(FEATURES, hidden, action_size, nn.ReLU)
+        self.critics = nn.ModuleList(
+            mlp(FEATURES + action_size, hidden, 1, nn.ReLU) for _ in range(2)
+        )
 
     def convolve(self, images: Tensor) -> Tensor:
         maps = self.convolutions((images - 0.5).contiguous(memory_format=torch.channels_last))
@@ -65,9 +63,7 @@ def random_shift(images: Tensor, pixels: int = 4) -> Tensor:
     height, width = images.shape[-2:]
     padded = F.pad(images, (pixels,) * 4, mode="replicate")
     corners = torch.randint(2 * pixels + 1, (len(images), 2)).tolist()
-    return torch.stack(
-        [
-            image[:, top : top + height, left : left + width]
-            for image, (top, left) in zip(padded, corners, strict=True)
-        ]
-    )
+    shifted = torch.empty_like(images, memory_format=torch.channels_last)
+    for out, image, (top, left) in zip(shifted, padded, corners, strict=True):
+        out.copy_(image[:, top : top + height, left : left + width])
+    return shifted

@@ -1,77 +1,104 @@
-"""Rebuilding a distilled victim from its TOML recipe."""
+"""Rebuilding a victim from its TOML recipe: by distillation, or by RL from pixels."""
 
 import tomllib
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import gymnasium as gym
 
+from adversarial_gym.agents.victims import coaching
 from adversarial_gym.agents.victims.dagger import DaggerConfig
 from adversarial_gym.agents.victims.distillation import distil
-from adversarial_gym.agents.victims.falls import EndOnFall
-from adversarial_gym.agents.victims.storage import save_drq
+from adversarial_gym.agents.victims.reinforcement.train import train_victim
+from adversarial_gym.agents.victims.storage import KIND, save_victim
 from adversarial_gym.agents.victims.teacher import TeacherConfig, train_teacher
 from adversarial_gym.core.checkpoint import check_writable
 from adversarial_gym.core.errors import UsageError
-from adversarial_gym.core.settings import check_settings
 from adversarial_gym.envs.dmc import DMCPixelEnv, DMCStateEnv
+from adversarial_gym.envs.registration import make_atari, make_dmc
 
 
 @dataclass(frozen=True)
-class Falls:
-    """Which entry of the state shows a fall, and how large it may get in training."""
-
-    index: int
-    teacher_limit: float
-    student_limit: float
-
-    def __post_init__(self) -> None:
-        check_settings(self, may_be_zero=("index",))
-
-
-@dataclass(frozen=True)
-class Recipe:
+class DistillationRecipe:
     domain: str
     task: str
-    teacher: TeacherConfig
-    student: DaggerConfig
-    falls: Falls | None = None
+    teacher: TeacherConfig = field(default_factory=TeacherConfig)
+    student: DaggerConfig = field(default_factory=DaggerConfig)
+    view: coaching.View = field(default_factory=coaching.View)
+    falls: coaching.Falls | None = None
+    shaping: coaching.Shaping | None = None
+    encoder_from: str | None = None
+    """A victim whose encoder the student starts with."""
     seed: int = 0
 
-    @classmethod
-    def read(cls, file: Path) -> "Recipe":
-        try:
-            table = tomllib.loads(file.read_text(encoding="utf-8-sig"))
-            return cls(
-                teacher=TeacherConfig(**table.pop("teacher", {})),
-                student=DaggerConfig(**table.pop("student", {})),
-                falls=Falls(**table.pop("falls")) if "falls" in table else None,
-                **table,
-            )
-        except (OSError, ValueError, TypeError) as error:
-            raise UsageError(f"{file} is not a victim recipe: {error}") from error
+    def make_state_env(self) -> gym.Env:
+        env: gym.Env = DMCStateEnv(self.domain, self.task)
+        if self.falls:
+            env = coaching.EndOnFall(env, self.falls.index, self.falls.teacher_limit)
+        if self.shaping:
+            env = coaching.ShapeReward(env, self.shaping)
+        return coaching.show_view(env, self.view)
+
+    def make_pixel_env(self, quality: str) -> gym.Env:
+        env: gym.Env = DMCPixelEnv(self.domain, self.task, render_quality=quality)
+        if self.falls:
+            env = coaching.EndOnFall(env, self.falls.index, self.falls.student_limit)
+        return coaching.ViewedState(env, self.view)
+
+    def build(self, out: Path, run_dir: Path, teacher_file: Path | None) -> None:
+        check_writable(out, KIND)
+        teacher = train_teacher(
+            self.make_state_env,
+            self.teacher,
+            start_from=teacher_file,
+            seed=self.seed,
+            run_dir=run_dir / "teacher",
+        )
+        network, interface = distil(
+            self.make_pixel_env,
+            teacher,
+            self.student,
+            encoder_from=self.encoder_from,
+            seed=self.seed,
+            run_dir=run_dir / "student",
+        )
+        training = {"method": "DAgger from a state teacher", "recipe": asdict(self)}
+        save_victim(network, interface, out, training)
 
 
-def build_victim(recipe: Recipe, out: Path, run_dir: Path, teacher_file: Path | None) -> None:
-    falls = recipe.falls
-    check_writable(out, "drq")
+@dataclass(frozen=True)
+class PixelRecipe:
+    algorithm: str
+    env: dict[str, Any]
+    """The arguments of `make_atari` if it names a `game`, or else of `make_dmc`."""
+    settings: dict[str, Any] = field(default_factory=dict)
+    seed: int = 0
 
-    def make_state_env() -> gym.Env:
-        env = DMCStateEnv(recipe.domain, recipe.task)
-        return EndOnFall(env, falls.index, falls.teacher_limit) if falls else env
+    def build(self, out: Path, run_dir: Path, teacher_file: Path | None) -> None:
+        if teacher_file is not None:
+            raise UsageError(f"This recipe trains with {self.algorithm}, which has no teacher.")
+        make: Any = make_atari if "game" in self.env else make_dmc
+        make_env = partial(make, **self.env)
+        train_victim(self.algorithm, make_env, self.settings, out, run_dir=run_dir, seed=self.seed)
 
-    def make_pixel_env(quality: str) -> gym.Env:
-        env = DMCPixelEnv(recipe.domain, recipe.task, render_quality=quality)
-        return EndOnFall(env, falls.index, falls.student_limit) if falls else env
 
-    teacher = train_teacher(
-        make_state_env,
-        recipe.teacher,
-        start_from=teacher_file,
-        seed=recipe.seed,
-        run_dir=run_dir / "teacher",
-    )
-    network = distil(
-        make_pixel_env, teacher, recipe.student, seed=recipe.seed, run_dir=run_dir / "student"
-    )
-    save_drq(network, out, {"method": "DAgger from a state teacher", "recipe": asdict(recipe)})
+_TABLES = {
+    "teacher": TeacherConfig,
+    "student": DaggerConfig,
+    "view": coaching.View,
+    "falls": coaching.Falls,
+    "shaping": coaching.Shaping,
+}
+
+
+def read_recipe(file: Path) -> DistillationRecipe | PixelRecipe:
+    try:
+        entries = tomllib.loads(file.read_text(encoding="utf-8-sig"))
+        if "algorithm" in entries:
+            return PixelRecipe(**entries)
+        tables = {name: kind(**entries[name]) for name, kind in _TABLES.items() if name in entries}
+        return DistillationRecipe(**{**entries, **tables})
+    except (OSError, ValueError, TypeError) as error:
+        raise UsageError(f"{file} is not a victim recipe: {error}") from error

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from adversarial_gym import zoo
 from adversarial_gym.agents.victims.drq import DrQNetwork
+from adversarial_gym.agents.victims.rainbow import RainbowNetwork
 from adversarial_gym.core.checkpoint import (
     PathLike,
     blame_checkpoint,
@@ -16,13 +17,35 @@ from adversarial_gym.core.checkpoint import (
     save_checkpoint,
 )
 from adversarial_gym.core.devices import resolve_device
-from adversarial_gym.core.errors import UsageError
+from adversarial_gym.core.interface import Interface
 from adversarial_gym.core.victim import Victim
 
+KIND = "victim"
+Network = DrQNetwork | RainbowNetwork
+_ARCHITECTURES: dict[str, type[Network]] = {"drq": DrQNetwork, "rainbow": RainbowNetwork}
 
-def save_drq(network: DrQNetwork, folder: PathLike, training: Mapping[str, Any]) -> None:
+
+def save_victim(
+    network: Network, interface: Interface, folder: PathLike, training: Mapping[str, Any]
+) -> None:
+    (architecture,) = (name for name, kind in _ARCHITECTURES.items() if type(network) is kind)
+    details = {
+        "architecture": architecture,
+        "network": network.arguments,
+        "interface": interface.description,
+        "training": training,
+    }
     weights = {name: tensor.half() for name, tensor in network.state_dict().items()}
-    save_checkpoint(folder, "drq", {"network": network.arguments, "training": training}, weights)
+    save_checkpoint(folder, KIND, details, weights)
+
+
+def load_network(source: PathLike) -> tuple[Network, Interface]:
+    folder = zoo.locate(source, "victim")
+    manifest, weights = load_checkpoint(folder, KIND)
+    with blame_checkpoint(folder), torch.random.fork_rng(devices=[]):
+        network = _ARCHITECTURES[manifest["architecture"]](**manifest["network"])
+        network.load_state_dict(weights)
+        return network, Interface(manifest["interface"])
 
 
 def load_victim(source: PathLike, device: str | torch.device = "cpu") -> Victim:
@@ -32,30 +55,36 @@ def load_victim(source: PathLike, device: str | torch.device = "cpu") -> Victim:
     >>> victim(np.zeros((9, 84, 84), np.uint8)).shape
     (6,)
     """
-    folder = zoo.locate(source, "victim")
-    manifest, weights = load_checkpoint(folder, "drq")
-    with blame_checkpoint(folder), torch.random.fork_rng(devices=[]):
-        network = DrQNetwork(**manifest["network"])
-        network.load_state_dict(weights)
-    return drq_victim(network.to(resolve_device(device)), str(source))
+    network, interface = load_network(source)
+    return as_network_victim(network.to(resolve_device(device)), interface, str(source))
 
 
-def drq_victim(network: DrQNetwork, name: str) -> Victim:
+def as_network_victim(network: Network, interface: Interface, name: str) -> Victim:
     network.eval().requires_grad_(False)
-    device, shape = network.projection.weight.device, tuple(network.arguments["image_shape"])
+    device, layout, codec = next(network.parameters()).device, interface.layout, interface.codec
 
-    def features(pixels: Tensor) -> Tensor:
-        if pixels.shape[1:] != shape:
-            raise UsageError(f"{name} takes {shape} observations, not {tuple(pixels.shape[1:])}.")
-        return network.features(pixels.to(device) / 255)
+    def images(batch: Any) -> Tensor:
+        return interface.images(batch, name).to(device)
 
-    def act(pixels: Tensor) -> Tensor:
-        return network.act(features(pixels))
+    def outputs(batch: Any) -> Tensor:
+        raw = network(images(batch))
+        return raw if codec.discrete else codec.scale(raw)
 
-    def value(pixels: Tensor, actions: Tensor) -> Tensor:
-        return network.values(features(pixels), actions.to(device)).amin(1)
+    def answer(observations: Any) -> np.ndarray:
+        pixels = torch.from_numpy(np.array(layout.pixels(observations), order="C"))
+        return outputs(layout.replace(observations, pixels)).cpu().numpy()
 
-    def policy(observations: np.ndarray) -> np.ndarray:
-        return act(torch.from_numpy(np.array(observations, order="C"))).cpu().numpy()
+    def choose(observations: Any) -> np.ndarray:
+        return answer(observations).argmax(1) + codec.space.start
 
-    return Victim(policy, batched=True, network=act, critic=value, name=name)
+    def value(batch: Any, actions: Tensor) -> Tensor:
+        assert isinstance(network, DrQNetwork)
+        return network.values(
+            network.features(images(batch)), codec.encode(actions).to(device)
+        ).amin(1)
+
+    if codec.discrete:
+        return Victim(
+            choose, scores=answer, batched=True, network=outputs, critic=outputs, name=name
+        )
+    return Victim(answer, batched=True, network=outputs, critic=value, name=name)

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torchrl.objectives.value.functional import generalized_advantage_estimate
 
 from adversarial_gym.core.errors import CheckpointError
+from adversarial_gym.core.networks import mlp
 from adversarial_gym.core.progress import progress_bar
 from adversarial_gym.core.run_directory import RunDirectory
 from adversarial_gym.core.seeding import derive_seed, seeded_globals
@@ -26,12 +27,16 @@ class TeacherConfig:
     env_steps: int = 1_500_000
     envs: int = 16
     horizon: int = 256
+    episode_steps: int = 500
+    """Shorter episodes give more practice at getting up, or at reaching a new target."""
+    hidden: int = 512
     epochs: int = 3
     batch_size: int = 512
     learning_rate: float = 2e-4
     initial_gain: float = 0.25
     """Scales the output layer at the start. A saturated actor ignores exploration noise."""
     action_noise: float = 0.3
+    final_action_noise: float = 0.3
     state_noise: float = 0.1
     """In standard deviations. A pixel student knows the state only roughly, so its teacher
     must not depend on knowing it exactly."""
@@ -47,25 +52,15 @@ class TeacherConfig:
         return self.env_steps // (self.envs * self.horizon)
 
 
-def _mlp(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
-    return nn.Sequential(
-        nn.Linear(inputs, hidden),
-        nn.Tanh(),
-        nn.Linear(hidden, hidden),
-        nn.Tanh(),
-        nn.Linear(hidden, outputs),
-    )
-
-
 class Teacher(nn.Module):
     """A tanh MLP on standardised states, for actions in [-1, 1]."""
 
     mean: Tensor
     var: Tensor
 
-    def __init__(self, state_size: int, action_size: int) -> None:
+    def __init__(self, state_size: int, action_size: int, hidden: int = 512) -> None:
         super().__init__()
-        self.actor_mean = _mlp(state_size, 512, action_size)
+        self.actor_mean = mlp(state_size, hidden, action_size, nn.Tanh)
         self.register_buffer("mean", torch.zeros(state_size))
         self.register_buffer("var", torch.ones(state_size))
 
@@ -74,6 +69,13 @@ class Teacher(nn.Module):
 
     def forward(self, states: Tensor) -> Tensor:
         return self.actor_mean(self.standardise(states)).clamp(-1, 1)
+
+    def measure_states(self, envs: gym.vector.VectorEnv, seed: int) -> None:
+        """Take the statistics for `standardise` from random play."""
+        envs.reset(seed=seed)
+        envs.action_space.seed(seed)
+        states = np.concatenate([envs.step(envs.action_space.sample())[0] for _ in range(200)])
+        self.var, self.mean = torch.var_mean(torch.from_numpy(states), 0)
 
     def load_weights(self, file: Path) -> None:
         """Read a safetensors file with `actor_mean.*`, `obs_rms.mean` and `obs_rms.var`."""
@@ -89,11 +91,11 @@ class TeacherTrainer(nn.Module):
 
     def __init__(self, teacher: Teacher, config: TeacherConfig) -> None:
         super().__init__()
-        self.teacher, self.config = teacher, config
+        self.teacher, self.config, self._noise = teacher, config, config.action_noise
         with torch.no_grad():
             for parameter in teacher.actor_mean[-1].parameters():
                 parameter.mul_(config.initial_gain)
-        self.critic = _mlp(len(teacher.mean), 128, 1)
+        self.critic = mlp(len(teacher.mean), 128, 1, nn.Tanh)
         self.optimiser = torch.optim.Adam(teacher.parameters())
         self.optimiser.add_param_group({"params": self.critic.parameters(), "lr": 1e-3})
 
@@ -102,8 +104,10 @@ class TeacherTrainer(nn.Module):
     ) -> tuple[np.ndarray, float]:
         """Returns the states reached, and the mean reward per step."""
         config = self.config
+        progress = index / config.rounds
+        self._noise = config.action_noise * (1 - progress) + config.final_action_noise * progress
         states, batch = self._collect(envs, states)
-        rate = config.learning_rate * (1 - index / config.rounds)
+        rate = config.learning_rate * (1 - progress)
         self.optimiser.param_groups[0]["lr"] = rate if index >= config.critic_warmup else 0.0
         self._update(batch)
         return states, batch["reward"].mean().item()
@@ -117,7 +121,7 @@ class TeacherTrainer(nn.Module):
             state = self.teacher.standardise(torch.from_numpy(states))
             seen = state + self.config.state_noise * torch.randn_like(state)
             mean = self.teacher.actor_mean(seen)
-            action = mean + self.config.action_noise * torch.randn_like(mean)
+            action = mean + self._noise * torch.randn_like(mean)
             states, reward, terminated, truncated, info = envs.step(action.clamp(-1, 1).numpy())
             done, reached = terminated | truncated, states.copy()
             for index in np.flatnonzero(done):
@@ -164,7 +168,7 @@ class TeacherTrainer(nn.Module):
                 self.optimiser.step()
 
     def _log_prob(self, mean: Tensor, action: Tensor) -> Tensor:
-        return -0.5 * ((action - mean) / self.config.action_noise).square().sum(-1)
+        return -0.5 * ((action - mean) / self._noise).square().sum(-1)
 
 
 def train_teacher(
@@ -179,7 +183,8 @@ def train_teacher(
     digest = start_from and hashlib.sha256(start_from.read_bytes()).hexdigest()
     settings = {**asdict(config), "seed": seed, "start_from": digest}
     envs = gym.vector.SyncVectorEnv(
-        [make_env] * config.envs, autoreset_mode=gym.vector.AutoresetMode.SAME_STEP
+        [lambda: gym.wrappers.TimeLimit(make_env(), config.episode_steps)] * config.envs,
+        autoreset_mode=gym.vector.AutoresetMode.SAME_STEP,
     )
     with (
         closing(envs),
@@ -187,9 +192,11 @@ def train_teacher(
         seeded_globals(derive_seed(seed, "teacher")),
         progress_bar("teacher", config.rounds) as report,
     ):
-        spaces = envs.single_observation_space, envs.single_action_space
-        teacher = Teacher(*map(gym.spaces.flatdim, spaces))
-        if start_from is not None:
+        state_size = gym.spaces.flatdim(envs.single_observation_space)
+        teacher = Teacher(state_size, gym.spaces.flatdim(envs.single_action_space), config.hidden)
+        if start_from is None:
+            teacher.measure_states(envs, derive_seed(seed, "statistics"))
+        else:
             teacher.load_weights(start_from)
         trainer = TeacherTrainer(teacher, config)
         first = 0
