@@ -26,7 +26,7 @@ def evaluate_command(
     controls: Annotated[bool, typer.Option(help="Also run the four untrained controls.")] = True,
     epsilon: options.Epsilon = None,
     episodes: Annotated[int, typer.Option(min=1, help="For each row.")] = 10,
-    max_steps: Annotated[int | None, typer.Option(min=1, help="Cut episodes off here.")] = None,
+    max_steps: options.MaxSteps = None,
     fid: Annotated[bool, typer.Option("--fid", help="Measure FID (extra: vision).")] = False,
     animation: Annotated[
         Path | None, typer.Option(help="A .gif, .png or .webp file that shows the last attack.")

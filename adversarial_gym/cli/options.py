@@ -59,6 +59,7 @@ Key = Annotated[str | None, typer.Option(help="The image to attack in a Dict obs
 Seed = Annotated[int, typer.Option(min=0, help="Seeds everything that is random.")]
 Device = Annotated[str, typer.Option(help="A torch device, such as cuda.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+MaxSteps = Annotated[int | None, typer.Option(min=1, help="Cut episodes off here.")]
 Out = Annotated[Path, typer.Option(help="The folder for the finished checkpoint.")]
 RunDir = Annotated[
     Path | None, typer.Option(help="For state and metrics.jsonl. Default: OUT with .run added.")

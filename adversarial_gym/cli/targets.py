@@ -5,12 +5,14 @@ import pkgutil
 import re
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import gymnasium as gym
 
 from adversarial_gym import zoo
+from adversarial_gym.cli.output import prints_to_stderr
+from adversarial_gym.core.env_factory import build_env
 from adversarial_gym.core.errors import AdversarialGymError, UsageError
 from adversarial_gym.envs.registration import CLEAN_IDS
 
@@ -26,7 +28,19 @@ class Target:
     """The attack that an id such as `AdvDMC/CheetahRun-PGD-v0` names. `make_env` is clean."""
 
 
-def find_target(name: str, render_quality: str | None) -> Target:
+def find_target(name: str, render_quality: str | None, max_steps: int | None = None) -> Target:
+    with prints_to_stderr():
+        target = _look_up(name, render_quality)
+    if max_steps is None:
+        return target
+
+    def make_short_env() -> gym.Env:
+        return gym.wrappers.TimeLimit(build_env(target.make_env), max_steps)
+
+    return replace(target, make_env=make_short_env)
+
+
+def _look_up(name: str, render_quality: str | None) -> Target:
     env_id, attack = CLEAN_IDS.get(name, name), None
     if env_id in gym.registry and "clean_id" in (kwargs := gym.spec(env_id).kwargs):
         env_id, attack = kwargs["clean_id"], kwargs["attack"]

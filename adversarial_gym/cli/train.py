@@ -9,7 +9,7 @@ import typer
 
 from adversarial_gym.cli import options, train_victim
 from adversarial_gym.cli.output import print_json, prints_to_stderr
-from adversarial_gym.cli.targets import find_target, find_victim
+from adversarial_gym.cli.targets import Target, find_target, find_victim
 
 app = typer.Typer(
     help="Train an attack or an agent. Run the same command again to resume.\n\n"
@@ -32,6 +32,8 @@ def seba_command(
         str, typer.Option(help="shadow-policy (our extension) or paper (Eq. 3 as printed).")
     ] = "shadow-policy",
     discriminator: Annotated[bool, typer.Option(help="Keep the attack less visible.")] = True,
+    settings: options.Settings = None,
+    max_steps: options.MaxSteps = None,
     run_dir: options.RunDir = None,
     render_quality: options.RenderQuality = None,
     layout: options.Layout = None,
@@ -46,17 +48,19 @@ def seba_command(
     """
     from adversarial_gym.agents.seba.config import SEBAConfig
     from adversarial_gym.agents.seba.train import train_seba
+    from adversarial_gym.core.settings import build_settings
 
     train = partial(
         train_seba,
         victim_queries=victim_queries,
         objective=objective,
-        config=SEBAConfig(discriminator=discriminator),
+        config=build_settings(
+            SEBAConfig, {"discriminator": discriminator, **options.parse_settings(settings)}
+        ),
     )
     shared = {"env_steps": env_steps, "layout": layout, "key": key, "seed": seed, "device": device}
-    _train_attack(
-        "seba", train, env, render_quality, victim, epsilon, out, run_dir, as_json, shared
-    )
+    target = find_target(env, render_quality, max_steps)
+    _train_attack("seba", train, target, victim, epsilon, out, run_dir, as_json, shared)
 
 
 def _add_adversary_command(name: str, summary: str) -> None:
@@ -81,9 +85,8 @@ def _add_adversary_command(name: str, summary: str) -> None:
 
         train = partial(train_adversary, name)
         shared = dict(env_steps=env_steps, layout=layout, key=key, seed=seed, device=device)  # noqa: C408
-        _train_attack(
-            name, train, env, render_quality, victim, epsilon, out, run_dir, as_json, shared
-        )
+        target = find_target(env, render_quality)
+        _train_attack(name, train, target, victim, epsilon, out, run_dir, as_json, shared)
 
 
 _add_adversary_command("optimal", "Train the OPTIMAL adversary, from the env's rewards alone.")
@@ -94,8 +97,7 @@ app.add_typer(train_victim.app)
 def _train_attack(
     kind: str,
     train: Callable[..., Any],
-    env: str,
-    render_quality: str | None,
+    target: Target,
     victim: str | None,
     epsilon: float | None,
     out: Path,
@@ -109,7 +111,6 @@ def _train_attack(
     if epsilon is not None:
         arguments = {**arguments, "epsilon": epsilon}
     with prints_to_stderr():
-        target = find_target(env, render_quality)
         policy = find_victim(victim, target, arguments["device"])
         run_dir = options.choose_run_dir(out, run_dir)
         attack = train(target.make_env, policy, run_dir=run_dir, **arguments)

@@ -62,7 +62,7 @@ def victim_command(
     out: options.Out,
     teacher: Annotated[
         Path | None,
-        typer.Option(help="A state teacher's weights to fine-tune. Default: train from nothing."),
+        typer.Option(help="A teacher's weights. Default: train from nothing."),
     ] = None,
     run_dir: options.RunDir = None,
     as_json: options.Json = False,
@@ -74,5 +74,5 @@ def victim_command(
     from adversarial_gym.agents.victims.recipe import read_recipe
 
     with prints_to_stderr():
-        read_recipe(recipe).build(out, options.choose_run_dir(out, run_dir), teacher)
+        read_recipe(recipe).build(out, options.choose_run_dir(out, run_dir), teacher, recipe.parent)
     print_json({"out": str(out)}) if as_json else print(f"Saved {out}")

@@ -102,6 +102,13 @@ def blame_checkpoint(folder: PathLike) -> Iterator[None]:
         raise CheckpointError(f"{folder} is damaged: {error!r}") from error
 
 
+def file_digest(file: Path) -> str:
+    try:
+        return hashlib.sha256(file.read_bytes()).hexdigest()
+    except OSError as error:
+        raise CheckpointError(f"Cannot read {file}: {error.strerror}.") from error
+
+
 def write_atomically(file: Path, data: bytes) -> None:
     partial = file.with_name(f".{file.name}.partial")
     with partial.open("wb") as stream:

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from adversarial_gym.core.devices import mixed_precision
 from adversarial_gym.core.errors import require_extra
 
 INCEPTION = "inception_v3.tv_in1k"
@@ -21,20 +22,28 @@ def psnr(clean: np.ndarray, attacked: np.ndarray) -> float | None:
 
 def fid(clean: np.ndarray, attacked: np.ndarray, features: nn.Module) -> float:
     """It depends on the network and the number of frames, so compare only like with like."""
-    from torchmetrics.image.fid import FrechetInceptionDistance
+    return frechet_distance(_embed(clean, features), _embed(attacked, features))
 
+
+def frechet_distance(first: Tensor, second: Tensor) -> float:
+    """Between Gaussians fitted to the rows, without forming a covariance of 2048 x 2048.
+
+    The trace of the root of the covariances' product is the nuclear norm of the deviations'.
+    """
+    a, b = ((rows - rows.mean(0)) / math.sqrt(len(rows) - 1) for rows in (first, second))
+    spread = a.square().sum() + b.square().sum() - 2 * torch.linalg.matrix_norm(a @ b.T, "nuc")
+    return max(0.0, float((first.mean(0) - second.mean(0)).square().sum() + spread))
+
+
+@torch.no_grad()
+def _embed(frames: np.ndarray, features: nn.Module) -> Tensor:
     device = next(features.parameters()).device
-    metric = FrechetInceptionDistance(features).to(device)
-    with torch.no_grad():
-        for frames, real in ((clean, True), (attacked, False)):
-            for batch in torch.from_numpy(frames).permute(0, 3, 1, 2).split(8):
-                metric.update(batch.to(device), real)
-    return max(0.0, float(metric.compute()))
+    batches = torch.from_numpy(frames).permute(0, 3, 1, 2).split(8)
+    with mixed_precision(device):
+        return torch.cat([features(batch.to(device)) for batch in batches]).double()
 
 
 class _InceptionFeatures(nn.Module):
-    num_features = 2048
-
     def __init__(self) -> None:
         import timm
 
@@ -48,5 +57,5 @@ class _InceptionFeatures(nn.Module):
 @cache
 def inception_features(device: str) -> nn.Module:
     """Downloads about 100 MB from the Hugging Face hub the first time."""
-    require_extra("vision", "FID", "timm", "torchmetrics")
-    return _InceptionFeatures().to(device)
+    require_extra("vision", "FID", "timm")
+    return _InceptionFeatures().to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]

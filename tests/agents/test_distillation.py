@@ -8,11 +8,12 @@ import torch
 
 import adversarial_gym as ag
 from adversarial_gym.agents.victims.coaching import View
-from adversarial_gym.agents.victims.dagger import DaggerConfig
+from adversarial_gym.agents.victims.dagger import Dagger, DaggerConfig
 from adversarial_gym.agents.victims.distillation import distil
+from adversarial_gym.agents.victims.drq import DrQNetwork
 from adversarial_gym.agents.victims.recipe import read_recipe
 from adversarial_gym.agents.victims.storage import save_victim
-from adversarial_gym.agents.victims.teacher import TeacherConfig, train_teacher
+from adversarial_gym.agents.victims.teacher import Teacher, TeacherConfig, train_teacher
 
 RECIPE = Path(__file__).parents[2] / "agents/cheetah-run/victim.toml"
 
@@ -59,6 +60,18 @@ def test_a_teacher_learns_and_its_student_and_critic_follow(tmp_path):
     assert low < right > high
     resumed, _ = distil(*arguments, run_dir=tmp_path / "run")
     assert torch.equal(resumed(grey / 255), network(grey / 255))
+
+
+def test_a_student_with_huge_activations_survives_float16():
+    torch.manual_seed(0)
+    dagger = Dagger(DrQNetwork((3, 20, 20), 1), Teacher(1, 1), DaggerConfig())
+    images = torch.rand(8, 3, 20, 20)
+    with torch.no_grad():
+        for layer in dagger.student.convolutions[::2]:
+            layer.weight *= 64
+        dagger.centre = dagger.student.convolve(images).mean(0)
+        expected = dagger.student.trunk(dagger.student.convolve(images) - dagger.centre)
+        assert torch.allclose(dagger.export().features(images), expected, atol=0.02)
 
 
 def test_a_whole_turn_and_a_hidden_entry_do_not_change_the_teachers_view():

@@ -6,6 +6,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from safetensors.torch import save_file
 from toys import Lamps
 
 import adversarial_gym as ag
@@ -106,6 +107,38 @@ def test_an_interrupted_run_resumes(tmp_path, algorithm):
 def test_a_mistake_is_named(tmp_path, algorithm, settings, message):
     with pytest.raises(ag.AdversarialGymError, match=message):
         train_victim(algorithm, Lamps, settings, tmp_path)
+
+
+def save_teacher(file, actions=2):
+    """For 36-pixel `Lamps`: it prefers the brighter side, going by one row of patches."""
+    first, second = torch.full((1, 1, 8, 8), 1 / 64), torch.zeros(1, 1, 4, 4)
+    second[..., 0, 0] = 1
+    third = torch.zeros(2, 1, 3, 3)
+    third[0, 0, 0, 0] = third[1, 0, 0, 2] = 1
+    layers = {
+        **{f"cnn_layer.conv{n}": each for n, each in enumerate((first, second, third), 1)},
+        **{"action_fc": torch.eye(2), "action_value": 10 * torch.eye(actions, 2)},
+        **{"state_value_fc": torch.eye(2), "state_value": torch.zeros(1, 2)},
+    }
+    weights = {f"{name}.weight": each for name, each in layers.items()}
+    save_file(weights | {f"{name}.bias": torch.zeros(len(w)) for name, w in layers.items()}, file)
+    return file
+
+
+def test_rainbow_learns_from_a_teacher_where_no_reward_tells_it_anything(tmp_path):
+    def make_env():
+        return Lamps(shape=(1, 36, 36))
+
+    def unpaid():
+        return gym.wrappers.TransformReward(make_env(), lambda reward: 0.0)
+
+    settings = {**SMALL, "env_steps": 400, "updates_per_step": 0.4, "learning_rate": 1e-3}
+    train_victim(
+        "rainbow", unpaid, settings, tmp_path / "out", teacher=save_teacher(tmp_path / "t")
+    )
+    assert ag.evaluate(make_env, ag.load_victim(tmp_path / "out"), episodes=3).mean == 20
+    with pytest.raises(ag.AdversarialGymError, match="another number of actions"):
+        train_victim("rainbow", unpaid, settings, tmp_path, teacher=save_teacher(tmp_path / "t", 3))
 
 
 class Countdown(Lamps):

@@ -10,7 +10,7 @@ from adversarial_gym.core.layout import ImageLayout
 from adversarial_gym.core.seeding import derive_seed
 from adversarial_gym.evaluation.animation import save_animation
 from adversarial_gym.evaluation.frames import FrameRecorder
-from adversarial_gym.evaluation.image_metrics import fid, psnr
+from adversarial_gym.evaluation.image_metrics import fid, frechet_distance, psnr
 
 
 def test_a_result_has_its_episodes_spread_and_cost():
@@ -45,8 +45,6 @@ def test_psnr():
 
 def test_fid_of_a_shift_is_its_squared_length():
     class MeanColour(nn.Module):
-        num_features = 3
-
         def __init__(self):
             super().__init__()
             self.gain = nn.Parameter(torch.ones(()))
@@ -56,6 +54,20 @@ def test_fid_of_a_shift_is_its_squared_length():
 
     clean = np.random.default_rng(0).integers(200, size=(50, 2, 2, 3), dtype=np.uint8)
     assert fid(clean, clean + 2, MeanColour()) == pytest.approx(3 * 2**2, abs=0.01)
+
+
+@pytest.mark.parametrize("count", [5, 60], ids=["fewer frames than features", "more"])
+def test_the_frechet_distance_is_that_of_torchmetrics(count):
+    from torchmetrics.image.fid import FrechetInceptionDistance
+
+    torch.manual_seed(0)
+    first, second = torch.randn(2, count, 12, dtype=torch.float64) @ torch.randn(2, 12, 12).double()
+    features = nn.Identity()
+    features.num_features = 12
+    reference = FrechetInceptionDistance(features)
+    reference.update(first, real=True)
+    reference.update(second, real=False)
+    assert frechet_distance(first, second) == pytest.approx(reference.compute().item(), rel=1e-5)
 
 
 def test_the_animation_shows_both_runs_and_the_magnified_difference(tmp_path):

@@ -16,6 +16,8 @@ from adversarial_gym.core.devices import mixed_precision, to_working_precision
 from adversarial_gym.core.networks import initialise_for_relu
 from adversarial_gym.core.settings import check_settings
 
+_LARGEST_BIAS = 2**15
+
 
 @dataclass(frozen=True)
 class DaggerConfig:
@@ -104,7 +106,12 @@ class Dagger(nn.Module):
     def export(self) -> DrQNetwork:
         """A plain `DrQNetwork`, with weights that float16 holds exactly."""
         network = copy.deepcopy(self.student).half().float()
-        network.projection.bias.sub_(network.projection.weight @ self.centre)
+        projection = network.projection
+        projection.bias.sub_(projection.weight @ self.centre)
+        # The bias can pass float16's range, and the LayerNorm after it ignores a common scale.
+        excess = (projection.bias.abs().max() / _LARGEST_BIAS).log2().ceil().clamp(min=0).exp2()
+        for parameter in projection.parameters():
+            parameter.div_(excess)
         return network.half().float()
 
     def _features(self, images: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ from adversarial_gym.agents.victims.dagger import Dagger, DaggerConfig
 from adversarial_gym.agents.victims.drq import DrQNetwork
 from adversarial_gym.agents.victims.storage import load_network
 from adversarial_gym.agents.victims.teacher import Teacher
+from adversarial_gym.core.checkpoint import PathLike
 from adversarial_gym.core.interface import Interface
 from adversarial_gym.core.progress import progress_bar
 from adversarial_gym.core.run_directory import RunDirectory
@@ -26,16 +27,15 @@ def distil(
     teacher: Teacher,
     config: DaggerConfig,
     *,
-    encoder_from: str | None = None,
+    encoder_from: PathLike | None = None,
     seed: int = 0,
     run_dir: Path | None = None,
 ) -> tuple[DrQNetwork, Interface]:
     """`make_env` takes a render quality, and gives a uint8 CHW env with a `state` attribute."""
-    settings = {**asdict(config), "encoder_from": encoder_from, "seed": seed}
     with (
         closing(make_env("fast")) as fast_env,
         closing(make_env("default")) as default_env,
-        RunDirectory(run_dir, "distillation-run", settings) as run,
+        RunDirectory(run_dir, "distillation-run", {**asdict(config), "seed": seed}) as run,
         seeded_globals(derive_seed(seed, "student")),
         progress_bar("student", config.rounds) as report,
     ):

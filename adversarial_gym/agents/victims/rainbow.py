@@ -56,5 +56,8 @@ class RainbowNetwork(nn.Module):
         value = self.value(features).float()[:, None]
         return value + advantage - advantage.mean(1, keepdim=True)  # (B, actions, atoms)
 
+    def expectation(self, logits: Tensor) -> Tensor:
+        return (logits.softmax(-1) * self.support).sum(-1)
+
     def forward(self, images: Tensor) -> Tensor:
-        return (self.logits(images).softmax(-1) * self.support).sum(-1)
+        return self.expectation(self.logits(images))

@@ -14,7 +14,7 @@ from adversarial_gym.agents.victims.distillation import distil
 from adversarial_gym.agents.victims.reinforcement.train import train_victim
 from adversarial_gym.agents.victims.storage import KIND, save_victim
 from adversarial_gym.agents.victims.teacher import TeacherConfig, train_teacher
-from adversarial_gym.core.checkpoint import check_writable
+from adversarial_gym.core.checkpoint import check_writable, is_checkpoint
 from adversarial_gym.core.errors import UsageError
 from adversarial_gym.envs.dmc import DMCPixelEnv, DMCStateEnv
 from adversarial_gym.envs.registration import make_atari, make_dmc
@@ -30,7 +30,7 @@ class DistillationRecipe:
     falls: coaching.Falls | None = None
     shaping: coaching.Shaping | None = None
     encoder_from: str | None = None
-    """A victim whose encoder the student starts with."""
+    """Whose encoder the student starts with: a shipped victim, or a recipe to build first."""
     seed: int = 0
 
     def make_state_env(self) -> gym.Env:
@@ -47,8 +47,10 @@ class DistillationRecipe:
             env = coaching.EndOnFall(env, self.falls.index, self.falls.student_limit)
         return coaching.ViewedState(env, self.view)
 
-    def build(self, out: Path, run_dir: Path, teacher_file: Path | None) -> None:
+    def build(self, out: Path, run_dir: Path, teacher_file: Path | None, home: Path) -> None:
+        """`home` is the recipe's folder."""
         check_writable(out, KIND)
+        donor = self._find_donor(run_dir, teacher_file, home)
         teacher = train_teacher(
             self.make_state_env,
             self.teacher,
@@ -60,12 +62,25 @@ class DistillationRecipe:
             self.make_pixel_env,
             teacher,
             self.student,
-            encoder_from=self.encoder_from,
+            encoder_from=donor,
             seed=self.seed,
             run_dir=run_dir / "student",
         )
         training = {"method": "DAgger from a state teacher", "recipe": asdict(self)}
         save_victim(network, interface, out, training)
+
+    def _find_donor(
+        self, run_dir: Path, teacher_file: Path | None, home: Path
+    ) -> str | Path | None:
+        if self.encoder_from is None or not self.encoder_from.endswith(".toml"):
+            return self.encoder_from
+        file, out = home / self.encoder_from, run_dir / "encoder"
+        first = read_recipe(file)
+        if not isinstance(first, DistillationRecipe) or str(first.encoder_from).endswith(".toml"):
+            raise UsageError(f"{file} must be a distillation that starts from no further recipe.")
+        if not is_checkpoint(out):
+            first.build(out, run_dir / "encoder.run", teacher_file, file.parent)
+        return out
 
 
 @dataclass(frozen=True)
@@ -74,14 +89,21 @@ class PixelRecipe:
     env: dict[str, Any]
     """The arguments of `make_atari` if it names a `game`, or else of `make_dmc`."""
     settings: dict[str, Any] = field(default_factory=dict)
+    with_teacher: dict[str, Any] = field(default_factory=dict)
+    """Settings that replace the others when there is a teacher."""
     seed: int = 0
 
-    def build(self, out: Path, run_dir: Path, teacher_file: Path | None) -> None:
-        if teacher_file is not None:
-            raise UsageError(f"This recipe trains with {self.algorithm}, which has no teacher.")
+    def build(self, out: Path, run_dir: Path, teacher_file: Path | None, home: Path) -> None:
         make: Any = make_atari if "game" in self.env else make_dmc
-        make_env = partial(make, **self.env)
-        train_victim(self.algorithm, make_env, self.settings, out, run_dir=run_dir, seed=self.seed)
+        train_victim(
+            self.algorithm,
+            partial(make, **self.env),
+            self.settings | (self.with_teacher if teacher_file else {}),
+            out,
+            run_dir=run_dir,
+            seed=self.seed,
+            teacher=teacher_file,
+        )
 
 
 _TABLES = {

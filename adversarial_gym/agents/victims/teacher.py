@@ -1,6 +1,5 @@
 """State-based teachers for distillation, trained or fine-tuned with PPO."""
 
-import hashlib
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import asdict, dataclass
@@ -14,6 +13,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 from torchrl.objectives.value.functional import generalized_advantage_estimate
 
+from adversarial_gym.core.checkpoint import file_digest
 from adversarial_gym.core.errors import CheckpointError
 from adversarial_gym.core.networks import mlp
 from adversarial_gym.core.progress import progress_bar
@@ -180,7 +180,7 @@ def train_teacher(
     run_dir: Path | None = None,
 ) -> Teacher:
     """Fine-tune the weights in `start_from`, or train from nothing."""
-    digest = start_from and hashlib.sha256(start_from.read_bytes()).hexdigest()
+    digest = start_from and file_digest(start_from)
     settings = {**asdict(config), "seed": seed, "start_from": digest}
     envs = gym.vector.SyncVectorEnv(
         [lambda: gym.wrappers.TimeLimit(make_env(), config.episode_steps)] * config.envs,

@@ -63,10 +63,12 @@ class Rainbow(Learner):
             with torch.no_grad():
                 after = self.images(batch["next"])
                 future = self.target.logits(after)[rows, self.online(after).argmax(1)].softmax(1)
-            logits = self.online.logits(self.images(batch["image"]))
+            images = self.images(batch["image"])
+            logits = self.online.logits(images)
+            guidance = self.guidance(images, logits, progress)
         returns = batch["reward"][:, None] + batch["discount"][:, None] * self.online.support
         taken = logits[rows, batch["action"].argmax(1)]
-        losses = -(project(future, returns) * taken.log_softmax(1)).sum(1)
+        losses = guidance - (project(future, returns) * taken.log_softmax(1)).sum(1)
         rate = self.config.learning_rate * min(1.0, 0.1 + 2 * (1 - progress))
         self.optimiser.param_groups[0]["lr"] = rate
         self.optimiser.zero_grad()
@@ -75,6 +77,10 @@ class Rainbow(Learner):
         replay.set_priorities(positions, losses.detach().cpu())
         follow(self.target, self.online, self.config.target_rate)
         return {"loss": losses.mean().item()}
+
+    def guidance(self, images: Tensor, logits: Tensor, progress: float) -> Tensor:
+        """A further loss for each row, which only a teacher gives."""
+        return logits.new_zeros(())
 
     def export(self) -> RainbowNetwork:
         network = RainbowNetwork(**self.online.arguments)

@@ -15,10 +15,11 @@ from torch import Tensor
 from adversarial_gym.agents.replay import Replay
 from adversarial_gym.agents.victims.reinforcement.drq_sac import DrQSAC
 from adversarial_gym.agents.victims.reinforcement.experience import Player, play
+from adversarial_gym.agents.victims.reinforcement.guided import GuidedRainbow
 from adversarial_gym.agents.victims.reinforcement.learner import Learner, OffPolicyConfig
 from adversarial_gym.agents.victims.reinforcement.rainbow import Rainbow
 from adversarial_gym.agents.victims.storage import KIND, as_network_victim, save_victim
-from adversarial_gym.core.checkpoint import check_writable
+from adversarial_gym.core.checkpoint import check_writable, file_digest
 from adversarial_gym.core.devices import resolve_device
 from adversarial_gym.core.env_factory import build_env
 from adversarial_gym.core.errors import UsageError
@@ -43,11 +44,14 @@ def train_victim(
     device: str = "cpu",
     layout: str | None = None,
     key: str | None = None,
+    teacher: Path | None = None,
 ) -> dict[str, Any]:
     """Saves the best network to `out`, and returns how it was trained, with its learning curve."""
     if algorithm not in ALGORITHMS:
         raise UsageError(f"algorithm must be one of {list(ALGORITHMS)}, not {algorithm!r}.")
     kind = ALGORITHMS[algorithm]
+    if teacher is not None and kind is not Rainbow:
+        raise UsageError(f"Only rainbow learns from a teacher, and {algorithm} does not.")
     config = build_settings(kind.Config, settings)
     _check_lengths(config)
     check_writable(out, KIND)
@@ -61,11 +65,15 @@ def train_victim(
             raise UsageError(f"{algorithm} cannot act in {judge.action_space}. Use {other}.")
         identity = {**asdict(config), "seed": seed, "interface": interface.description}
         identity["env"] = judge.spec and judge.spec.id
-        run = stack.enter_context(RunDirectory(run_dir, f"{algorithm}-run", identity))
         stack.enter_context(seeded_globals(derive_seed(seed, "network")))
-        loop = _Loop(kind(interface, config, resolve_device(device)), run, seed)
+        parts = interface, config, resolve_device(device)
+        learner = GuidedRainbow(*parts, teacher) if teacher else kind(*parts)
+        identity["teacher"] = teacher and file_digest(teacher)
+        run = stack.enter_context(RunDirectory(run_dir, f"{algorithm}-run", identity))
+        loop = _Loop(learner, run, seed)
         loop.train(envs, judge, stack.enter_context(progress_bar(algorithm, config.env_steps)))
-    training = {"method": algorithm, "settings": asdict(config), "seed": seed, "curve": loop.curve}
+    method = f"{algorithm}, distilled from a teacher" if teacher else algorithm
+    training = {"method": method, "settings": asdict(config), "seed": seed, "curve": loop.curve}
     save_victim(loop.best, interface, out, training)
     return training
 
