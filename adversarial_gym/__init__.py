@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from adversarial_gym.agents.victims.adapters.torchrl import victim_from_torchrl
     from adversarial_gym.agents.victims.storage import load_victim
     from adversarial_gym.core.attack import Attack, AttackContext
+    from adversarial_gym.core.target import Target
     from adversarial_gym.core.victim import Access, Victim
     from adversarial_gym.evaluation.episodes import evaluate
     from adversarial_gym.wrappers.observation import AdversarialObservationWrapper
@@ -41,6 +42,7 @@ __all__ = [
     "AttackContext",
     "AttackWarning",
     "SEBAConfig",
+    "Target",
     "Victim",
     "evaluate",
     "load_attack",
@@ -64,6 +66,7 @@ _HOMES = {
     "Attack": "core.attack",
     "AttackContext": "core.attack",
     "SEBAConfig": "agents.seba.config",
+    "Target": "core.target",
     "Victim": "core.victim",
     "evaluate": "evaluation.episodes",
     "load_attack": "wrappers.resolve",

@@ -9,6 +9,29 @@ from adversarial_gym.attacks.objectives import slope
 from adversarial_gym.core.attack import AttackContext
 
 
+class SignSearch:
+    """Sign steps within the budget, from a random start: a distance has no gradient at zero.
+
+    Steps start large and shrink, so that no step size has to be tuned to the victim.
+    """
+
+    def __init__(self, images: Tensor, context: AttackContext, steps: int) -> None:
+        self._context, self._steps, epsilon = context, steps, context.epsilon
+        self._bounds = (images - epsilon).clamp_(min=0), (images + epsilon).clamp_(max=1)
+        self.current = images.add(context.uniform(images), alpha=epsilon).clamp_(*self._bounds)
+
+    def delivered(self) -> Tensor:
+        """Judge this: at a budget of one level, rounding undoes half of a small step."""
+        return self._context.project(self.current).requires_grad_()
+
+    def climb(self, gradient: Tensor, step: int, longest: Tensor | None = None) -> None:
+        size = self._context.epsilon * (0.75 - 0.6 * step / self._steps) * max(1, 8 / self._steps)
+        signs = gradient.sign()
+        if longest is not None:
+            signs *= (longest / size).clamp(max=1)[:, None, None, None]
+        self.current = self.current.add(signs, alpha=size).clamp_(*self._bounds)
+
+
 def sign_ascent(
     images: Tensor,
     context: AttackContext,
@@ -16,21 +39,17 @@ def sign_ascent(
     steps: int,
     direction: Callable[[Tensor, Tensor, int], Tensor] | None = None,
 ) -> Tensor:
-    """One query a step, from a random start: a distance has no gradient at the clean image.
+    """One query a step.
 
-    Steps start large and shrink, so that no step size has to be tuned to the victim.
     `direction` replaces the objective's gradient, given the outputs, their images and the step.
     """
-    low, high = (images - context.epsilon).clamp_(min=0), (images + context.epsilon).clamp_(max=1)
-    current = images.add(context.uniform(images), alpha=context.epsilon).clamp_(low, high)
-    best = Best(current)
+    search = SignSearch(images, context, steps)
+    best = Best(search.current)
     for step in range(steps):
-        # Judged as delivered: at a budget of one level, rounding undoes half of a small step.
-        delivered = context.project(current).requires_grad_()
+        delivered = search.delivered()
         outputs = context.network(delivered)
         scores = objective(outputs)
         improving = best.offer(delivered, scores)
         gradient = direction(outputs, delivered, step) if direction else slope(scores, delivered)
-        size = context.epsilon * (0.75 - 0.6 * step / steps) * max(1, 8 / steps)
-        current = current.add(gradient.sign(), alpha=size).clamp_(low, high)
-    return choose(improving, current, best.candidates)
+        search.climb(gradient, step)
+    return choose(improving, search.current, best.candidates)

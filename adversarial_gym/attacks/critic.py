@@ -7,7 +7,9 @@ from torch import Tensor
 
 from adversarial_gym.attacks.ascent import sign_ascent
 from adversarial_gym.attacks.objectives import as_executed, require_at_least, spread
+from adversarial_gym.attacks.steering import steer
 from adversarial_gym.core.attack import Attack, AttackContext
+from adversarial_gym.core.target import Target
 from adversarial_gym.core.victim import Access
 
 
@@ -15,15 +17,20 @@ from adversarial_gym.core.victim import Access
 class CriticBased(Attack):
     needs = Access.GRADIENTS | Access.CRITIC
     queries: int = 20
+    target: Target | None = None
 
     def __post_init__(self) -> None:
         require_at_least(2, queries=self.queries)
 
     def propose(self, images: Tensor, context: AttackContext) -> Tensor:
+        def harm(actions: Tensor) -> Tensor:
+            return -context.critic(as_executed(actions))
+
+        if self.target is not None:  # a forced discrete action leaves the critic no choice
+            preference = None if context.discrete else harm
+            return steer(images, context, self.target, self.queries, preference)
         if not context.discrete:
-            return sign_ascent(
-                images, context, lambda actions: -context.critic(as_executed(actions)), self.queries
-            )
+            return sign_ascent(images, context, harm, self.queries)
         clean = context.network(images).detach()
         one_hots = torch.eye(clean.shape[1]).to(clean)
         values = torch.stack([context.critic(row.expand_as(clean)) for row in one_hots], 1)

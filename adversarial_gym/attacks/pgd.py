@@ -6,7 +6,9 @@ from torch import Tensor
 
 from adversarial_gym.attacks.ascent import sign_ascent
 from adversarial_gym.attacks.objectives import departure, margin, require_at_least, slope
+from adversarial_gym.attacks.steering import steer
 from adversarial_gym.core.attack import Attack, AttackContext
+from adversarial_gym.core.target import Target
 from adversarial_gym.core.victim import Access
 
 
@@ -16,11 +18,14 @@ class PGD(Attack):
 
     needs = Access.GRADIENTS
     queries: int = 20
+    target: Target | None = None
 
     def __post_init__(self) -> None:
         require_at_least(2, queries=self.queries)
 
     def propose(self, images: Tensor, context: AttackContext) -> Tensor:
+        if self.target is not None:
+            return steer(images, context, self.target, self.queries)
         clean = context.network(images).detach()
 
         def success(outputs: Tensor) -> Tensor:

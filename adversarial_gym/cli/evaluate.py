@@ -2,6 +2,7 @@
 
 import sys
 from pathlib import Path
+from statistics import fmean
 from typing import Annotated, Any
 
 import typer
@@ -25,6 +26,7 @@ def evaluate_command(
     ] = None,
     controls: Annotated[bool, typer.Option(help="Also run the four untrained controls.")] = True,
     epsilon: options.Epsilon = None,
+    action_target: options.ActionTarget = None,
     episodes: Annotated[int, typer.Option(min=1, help="For each row.")] = 10,
     max_steps: options.MaxSteps = None,
     fid: Annotated[bool, typer.Option("--fid", help="Measure FID (extra: vision).")] = False,
@@ -65,7 +67,12 @@ def evaluate_command(
             attacks,
             epsilon=epsilon,
             with_fid=fid,
-            episodes={"episodes": episodes, "seed": seed, "max_steps": max_steps},
+            episodes={
+                "episodes": episodes,
+                "seed": seed,
+                "max_steps": max_steps,
+                "target": action_target,
+            },
             placement={"layout": layout, "key": key, "device": device},
         )
     rows = [row.summary() for row in comparison.rows]
@@ -94,18 +101,17 @@ def _choose_attacks(names: list[str], controls: bool, target: Target) -> dict[st
 
 
 def _print_rows(rows: list[dict[str, Any]], with_fid: bool) -> None:
-    def number(value: float | None, scale: int = 1) -> str:
-        return "-" if value is None else f"{value * scale:.2f}"
-
-    header = ("attack", "return", "std", "largest change /255", "queries/step", "PSNR", "FID")
-    cells = [
-        (
-            row["attack"],
-            *(number(row[key]) for key in ("mean", "std")),
-            number(row["linf"], 255),
-            *(number(row[key]) for key in ("queries_per_step", "psnr", "fid")),
-        )
-        for row in rows
-    ]
-    shown = slice(None if with_fid else -1)
-    print_table(header[shown], (row[shown] for row in cells))
+    columns = {
+        "return": [row["mean"] for row in rows],
+        "std": [row["std"] for row in rows],
+        "largest change /255": [255 * row["linf"] for row in rows],
+        "queries/step": [row["queries_per_step"] for row in rows],
+        "PSNR": [row["psnr"] for row in rows],
+    }
+    if with_fid:
+        columns["FID"] = [row["fid"] for row in rows]
+    if rows[0]["on_target"] is not None:
+        columns["% on target"] = [100 * fmean(row["on_target"]) for row in rows]
+    cells = [["-" if x is None else f"{x:.2f}" for x in column] for column in columns.values()]
+    names = [row["attack"] for row in rows]
+    print_table(("attack", *columns), zip(names, *cells, strict=True))

@@ -16,6 +16,22 @@ def parse_epsilon(text: str) -> float:
         raise typer.BadParameter(f"{text!r} is not a number such as 8/255 or 0.03.") from error
 
 
+def parse_target(text: str) -> Any:
+    from adversarial_gym.core.target import Target
+
+    try:
+        first, *interval = text.split(":")
+        if not interval:
+            return Target(action=int(first))
+        low, high = map(float, interval)
+        return Target(dimension=int(first), low=low, high=high)
+    except ValueError as error:
+        raise typer.BadParameter(
+            f"{text!r} is neither an action, such as 2, nor a dimension with a rising interval, "
+            "such as 3:0.3:0.5."
+        ) from error
+
+
 def parse_settings(lines: list[str] | None) -> dict[str, Any]:
     try:
         return tomllib.loads("\n".join(lines or ()))
@@ -51,6 +67,15 @@ Epsilon = Annotated[
         parser=parse_epsilon,
         metavar="FRACTION",
         help="The budget, as a fraction of the pixel range. Default: 8/255.",
+    ),
+]
+ActionTarget = Annotated[
+    Any,
+    typer.Option(
+        "--target",
+        parser=parse_target,
+        metavar="ACTION|DIMENSION:LOW:HIGH",
+        help="A discrete action, or an interval for one dimension, counted from 0.",
     ),
 ]
 RenderQuality = Annotated[str | None, typer.Option(help="For DMC tasks: default or fast.")]

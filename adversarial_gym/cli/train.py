@@ -32,6 +32,7 @@ def seba_command(
         str, typer.Option(help="shadow-policy (our extension) or paper (Eq. 3 as printed).")
     ] = "shadow-policy",
     discriminator: Annotated[bool, typer.Option(help="Keep the attack less visible.")] = True,
+    action_target: options.ActionTarget = None,
     settings: options.Settings = None,
     max_steps: options.MaxSteps = None,
     run_dir: options.RunDir = None,
@@ -54,6 +55,7 @@ def seba_command(
         train_seba,
         victim_queries=victim_queries,
         objective=objective,
+        target=action_target,
         config=build_settings(
             SEBAConfig, {"discriminator": discriminator, **options.parse_settings(settings)}
         ),
@@ -119,8 +121,9 @@ def _train_attack(
         print_json({"out": str(out), **attack.training})
         return
     returns, spent = attack.training["kept"]["returns"], attack.training["spent"]
+    measure = "share off target" if attack.training["settings"].get("target") else "return"
     print(
         f"Saved {out}, after {spent['env_steps']} env steps and {spent['victim_queries']} queries. "
-        f"On its training seeds, the return fell from {returns['clean']:.4g} to "
+        f"On its training seeds, the {measure} fell from {returns['clean']:.4g} to "
         f"{returns['attacked']:.4g}. Measure it with `adversarial-gym evaluate --attack {out}`."
     )

@@ -37,6 +37,8 @@ class AttackContext:
     """Differentiable outputs. Needs `GRADIENTS`."""
     critic: Callable[[Tensor], Tensor] = _undeclared
     """The `(B,)` value, in the clean state, of actions, one-hot if discrete. Needs `CRITIC`."""
+    action_space: Any = None
+    """The env's own."""
 
     def uniform(self, like: Tensor) -> Tensor:
         """Noise in [-1, 1] with the shape and device of `like`."""

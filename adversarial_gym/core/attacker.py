@@ -60,6 +60,7 @@ class Attacker:
         self.victim: Victim | None = None if victim is None else as_victim(victim)
         self.queries = queries or Counter("victim queries")
         self._device = resolve_device(device)
+        self._action_space = action_space
         self._discrete = isinstance(action_space, spaces.Discrete)
         require_access(type(attack).__name__, attack.needs, self.victim, self._discrete)
         if attack.needs and self.victim is not None:
@@ -96,7 +97,11 @@ class Attacker:
     def _propose(self, batch: Any, clean: Tensor) -> Tensor:
         layout, box, attack = self.layout, self.box, self.attack
         context = AttackContext(
-            box.reach, self._rng, lambda x: layout.to_images(box.project(clean, x)), self._discrete
+            box.reach,
+            self._rng,
+            lambda proposal: layout.to_images(box.project(clean, proposal)),
+            self._discrete,
+            action_space=self._action_space,
         )
         if attack.needs:
             seed = int(torch.randint(2**31, (), generator=self._rng))

@@ -26,6 +26,8 @@ _ENTRY_POINTS = {
 ATTACK_NAMES = tuple(_ENTRY_POINTS)
 TRAINED = ("optimal", "pa-ad", "seba")
 """Attacks that are loaded from a checkpoint, whose kind is the attack's name."""
+AIMED = ("pgd", "critic")
+"""Per-step attacks that take `target=`."""
 
 _ADAPTERS = {
     ("stable_baselines3", "BaseAlgorithm"): "sb3:victim_from_sb3",

@@ -14,6 +14,7 @@ from toys import Lamps, lamp_policy, lamp_victim, play
 
 import adversarial_gym as ag
 from adversarial_gym.agents.attack_training.champion import Champion
+from adversarial_gym.core.run_directory import RunDirectory
 
 quick = pytest.mark.filterwarnings("ignore::adversarial_gym.AttackWarning")
 QUICK = {"env_steps": 400, "victim_queries": 1000, "progress": False}
@@ -79,6 +80,15 @@ def test_the_printed_objective_lowers_its_critics_estimate():
         values.append(learner.critic(attacked, batch["extras"], actions).mean().item())
         learner.update_generator_as_printed(batch, changes, actions)
     assert values[-1] < values[0] - 0.02
+
+
+@quick
+@pytest.mark.parametrize("perturbed", [True, False])
+def test_the_critic_sees_attacked_states_unless_that_is_ablated(tmp_path, perturbed):
+    config = ag.SEBAConfig(perturb_stage_one=perturbed)
+    ag.train_seba(Lamps, lamp_policy, objective="paper", config=config, run_dir=tmp_path, **QUICK)
+    rows = RunDirectory(tmp_path, "", {}).load("replay/2")["rows"]
+    assert torch.equal(rows["image"], rows["clean"]) != perturbed
 
 
 def test_the_discriminator_makes_the_attack_smoother():
@@ -210,6 +220,27 @@ def test_the_best_generator_is_kept_and_a_later_one_wins_a_tie():
         network.bias.data.fill_(index)
         champion.challenge(network, attacked_return, index)
     assert champion.weights["bias"] == champion.round == 3
+
+
+def test_one_lucky_window_does_not_keep_an_early_generator():
+    champion, network = Champion(clean_return=60), torch.nn.Linear(1, 1)
+    for index, attacked_return in enumerate([40, 0, 30, 12, 20, 2, 9, 3], 1):
+        champion.challenge(network, attacked_return, index)
+    assert champion.round == 8
+    assert champion.recent_damage() == pytest.approx(51 / 60)
+
+
+@quick
+def test_no_generator_is_judged_from_a_start_that_it_has_trained_on():
+    seeds = []
+
+    class Recorded(Lamps):
+        def reset(self, *, seed=None, options=None):
+            seeds.append(seed)
+            return super().reset(seed=seed)
+
+    ag.train_seba(Recorded, lamp_policy, **QUICK)
+    assert len(set(seeds)) == len(seeds) > 10
 
 
 @pytest.mark.parametrize(

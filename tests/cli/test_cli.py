@@ -21,7 +21,7 @@ def run(capsys, tmp_path, monkeypatch):
         "list",
         "evaluate",
         "train",
-        *(f"train {x}" for x in ("seba", "pa-ad", "optimal", "victim")),
+        *(f"train {x}" for x in ("seba", "pa-ad", "optimal", "victim", "drq-sac", "rainbow")),
     ],
 )
 def test_help_has_an_example(run, command):
@@ -53,6 +53,37 @@ def test_train_then_evaluate_beside_the_controls_at_the_trained_budget(run, tmp_
     *untrained, trained = (round(row["linf"] * 255) for row in rows)
     assert untrained == [0, 4, 4, 4, 4]
     assert 0 < trained <= 4
+
+
+def test_train_an_agent_and_evaluate_it(run):
+    sizes = ["--set", "envs=1", "--set", "random_steps=100", "--set", "evaluations=2"]
+    status, out, _ = run(
+        "train", "rainbow", "toys:Lamps", "--out", "a", "--env-steps", "200", *sizes
+    )
+    assert status == 0
+    assert [line.split()[0] for line in out.splitlines()[1:3]] == ["100", "200"]
+    out = run("evaluate", "toys:Lamps", "--victim", "a", "--attack", "critic", "--episodes", "1")[1]
+    assert out.splitlines()[-1].split()[4] == "20.00"  # queries a step
+
+
+def test_a_targeted_attack_is_reported_beside_the_unattacked_rate(run):
+    options = [
+        "--target",
+        "1",
+        "--env-steps",
+        "400",
+        "--max-steps",
+        "10",
+        "--victim-queries",
+        "3000",
+    ]
+    assert "share off target fell" in run("train", "seba", *TOY, "--out", "a", *options)[1]
+    out = run("evaluate", *TOY, "--attack", "a", "--no-controls", "--target", "1")[1]
+    header, clean, attacked = out.splitlines()[1:]
+    assert header.endswith("% on target")
+    assert 35 < float(clean.split()[-1]) < float(attacked.split()[-1])
+    assert run("evaluate", *TOY, "--target", "0:1")[0] == 2
+    assert run("evaluate", *TOY, "--target", "0:1:0")[0] == 2
 
 
 def test_a_users_prints_stay_out_of_the_json(run, tmp_path):

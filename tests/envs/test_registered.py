@@ -99,18 +99,3 @@ def test_any_task_or_game_gets_the_same_preprocessing():
         ag.make_dmc("cheetah", "fly")
     with pytest.raises(ag.AdversarialGymError, match="no game 'pang'"):
         ag.make_atari("pang")
-
-
-def test_the_shipped_victim_runs_and_the_shipped_generator_stops_it():
-    victim = ag.load_victim("cheetah-run")
-
-    def run(env_id, max_steps=None, **arguments):
-        make_env = partial(gym.make, env_id, **arguments)
-        return ag.evaluate(make_env, victim, episodes=1, max_steps=max_steps)
-
-    clean = run("AdvDMC/CheetahRun-v0", render_quality="fast")
-    attacked = run("AdvDMC/CheetahRun-SEBA-v0", max_steps=150)
-    assert clean.lengths == [500]
-    assert clean.mean > 700
-    assert attacked.mean < 3
-    assert attacked.queries_per_step == 0

@@ -59,6 +59,10 @@ class Trainer(ABC):
     def improve(self, index: int, judged: Rollout) -> Metrics:
         """Spend round `index`'s share of the budget."""
 
+    def score(self, rollout: Rollout) -> float:
+        """What the attack lowers."""
+        return rollout.mean_return()
+
     def train(self, report: Callable[[float, str], None]) -> Champion:
         run, budget = self.bench.run, self.bench.budget
         if run.has("state"):
@@ -98,7 +102,7 @@ class Trainer(ABC):
         if budget.affordable_steps() < budget.window:
             return {}
         judged = self._judge(index)
-        metrics = {"return": judged.mean_return()}
+        metrics = {"return": self.score(judged)}
         if self._finished:
             return metrics
         if index == 0:
@@ -106,14 +110,17 @@ class Trainer(ABC):
         return metrics | self.improve(index, judged)
 
     def _judge(self, index: int) -> Rollout:
-        """The same starts in every round, so that returns compare. Round 0 is unattacked."""
+        """From starts that it has not trained on, or it would learn them by heart.
+
+        Round 0 is unattacked.
+        """
         bench, perturb = self.bench, self.attack if index else _unchanged
-        seed = derive_seed(bench.seed, "judging")
+        seed = derive_seed(bench.seed, "judging", index)
         (rollout,) = collect(bench.env, bench.task, perturb, bench.budget.window, seed)
         if index:
-            self._champion.challenge(self.actor, rollout.mean_return(), index)
+            self._champion.challenge(self.actor, self.score(rollout), index)
         else:
-            self._champion = Champion(clean_return=rollout.mean_return())
+            self._champion = Champion(clean_return=self.score(rollout))
             self.calibrate(rollout.rows)
         return rollout
 

@@ -17,6 +17,7 @@ class SEBAConfig:
     discount: float = 0.9
     critic_samples_per_step: float = 4.0
     discriminator: bool = True
+    perturb_stage_one: bool = True
     realism_weight: float = 2.0
     deviation_weight: float = 0.7
     value_weight: float = 1.0

@@ -20,6 +20,7 @@ from adversarial_gym.agents.seba.shadows import ShadowCritic, ShadowPolicy
 from adversarial_gym.attacks.generator import CONTRAST, Generator
 from adversarial_gym.core.devices import mixed_precision
 from adversarial_gym.core.networks import follow
+from adversarial_gym.core.target import Aim
 
 _PATTERN_STEP, _PATTERN_LIMIT = 0.2, 4.0
 _GOOD_FIDELITY = 0.6
@@ -38,9 +39,12 @@ class Learner(nn.Module):
     agreement: Tensor
     """Running moments of the shadow policy's and the victim's responses to fresh noise."""
 
-    def __init__(self, task: Task, config: SEBAConfig, objective: str) -> None:
+    def __init__(
+        self, task: Task, config: SEBAConfig, objective: str, aim: Aim | None = None
+    ) -> None:
         super().__init__()
         self.task, self.config, self.as_printed = task, config, objective == "paper"
+        self._aim, self.uses_critic = aim, self.as_printed or aim is None
         shape, extras, codec = task.layout.shape, task.extras_size, task.codec
         self.generator = Generator(shape, config.generator_width)
         self.discriminator = Discriminator(shape[0])
@@ -59,8 +63,8 @@ class Learner(nn.Module):
         }
         self.progress = 0.0
         """From 0 to 1 over the run. Learning rates fall with it."""
-        self.may_hide = False
-        """Realism would shrink to nothing an attack that does no damage yet."""
+        self.damage = 0.0
+        """From 0 to 1. Realism would shrink to nothing an attack that is still weak."""
 
     def calibrate(self, rows: Batch) -> None:
         images = self.task.sample_images(rows)
@@ -134,8 +138,8 @@ class Learner(nn.Module):
         uphill = self._uphill(batch, actions.detach())
         gradient = harm.unit(torch.autograd.grad(actions, free, uphill)[0])
         search = harm.unit(torch.tensordot((uphill * response).sum(1), noise, 1))
-        share = self.config.realism_weight * (self.progress - _REALISM_STARTS)
-        if self.config.discriminator and self.may_hide and share > 0:
+        share = self.config.realism_weight * (self.progress - _REALISM_STARTS) * self.damage**3
+        if self.config.discriminator and share > 0:
             # A share of the attack's own pull, whatever the scale of the task's rewards.
             attacked = scene.add(free, alpha=self._scene_epsilon)
             loss = realism_loss(self._run(self.discriminator, attacked))
@@ -160,7 +164,12 @@ class Learner(nn.Module):
             self.generator.pattern.zero_()
 
     def _uphill(self, batch: Batch, actions: Tensor) -> Tensor:
-        """The direction in action space that raises Q(s, a) and restores the usual action."""
+        """The direction in action space that raises Q(s, a) and restores the usual action.
+
+        With a target, it is the direction that misses.
+        """
+        if self._aim is not None:
+            return self._aim.away(actions)
         config, discrete = self.config, self.task.codec.discrete
         with torch.no_grad():
             features = self._run(self.critic.encoder, batch["scene"], batch["extras"])

@@ -14,6 +14,7 @@ from adversarial_gym.attacks.seba import SEBAAttack
 from adversarial_gym.core.checkpoint import PathLike
 from adversarial_gym.core.epsilon import DEFAULT_EPSILON
 from adversarial_gym.core.errors import UsageError
+from adversarial_gym.core.target import Target
 from adversarial_gym.core.victim import Access
 
 
@@ -27,6 +28,7 @@ def train_seba(
     seed: int = 0,
     run_dir: PathLike | None = None,
     objective: str = "shadow-policy",
+    target: Target | None = None,
     config: SEBAConfig | None = None,
     layout: str | None = None,
     key: str | None = None,
@@ -42,9 +44,12 @@ def train_seba(
         victim_queries: Likewise. By default five times `env_steps`.
         run_dir: Where state and `metrics.jsonl` are saved. The same call resumes from it.
         objective: `"shadow-policy"`, our extension, or `"paper"` for Eq. 3 as printed.
+        target: Steer the agent to this action, and ignore the env's rewards.
     """
     if objective not in OBJECTIVES:
         raise UsageError(f"objective must be one of {OBJECTIVES}, not {objective!r}.")
+    if not isinstance(target, Target | None):
+        raise UsageError(f"target must be an adversarial_gym.Target, not {target!r}.")
     config = config or SEBAConfig()
     queries = 5 * env_steps if victim_queries is None else victim_queries
     budget = Budget(env_steps, queries, config.rounds, judged_share=0.5)
@@ -55,11 +60,11 @@ def train_seba(
         )
     return launch(
         SEBAAttack,
-        lambda bench: SEBATrainer(bench, config, objective),
+        lambda bench: SEBATrainer(bench, config, objective, target),
         make_env,
         policy,
         budget,
-        {"objective": objective, **asdict(config)},
+        {"objective": objective, "target": target and asdict(target), **asdict(config)},
         needs=Access.ACTIONS,
         epsilon=epsilon,
         seed=seed,

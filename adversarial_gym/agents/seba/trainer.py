@@ -1,5 +1,6 @@
 """One round of Algorithm 1: collect, fit the critic, fit the generator."""
 
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
@@ -10,15 +11,20 @@ from adversarial_gym.agents.replay import Batch, Replay
 from adversarial_gym.agents.seba.config import SEBAConfig
 from adversarial_gym.agents.seba.exploration import vary
 from adversarial_gym.agents.seba.learner import Learner
+from adversarial_gym.agents.seba.misses import PayForMisses
 from adversarial_gym.agents.seba.stages import fit_critic, fit_generator, transitions
 from adversarial_gym.core.seeding import derive_seed
+from adversarial_gym.core.target import Aim, Target
 
 
 class SEBATrainer(Trainer):
-    def __init__(self, bench: Workbench, config: SEBAConfig, objective: str) -> None:
-        super().__init__(bench)
+    def __init__(
+        self, bench: Workbench, config: SEBAConfig, objective: str, target: Target | None
+    ) -> None:
+        self._aim = aim = Aim(target, bench.env.action_space) if target else None
+        super().__init__(replace(bench, env=PayForMisses(bench.env, aim)) if aim else bench)
         self._config, self._task = config, bench.task
-        self.networks = self._learner = Learner(bench.task, config, objective).to(bench.device)
+        self.networks = self._learner = Learner(bench.task, config, objective, aim).to(bench.device)
         self.actor, self.optimisers = self._learner.generator, self._learner.optimisers
         # A clean and an attacked image for each step, if no two steps share a frame.
         row_bytes = 2 * bench.task.layout.space.low.nbytes
@@ -31,26 +37,35 @@ class SEBATrainer(Trainer):
     def attack(self, clean: Tensor, extras: Tensor) -> Tensor:
         return self._task.deliver(clean, self._learner.perturbation(clean))
 
+    def score(self, rollout: Rollout) -> float:
+        # The share of misses: their sum would also fall if episodes only grew shorter.
+        return rollout.rows["reward"].mean().item() if self._aim else super().score(rollout)
+
     def improve(self, index: int, judged: Rollout) -> Metrics:
         bench, learner, config = self.bench, self._learner, self._config
         share = bench.budget.share(index)
         seed = derive_seed(bench.seed, "exploring", index)
-        explored = collect(bench.env, bench.task, self._explore, share.steps, seed)
+        explored = list(collect(bench.env, bench.task, self._explore, share.steps, seed))
         latest = Rollout.join([judged, *explored])
-        # Transitions imagined by a world model (Eq. 8) would join the real ones here.
-        self._replay.extend(transitions(latest, config.discount, attacked=learner.as_printed))
+        # The judged window is attacked from round 1 on, so the ablation keeps it from the critic.
+        lessons = [judged, *explored] if config.perturb_stage_one or index == 0 else explored
+        if lessons:
+            # Transitions imagined by a world model (Eq. 8) would join the real ones here.
+            rows = transitions(Rollout.join(lessons), config.discount, learner.as_printed)
+            self._replay.extend(rows)
 
         learner.progress = index / bench.budget.rounds
-        learner.may_hide = self._champion.takes(0.1)
-        stalled = self._champion.takes(0.1) and self._champion.rounds_without_gain >= 2
+        learner.damage = self._champion.recent_damage()
+        stalled = self._champion.does_damage and self._champion.rounds_without_gain >= 2
         if stalled and not self._champion.takes(0.9):
             learner.retire_pattern()
         samples = int(config.critic_samples_per_step * len(latest.victim_states))
-        metrics = fit_critic(learner, self._replay, samples // config.batch_size)
+        updates = samples // config.batch_size if learner.uses_critic else 0
+        metrics = fit_critic(learner, self._replay, updates)
         return metrics | fit_generator(learner, self._replay, latest, share.queries)
 
     def save(self, **more: Any) -> None:
-        super().save(replay=self._replay.chunks)
+        super().save(replay=self._replay.chunks, **more)
         self._replay.prune_files()
 
     def restore(self, state: dict[str, Any]) -> None:
@@ -59,4 +74,6 @@ class SEBATrainer(Trainer):
             self._replay.restore(state["replay"])
 
     def _explore(self, clean: Tensor, extras: Tensor) -> Tensor:
+        if not self._config.perturb_stage_one:
+            return clean
         return self._task.deliver(clean, vary(self._learner.perturbation(clean)))

@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import dataclass
+from typing import Any
 
 import gymnasium as gym
 import torch
@@ -67,7 +68,8 @@ class Dagger(nn.Module):
     def collect(self, env: gym.Env, seed: int, teacher_share: float) -> Batch:
         """One episode, in which the teacher takes each step with probability `teacher_share`."""
         observation, _ = env.reset(seed=seed)
-        rows, done = [], False
+        rows: list[dict[str, Any]] = []
+        done = False
         while not done:
             image = torch.from_numpy(observation)
             state = torch.from_numpy(env.get_wrapper_attr("state"))

@@ -26,6 +26,11 @@ class Player:
         self.returns: list[float] = []
         self._start(seed)
 
+    def _start(self, seed: int | None) -> None:
+        observation, info = self._env.reset(seed=seed)
+        self.planes: Tensor = self._interface.layout.read(observation)[0]
+        self._total, self._lives = 0.0, info.get("lives", 0)
+
     def step(self, output: Tensor) -> list[dict[str, Any]]:
         """Act, and give back the transitions that this step completes."""
         action = self._interface.codec.decode(output)
@@ -46,11 +51,6 @@ class Player:
             self.returns.append(self._total)
             self._start(None)
         return rows
-
-    def _start(self, seed: int | None) -> None:
-        observation, info = self._env.reset(seed=seed)
-        self.planes: Tensor = self._interface.layout.read(observation)[0]
-        self._total, self._lives = 0.0, info.get("lives", 0)
 
     def _complete_oldest(self, terminal: bool) -> dict[str, Any]:
         discount = self._config.discount
