@@ -43,7 +43,7 @@ class Champion:
         return self.clean_return - self.attacked_return > share * abs(self.clean_return)
 
     def recent_damage(self) -> float:
-        """The share of the clean return, from 0 to 1, that each of the last two challengers took."""
+        """The share of the clean return, from 0 to 1, that both of the last challengers took."""
         lost = self.clean_return - max(self.returns[-2:], default=self.clean_return)
         return min(1.0, lost / (abs(self.clean_return) or lost)) if lost > 0 else 0.0
 
