@@ -38,6 +38,12 @@ class Champion:
     def does_damage(self) -> bool:
         return self.takes(0.1)
 
+    @property
+    def beats_luck(self) -> bool:
+        """The lowest of many windows lies below the clean one even if the attack does nothing."""
+        later = self.returns[(len(self.returns) - 1) // 2 :]
+        return self.clean_return - median(later) > 2 * _typical_change(later)
+
     def takes(self, share: float) -> bool:
         """Whether it takes away more than this share of the clean return."""
         return self.clean_return - self.attacked_return > share * abs(self.clean_return)
@@ -51,4 +57,8 @@ class Champion:
         """Each round has other starts, so an early attack may owe its low return to luck."""
         if len(self.returns) < _ROUNDS_FOR_NOISE:
             return 0.0
-        return median(abs(a - b) for a, b in pairwise(self.returns[-_ROUNDS_FOR_NOISE:]))
+        return _typical_change(self.returns[-_ROUNDS_FOR_NOISE:])
+
+
+def _typical_change(returns: list[float]) -> float:
+    return median([abs(a - b) for a, b in pairwise(returns)] or [0.0])

@@ -73,7 +73,7 @@ def _check_strength(champion: Champion, budget: Budget) -> None:
     if not champion.weights:
         raise UsageError("Interrupted rounds used up the budget before one attack was judged.")
     clean, attacked = champion.clean_return, champion.attacked_return
-    if not champion.does_damage:
+    if not (champion.does_damage and champion.beats_luck):
         warnings.warn(
             f"At its best, the attack only took the return from {clean:.4g} to {attacked:.4g}, "
             f"over {budget.window} steps. That may be a weak attack and not a robust agent: raise "
