@@ -35,11 +35,21 @@ class DaggerConfig:
     action_noise: float = 0.15
     default_render_every: int = 8
     """Every so many rounds are drawn at the default quality, the rest at the fast one."""
+    finishing_rounds: int = 0
+    """Further rounds, all at the default quality, over which the learning rate falls again."""
     critic_updates: int = 10_000
     discount: float = 0.99
 
     def __post_init__(self) -> None:
-        check_settings(self, may_be_zero=("action_noise",))
+        check_settings(self, may_be_zero=("action_noise", "finishing_rounds"))
+
+    def rate(self, rounds_done: float) -> float:
+        if rounds_done < self.rounds:
+            return self.learning_rate * min(1.0, 1.25 * (1 - rounds_done / self.rounds))
+        return 0.7 * self.learning_rate * (1 - (rounds_done - self.rounds) / self.finishing_rounds)
+
+    def renders_by_default(self, round_index: int) -> bool:
+        return round_index >= self.rounds or (round_index + 1) % self.default_render_every == 0
 
 
 class Dagger(nn.Module):
@@ -85,9 +95,13 @@ class Dagger(nn.Module):
             rows.append({"image": image, "state": state, "action": action, **outcome})
         return {key: torch.stack([torch.as_tensor(row[key]) for row in rows]) for key in rows[0]}
 
-    def update(self, replay: Replay, progress: float) -> dict[str, float]:
-        """One gradient step. `progress` runs from 0 to 1 and sets the learning rate."""
-        batch = replay.sample(self.config.batch_size, "image", "state")
+    def update(self, replay: Replay, rounds_done: float) -> dict[str, float]:
+        """One gradient step."""
+        size = self.config.batch_size
+        positions = torch.randint(len(replay), (size,))
+        if rounds_done >= self.config.rounds:  # favour the later frames, at the default quality
+            positions = positions.maximum(torch.randint(len(replay), (size,)))
+        batch = replay.take(positions, "image", "state")
         with mixed_precision(self.centre.device):
             maps = self.student.convolve(to_working_precision(random_shift(batch["image"])))
             self.centre.lerp_(maps.detach().mean(0).float(), 0.05 if self.centre.any() else 1.0)
@@ -98,7 +112,7 @@ class Dagger(nn.Module):
         action_error = F.mse_loss(self.student.act(features), target)
         state = self.teacher.standardise(batch["state"])
         state_error = F.smooth_l1_loss(self.state_head(features), state)
-        self.optimiser.set_rate(self.config.learning_rate * min(1.0, 1.25 * (1 - progress)))
+        self.optimiser.set_rate(self.config.rate(rounds_done))
         self.optimiser.zero_grad()
         (action_error + state_error).backward()
         self.optimiser.step()

@@ -32,12 +32,13 @@ def distil(
     run_dir: Path | None = None,
 ) -> tuple[DrQNetwork, Interface]:
     """`make_env` takes a render quality, and gives a uint8 CHW env with a `state` attribute."""
+    rounds = config.rounds + config.finishing_rounds
     with (
         closing(make_env("fast")) as fast_env,
         closing(make_env("default")) as default_env,
         RunDirectory(run_dir, "distillation-run", {**asdict(config), "seed": seed}) as run,
         seeded_globals(derive_seed(seed, "student")),
-        progress_bar("student", config.rounds) as report,
+        progress_bar("student", rounds) as report,
     ):
         interface = Interface.of(fast_env)
         dagger = Dagger(DrQNetwork(interface.layout.shape, interface.codec.size), teacher, config)
@@ -51,9 +52,9 @@ def distil(
             replay.restore(state["replay"])
             first = state["rounds"]
 
-        for index in range(first, config.rounds):
+        for index in range(first, rounds):
             with seeded_globals(derive_seed(seed, "round", index)):
-                env = fast_env if (index + 1) % config.default_render_every else default_env
+                env = default_env if config.renders_by_default(index) else fast_env
                 teacher_share = 1 - index / config.teacher_rounds
                 count = config.episodes_per_round
                 episodes = [
@@ -64,10 +65,7 @@ def distil(
                 replay.extend(steps)
                 # Few updates at first, or the student memorises its first few episodes.
                 updates = max(1, round(config.updates_per_round * min(1, (index + 1) / 10)))
-                losses = [
-                    dagger.update(replay, (index + update / updates) / config.rounds)
-                    for update in range(updates)
-                ]
+                losses = [dagger.update(replay, index + done / updates) for done in range(updates)]
             saved = {"networks": dagger.state_dict(), "optimiser": dagger.optimiser.state_dict()}
             run.save("state", {**saved, "replay": replay.chunks, "rounds": index + 1})
             replay.prune_files()
