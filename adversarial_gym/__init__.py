@@ -23,7 +23,10 @@ if TYPE_CHECKING:
     from adversarial_gym.core.attack import Attack, AttackContext
     from adversarial_gym.core.target import Target
     from adversarial_gym.core.victim import Access, Victim
+    from adversarial_gym.envs.imagined import WorldModelEnv, WorldModelVectorEnv
     from adversarial_gym.evaluation.episodes import evaluate
+    from adversarial_gym.world_model.config import WorldModelConfig
+    from adversarial_gym.world_model.train import train_world_model
     from adversarial_gym.wrappers.observation import AdversarialObservationWrapper
     from adversarial_gym.wrappers.resolve import load_attack
     from adversarial_gym.wrappers.sb3 import AdversarialVecEnv
@@ -44,6 +47,9 @@ __all__ = [
     "SEBAConfig",
     "Target",
     "Victim",
+    "WorldModelConfig",
+    "WorldModelEnv",
+    "WorldModelVectorEnv",
     "evaluate",
     "load_attack",
     "load_victim",
@@ -51,6 +57,7 @@ __all__ = [
     "make_dmc",
     "train_adversary",
     "train_seba",
+    "train_world_model",
     "victim_from_drq",
     "victim_from_module",
     "victim_from_sb3",
@@ -68,11 +75,15 @@ _HOMES = {
     "SEBAConfig": "agents.seba.config",
     "Target": "core.target",
     "Victim": "core.victim",
+    "WorldModelConfig": "world_model.config",
+    "WorldModelEnv": "envs.imagined",
+    "WorldModelVectorEnv": "envs.imagined",
     "evaluate": "evaluation.episodes",
     "load_attack": "wrappers.resolve",
     "load_victim": "agents.victims.storage",
     "train_adversary": "agents.adversaries.train",
     "train_seba": "agents.seba.train",
+    "train_world_model": "world_model.train",
     "victim_from_drq": "agents.victims.adapters.drq",
     "victim_from_module": "agents.victims.adapters.module",
     "victim_from_sb3": "agents.victims.adapters.sb3",

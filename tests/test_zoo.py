@@ -60,6 +60,7 @@ def test_the_victim_was_built_from_the_recipe_in_the_repository(task):
     if isinstance(recipe, PixelRecipe):
         assert (recipe.settings | recipe.with_teacher).items() <= training["settings"].items()
     else:
+        training["recipe"]["student"].setdefault("finishing_rounds", 0)
         assert training["recipe"] == loads(dumps(asdict(recipe)))
 
 

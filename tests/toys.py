@@ -124,3 +124,27 @@ def play(env, policy=lambda observation: 0, seed=0):
         infos.append(info)
         done = terminated or truncated
     return observations, rewards, infos
+
+
+class Slider(gym.Env):
+    """A bar that actions move along a track. It pays its place, and ends at the left edge."""
+
+    def __init__(self, discrete=True):
+        self.observation_space = spaces.Box(0, 255, (16, 16), np.uint8)
+        self.action_space = spaces.Discrete(3) if discrete else spaces.Box(-2, 2, (1,), np.float32)
+        self.discrete = discrete
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.place = int(self.np_random.integers(2, 14))
+        return self._draw(), {}
+
+    def step(self, action):
+        move = int(action) - 1 if self.discrete else round(float(action[0]) / 2)
+        self.place = min(self.place + move, 13)
+        return self._draw(), self.place / 13, self.place == 0, False, {}
+
+    def _draw(self):
+        image = np.full((16, 16), 40, np.uint8)
+        image[4:12, self.place : self.place + 3] = 220
+        return image

@@ -10,7 +10,7 @@ import typer
 from adversarial_gym import zoo
 from adversarial_gym.cli import options
 from adversarial_gym.cli.output import print_json, print_table, prints_to_stderr
-from adversarial_gym.cli.targets import Target, find_target, find_victim
+from adversarial_gym.cli.targets import NamedEnv, find_env, find_victim
 from adversarial_gym.core.errors import UsageError
 from adversarial_gym.core.registry import CONTROLS
 
@@ -48,7 +48,7 @@ def evaluate_command(
     from adversarial_gym.evaluation.comparison import compare
 
     with prints_to_stderr():
-        target = find_target(env, render_quality)
+        target = find_env(env, render_quality)
         attacks = _choose_attacks(attack or [], controls, target)
         if animation and not (attacks and animation.suffix.lower() in _ANIMATION_TYPES):
             raise UsageError(
@@ -88,7 +88,7 @@ def evaluate_command(
         print(f"Wrote {animation}", file=sys.stderr)
 
 
-def _choose_attacks(names: list[str], controls: bool, target: Target) -> dict[str, str]:
+def _choose_attacks(names: list[str], controls: bool, target: NamedEnv) -> dict[str, str]:
     shipped = target.task in zoo.names("seba")
     if target.attack is not None:
         names = [*names, "seba" if target.attack == target.task else target.attack]

@@ -17,7 +17,11 @@ def list_command(as_json: Json = False) -> None:
     needs = {
         name: [str(kind.name).lower() for kind in attack_class(name).needs] for name in ATTACK_NAMES
     }
-    shipped = {"victims": zoo.names("victim"), "generators": zoo.names("seba")}
+    shipped = {
+        "victims": zoo.names("victim"),
+        "generators": zoo.names("seba"),
+        "world-models": zoo.names("world-model"),
+    }
     ids = [env_id for env_id in gym.registry if env_id.startswith(("AdvDMC/", "AdvALE/"))]
     if as_json:
         attacks = {name: {"needs": needs[name], "trained": name in TRAINED} for name in needs}

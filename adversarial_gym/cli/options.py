@@ -37,7 +37,7 @@ def parse_settings(lines: list[str] | None) -> dict[str, Any]:
         return tomllib.loads("\n".join(lines or ()))
     except tomllib.TOMLDecodeError as error:
         raise typer.BadParameter(
-            f"--set takes each name once, with a number, true or false, not {lines}."
+            f"--set takes each name once, with a number, true, false or a quoted word, not {lines}."
         ) from error
 
 

@@ -20,7 +20,7 @@ _CODE = re.compile(r"[\w.]+:[\w.]+")
 
 
 @dataclass(frozen=True)
-class Target:
+class NamedEnv:
     make_env: Callable[[], gym.Env]
     task: str | None = None
     """The built-in task that the env is, if any."""
@@ -28,7 +28,7 @@ class Target:
     """The attack that an id such as `AdvDMC/CheetahRun-PGD-v0` names. `make_env` is clean."""
 
 
-def find_target(name: str, render_quality: str | None, max_steps: int | None = None) -> Target:
+def find_env(name: str, render_quality: str | None, max_steps: int | None = None) -> NamedEnv:
     with prints_to_stderr():
         target = _look_up(name, render_quality)
     if max_steps is None:
@@ -40,14 +40,14 @@ def find_target(name: str, render_quality: str | None, max_steps: int | None = N
     return replace(target, make_env=make_short_env)
 
 
-def _look_up(name: str, render_quality: str | None) -> Target:
+def _look_up(name: str, render_quality: str | None) -> NamedEnv:
     env_id, attack = CLEAN_IDS.get(name, name), None
     if env_id in gym.registry and "clean_id" in (kwargs := gym.spec(env_id).kwargs):
         env_id, attack = kwargs["clean_id"], kwargs["attack"]
     if render_quality is not None and not env_id.startswith("AdvDMC/"):
         raise UsageError(f"--render-quality applies to the DMC tasks, not to {name}.")
     if _CODE.fullmatch(name):
-        return Target(import_attribute(name))
+        return NamedEnv(import_attribute(name))
     arguments: dict[str, Any] = {"render_quality": render_quality} if render_quality else {}
 
     def make_env() -> gym.Env:
@@ -61,10 +61,10 @@ def _look_up(name: str, render_quality: str | None) -> Target:
                 f"Cannot make {name!r}: {error} See `adversarial-gym list`."
             ) from error
 
-    return Target(make_env, {id_: task for task, id_ in CLEAN_IDS.items()}.get(env_id), attack)
+    return NamedEnv(make_env, {id_: task for task, id_ in CLEAN_IDS.items()}.get(env_id), attack)
 
 
-def find_victim(name: str | None, target: Target, device: str) -> Any:
+def find_victim(name: str | None, target: NamedEnv, device: str) -> Any:
     from adversarial_gym.agents.victims.storage import load_victim
 
     if name is None and target.task not in zoo.names("victim"):

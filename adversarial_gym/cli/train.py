@@ -1,18 +1,19 @@
 """`adversarial-gym train`."""
 
 from collections.abc import Callable
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from adversarial_gym.cli import options, train_victim
+from adversarial_gym.cli import options, train_victim, train_world_model
 from adversarial_gym.cli.output import print_json, prints_to_stderr
-from adversarial_gym.cli.targets import Target, find_target, find_victim
+from adversarial_gym.cli.targets import NamedEnv, find_env, find_victim
 
 app = typer.Typer(
-    help="Train an attack or an agent. Run the same command again to resume.\n\n"
+    help="Train an attack, an agent or a world model. Run the same command again to resume.\n\n"
     "Example: adversarial-gym train seba cheetah-run --out my-attack",
     rich_markup_mode=None,
 )
@@ -24,14 +25,25 @@ def seba_command(
     out: options.Out,
     victim: options.VictimName = None,
     epsilon: options.Epsilon = None,
-    env_steps: options.EnvSteps = 20_000,
+    preset: Annotated[
+        str, typer.Option(help="default, or paper: its budgets, loss and world model, for a GPU.")
+    ] = "default",
+    env_steps: Annotated[
+        int | None, typer.Option(help="The most env steps to spend. Default: 20000.")
+    ] = None,
     victim_queries: Annotated[
         int | None, typer.Option(help="The most queries to spend. Default: 5 for each env step.")
     ] = None,
     objective: Annotated[
-        str, typer.Option(help="shadow-policy (our extension) or paper (Eq. 3 as printed).")
-    ] = "shadow-policy",
+        str | None,
+        typer.Option(
+            help="shadow-policy (our extension; the default) or paper (Eq. 3 as printed)."
+        ),
+    ] = None,
     discriminator: Annotated[bool, typer.Option(help="Keep the attack less visible.")] = True,
+    world_model: Annotated[
+        bool | None, typer.Option(help="Add imagined steps. Default: only in the paper preset.")
+    ] = None,
     action_target: options.ActionTarget = None,
     settings: options.Settings = None,
     max_steps: options.MaxSteps = None,
@@ -48,20 +60,23 @@ def seba_command(
     Example: adversarial-gym train seba my_code:make_env --victim my_code:policy --out my-attack
     """
     from adversarial_gym.agents.seba.config import SEBAConfig
+    from adversarial_gym.agents.seba.presets import find_preset
     from adversarial_gym.agents.seba.train import train_seba
     from adversarial_gym.core.settings import build_settings
 
+    values = {**asdict(find_preset(preset).config), "discriminator": discriminator}
+    if world_model is not None:
+        values["world_model"] = world_model
     train = partial(
         train_seba,
+        preset=preset,
         victim_queries=victim_queries,
         objective=objective,
         target=action_target,
-        config=build_settings(
-            SEBAConfig, {"discriminator": discriminator, **options.parse_settings(settings)}
-        ),
+        config=build_settings(SEBAConfig, values | options.parse_settings(settings)),
     )
     shared = {"env_steps": env_steps, "layout": layout, "key": key, "seed": seed, "device": device}
-    target = find_target(env, render_quality, max_steps)
+    target = find_env(env, render_quality, max_steps)
     _train_attack("seba", train, target, victim, epsilon, out, run_dir, as_json, shared)
 
 
@@ -87,19 +102,20 @@ def _add_adversary_command(name: str, summary: str) -> None:
 
         train = partial(train_adversary, name)
         shared = dict(env_steps=env_steps, layout=layout, key=key, seed=seed, device=device)  # noqa: C408
-        target = find_target(env, render_quality)
+        target = find_env(env, render_quality)
         _train_attack(name, train, target, victim, epsilon, out, run_dir, as_json, shared)
 
 
 _add_adversary_command("optimal", "Train the OPTIMAL adversary, from the env's rewards alone.")
 _add_adversary_command("pa-ad", "Train the PA-AD adversary, which needs the victim's gradients.")
 app.add_typer(train_victim.app)
+app.command("world-model")(train_world_model.world_model_command)
 
 
 def _train_attack(
     kind: str,
     train: Callable[..., Any],
-    target: Target,
+    target: NamedEnv,
     victim: str | None,
     epsilon: float | None,
     out: Path,

@@ -8,7 +8,7 @@ import typer
 
 from adversarial_gym.cli import options
 from adversarial_gym.cli.output import print_json, print_table, prints_to_stderr
-from adversarial_gym.cli.targets import find_target
+from adversarial_gym.cli.targets import find_env
 
 app = typer.Typer()
 
@@ -35,7 +35,7 @@ def _add_algorithm_command(name: str, summary: str, task: str) -> None:
         with prints_to_stderr():
             training = train_victim(
                 name,
-                find_target(env, render_quality).make_env,
+                find_env(env, render_quality).make_env,
                 {"env_steps": env_steps, **options.parse_settings(settings)},
                 out,
                 run_dir=options.choose_run_dir(out, run_dir),

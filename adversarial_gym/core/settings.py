@@ -20,7 +20,9 @@ def check_settings(settings: Any, may_be_zero: tuple[str, ...] = ()) -> None:
         kind: Any = field.type
         if not isinstance(value, (int, float) if kind is float else kind):
             raise UsageError(f"{name} must be {kind.__name__}, not {value!r}.")
-        if not (value > 0 or (value == 0 and (kind is bool or name in may_be_zero))):
+        if kind is not str and not (
+            value > 0 or (value == 0 and (kind is bool or name in may_be_zero))
+        ):
             raise UsageError(f"{name} must be positive, not {value!r}.")
         if name == "discount" and value >= 1:
             raise UsageError(f"discount must be below 1, not {value!r}.")

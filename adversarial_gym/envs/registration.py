@@ -39,6 +39,13 @@ def register_envs() -> None:
 
 def _register(task: str, entry_point: str, arguments: dict[str, Any]) -> None:
     gym.register(CLEAN_IDS[task], entry_point, kwargs=arguments)
+    if task in zoo.names("world-model"):
+        gym.register(
+            CLEAN_IDS[task].replace("-v0", "-Imagined-v0"),
+            "adversarial_gym.envs.imagined:WorldModelEnv",
+            vector_entry_point="adversarial_gym.envs.imagined:WorldModelVectorEnv",
+            kwargs={"model": task},
+        )
     attacks = {name: name for name in ATTACK_NAMES if name not in TRAINED}
     if task in zoo.names("seba"):
         attacks["seba"] = task

@@ -1,4 +1,4 @@
-"""Shipped weights: `<task>/victim` and `<task>/seba`, each a checkpoint."""
+"""Shipped weights: `<task>/victim`, `<task>/seba` and `<task>/world-model`, each a checkpoint."""
 
 import os
 from pathlib import Path

@@ -14,7 +14,7 @@ from torchrl.envs import GymWrapper
 
 from adversarial_gym.agents.attack_training.task import Task
 from adversarial_gym.agents.replay import Batch
-from adversarial_gym.core.errors import UsageError
+from adversarial_gym.core.rewards import finite_reward
 
 Perturb = Callable[[Tensor, Tensor], Tensor]
 """A batch of clean planes, and its extras, to the planes that are delivered."""
@@ -62,9 +62,8 @@ class _AttackerEnv(gym.Env):
     def step(self, action: np.ndarray) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         decoded = self._task.codec.decode(torch.as_tensor(action))
         observation, reward, terminated, truncated, _ = self._env.step(decoded)
-        if not np.isfinite(float(reward)):
-            raise UsageError(f"The env returned a reward of {reward}, which cannot be learnt from.")
-        return self._split(observation), float(reward), bool(terminated), bool(truncated), {}
+        ended = bool(terminated), bool(truncated)
+        return self._split(observation), finite_reward(reward), *ended, {}
 
     def _split(self, observation: Any) -> dict[str, np.ndarray]:
         clean = self._task.layout.read(observation)[0].numpy()

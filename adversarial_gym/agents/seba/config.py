@@ -23,6 +23,10 @@ class SEBAConfig:
     value_weight: float = 1.0
     generator_width: int = 32
     replay_gigabytes: float = 2.5
+    world_model: bool = False
+    horizon: int = 4
+    world_model_preset: str = "default"
+    world_model_updates: int = 1_500
 
     def __post_init__(self) -> None:
         check_settings(self, may_be_zero=("realism_weight", "deviation_weight", "value_weight"))

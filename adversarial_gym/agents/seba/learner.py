@@ -11,7 +11,6 @@ from torch import Tensor, nn
 
 from adversarial_gym.agents.attack_training.loop import Metrics
 from adversarial_gym.agents.attack_training.task import Task
-from adversarial_gym.agents.muon import Muon
 from adversarial_gym.agents.replay import Batch
 from adversarial_gym.agents.seba import harm
 from adversarial_gym.agents.seba.config import SEBAConfig
@@ -19,6 +18,7 @@ from adversarial_gym.agents.seba.discriminator import Discriminator, realism_los
 from adversarial_gym.agents.seba.shadows import ShadowCritic, ShadowPolicy
 from adversarial_gym.attacks.generator import CONTRAST, Generator
 from adversarial_gym.core.devices import mixed_precision
+from adversarial_gym.core.muon import Muon
 from adversarial_gym.core.networks import follow
 from adversarial_gym.core.target import Aim
 

@@ -9,6 +9,7 @@ import gymnasium as gym
 from adversarial_gym.agents.attack_training.budget import Budget
 from adversarial_gym.agents.attack_training.launch import launch
 from adversarial_gym.agents.seba.config import OBJECTIVES, SEBAConfig
+from adversarial_gym.agents.seba.presets import find_preset
 from adversarial_gym.agents.seba.trainer import SEBATrainer
 from adversarial_gym.attacks.seba import SEBAAttack
 from adversarial_gym.core.checkpoint import PathLike
@@ -23,11 +24,12 @@ def train_seba(
     policy: Any,
     *,
     epsilon: float = DEFAULT_EPSILON,
-    env_steps: int = 20_000,
+    env_steps: int | None = None,
     victim_queries: int | None = None,
     seed: int = 0,
     run_dir: PathLike | None = None,
-    objective: str = "shadow-policy",
+    preset: str = "default",
+    objective: str | None = None,
     target: Target | None = None,
     config: SEBAConfig | None = None,
     layout: str | None = None,
@@ -40,18 +42,23 @@ def train_seba(
     Args:
         make_env: Builds the clean env, as the agent sees it.
         policy: A callable from one observation to one action, or a `Victim`.
-        env_steps: Never exceeded, evaluations and interrupted work included.
-        victim_queries: Likewise. By default five times `env_steps`.
+        env_steps: Never exceeded, evaluations and interrupted work included. By default 20,000.
+        victim_queries: Likewise. By default five for each env step, and one for each imagined.
         run_dir: Where state and `metrics.jsonl` are saved. The same call resumes from it.
+        preset: `"paper"` has the paper's budgets, objective and world model, for a GPU. It
+            fills in the arguments that are left at `None`.
         objective: `"shadow-policy"`, our extension, or `"paper"` for Eq. 3 as printed.
         target: Steer the agent to this action, and ignore the env's rewards.
     """
+    usual = find_preset(preset)
+    config, objective = config or usual.config, objective or usual.objective
+    env_steps = usual.env_steps if env_steps is None else env_steps
     if objective not in OBJECTIVES:
         raise UsageError(f"objective must be one of {OBJECTIVES}, not {objective!r}.")
     if not isinstance(target, Target | None):
         raise UsageError(f"target must be an adversarial_gym.Target, not {target!r}.")
-    config = config or SEBAConfig()
-    queries = 5 * env_steps if victim_queries is None else victim_queries
+    per_step = usual.queries_per_step or 5 + config.world_model * config.horizon
+    queries = per_step * env_steps if victim_queries is None else victim_queries
     budget = Budget(env_steps, queries, config.rounds, judged_share=0.5)
     if queries < 1.5 * env_steps:
         raise UsageError(

@@ -10,6 +10,7 @@ from adversarial_gym.agents.attack_training.loop import Metrics, Trainer, Workbe
 from adversarial_gym.agents.replay import Batch, Replay
 from adversarial_gym.agents.seba.config import SEBAConfig
 from adversarial_gym.agents.seba.exploration import vary
+from adversarial_gym.agents.seba.imagination import Imagination
 from adversarial_gym.agents.seba.learner import Learner
 from adversarial_gym.agents.seba.misses import PayForMisses
 from adversarial_gym.agents.seba.stages import fit_critic, fit_generator, transitions
@@ -28,8 +29,10 @@ class SEBATrainer(Trainer):
         self.actor, self.optimisers = self._learner.generator, self._learner.optimisers
         # A clean and an attacked image for each step, if no two steps share a frame.
         row_bytes = 2 * bench.task.layout.space.low.nbytes
-        capacity = min(bench.budget.steps.limit, config.replay_gigabytes * 1e9 / row_bytes)
+        rows = bench.budget.steps.limit * (1 + config.world_model * config.horizon)
+        capacity = min(rows, config.replay_gigabytes * 1e9 / row_bytes)
         self._replay = Replay(max(1, int(capacity)), bench.run)
+        self._imagination = Imagination(bench, config) if config.world_model else None
 
     def calibrate(self, rows: Batch) -> None:
         self._learner.calibrate(rows)
@@ -48,9 +51,14 @@ class SEBATrainer(Trainer):
         explored = list(collect(bench.env, bench.task, self._explore, share.steps, seed))
         latest = Rollout.join([judged, *explored])
         # The judged window is attacked from round 1 on, so the ablation keeps it from the critic.
-        lessons = [judged, *explored] if config.perturb_stage_one or index == 0 else explored
+        lessons = [latest] if config.perturb_stage_one or index == 0 else explored
+        metrics, imagined = {}, 0
+        if self._imagination is not None and lessons:
+            metrics, before = self._imagination.learn(latest), bench.budget.queries.spent
+            # At least half of the round's spare queries are kept for stage 2.
+            lessons += self._imagination.imagine(lessons[0], self._explore, share.queries // 2)
+            metrics["imagined_steps"] = imagined = bench.budget.queries.spent - before
         if lessons:
-            # Transitions imagined by a world model (Eq. 8) would join the real ones here.
             rows = transitions(Rollout.join(lessons), config.discount, learner.as_printed)
             self._replay.extend(rows)
 
@@ -59,12 +67,14 @@ class SEBATrainer(Trainer):
         stalled = self._champion.does_damage and self._champion.rounds_without_gain >= 2
         if stalled and not self._champion.takes(0.9):
             learner.retire_pattern()
-        samples = int(config.critic_samples_per_step * len(latest.victim_states))
+        samples = int(config.critic_samples_per_step * (len(latest.victim_states) + imagined))
         updates = samples // config.batch_size if learner.uses_critic else 0
-        metrics = fit_critic(learner, self._replay, updates)
-        return metrics | fit_generator(learner, self._replay, latest, share.queries)
+        metrics |= fit_critic(learner, self._replay, updates)
+        return metrics | fit_generator(learner, self._replay, latest, share.queries - imagined)
 
     def save(self, **more: Any) -> None:
+        if self._imagination is not None:
+            more["imagination"] = self._imagination.state_dict()
         super().save(replay=self._replay.chunks, **more)
         self._replay.prune_files()
 
@@ -72,6 +82,8 @@ class SEBATrainer(Trainer):
         super().restore(state)
         if not state["finished"]:
             self._replay.restore(state["replay"])
+            if self._imagination is not None and "imagination" in state:
+                self._imagination.load_state_dict(state["imagination"])
 
     def _explore(self, clean: Tensor, extras: Tensor) -> Tensor:
         if not self._config.perturb_stage_one:

@@ -9,11 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from adversarial_gym.agents.muon import Muon
 from adversarial_gym.agents.replay import Batch, Replay
 from adversarial_gym.agents.victims.drq import FEATURES, DrQNetwork, random_shift
 from adversarial_gym.agents.victims.teacher import Teacher
 from adversarial_gym.core.devices import mixed_precision, to_working_precision
+from adversarial_gym.core.muon import Muon
 from adversarial_gym.core.networks import initialise_for_relu
 from adversarial_gym.core.settings import check_settings
 

@@ -5,14 +5,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import gymnasium as gym
-import numpy as np
 import torch
 from torch import Tensor
 
 from adversarial_gym.agents.replay import Batch
 from adversarial_gym.agents.victims.reinforcement.learner import OffPolicyConfig
-from adversarial_gym.core.errors import UsageError
 from adversarial_gym.core.interface import Interface
+from adversarial_gym.core.rewards import finite_reward
 
 
 class Player:
@@ -35,9 +34,7 @@ class Player:
         """Act, and give back the transitions that this step completes."""
         action = self._interface.codec.decode(output)
         observation, reward, terminated, truncated, info = self._env.step(action)
-        reward = float(reward)
-        if not np.isfinite(reward):
-            raise UsageError(f"The env returned a reward of {reward}, which cannot be learnt from.")
+        reward = finite_reward(reward)
         self._total += reward
         learnt = max(-1.0, min(1.0, reward)) if self._config.clip_rewards else reward
         self._pending.append((self.planes, output, learnt))
