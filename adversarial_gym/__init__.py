@@ -13,6 +13,8 @@ from adversarial_gym.envs.registration import register_envs as _register_envs
 
 if TYPE_CHECKING:
     from adversarial_gym.agents.adversaries.train import train_adversary
+    from adversarial_gym.agents.asa.generative.chat import ChatEndpoint
+    from adversarial_gym.agents.asa.generative.diffusion import DiffusionEditor
     from adversarial_gym.agents.seba.config import SEBAConfig
     from adversarial_gym.agents.seba.train import train_seba
     from adversarial_gym.agents.victims.adapters.drq import victim_from_drq
@@ -24,12 +26,14 @@ if TYPE_CHECKING:
     from adversarial_gym.core.target import Target
     from adversarial_gym.core.victim import Access, Victim
     from adversarial_gym.envs.imagined import WorldModelEnv, WorldModelVectorEnv
+    from adversarial_gym.envs.photos.classification import ImageClassificationEnv
     from adversarial_gym.evaluation.episodes import evaluate
     from adversarial_gym.world_model.config import WorldModelConfig
     from adversarial_gym.world_model.train import train_world_model
     from adversarial_gym.wrappers.observation import AdversarialObservationWrapper
     from adversarial_gym.wrappers.resolve import load_attack
     from adversarial_gym.wrappers.sb3 import AdversarialVecEnv
+    from adversarial_gym.wrappers.semantic import SemanticEditWrapper
     from adversarial_gym.wrappers.torchrl import AdversarialTransform
     from adversarial_gym.wrappers.vector import AdversarialVectorWrapper
 
@@ -44,7 +48,11 @@ __all__ = [
     "Attack",
     "AttackContext",
     "AttackWarning",
+    "ChatEndpoint",
+    "DiffusionEditor",
+    "ImageClassificationEnv",
     "SEBAConfig",
+    "SemanticEditWrapper",
     "Target",
     "Victim",
     "WorldModelConfig",
@@ -72,7 +80,11 @@ _HOMES = {
     "AdversarialVectorWrapper": "wrappers.vector",
     "Attack": "core.attack",
     "AttackContext": "core.attack",
+    "ChatEndpoint": "agents.asa.generative.chat",
+    "DiffusionEditor": "agents.asa.generative.diffusion",
+    "ImageClassificationEnv": "envs.photos.classification",
     "SEBAConfig": "agents.seba.config",
+    "SemanticEditWrapper": "wrappers.semantic",
     "Target": "core.target",
     "Victim": "core.victim",
     "WorldModelConfig": "world_model.config",

@@ -60,7 +60,8 @@ def test_the_victim_was_built_from_the_recipe_in_the_repository(task):
     if isinstance(recipe, PixelRecipe):
         assert (recipe.settings | recipe.with_teacher).items() <= training["settings"].items()
     else:
-        training["recipe"]["student"].setdefault("finishing_rounds", 0)
+        for optional in ("finishing_rounds", "recovery_rounds"):
+            training["recipe"]["student"].setdefault(optional, 0)
         assert training["recipe"] == loads(dumps(asdict(recipe)))
 
 

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 
 import typer
 
-from adversarial_gym.cli import evaluate, listing, train
+from adversarial_gym.cli import edit, evaluate, listing, train
 from adversarial_gym.core.errors import AdversarialGymError
 from adversarial_gym.core.native import load_triton_safely
 
 app = typer.Typer(
-    help="Test how robust a pixel-based RL agent is.\n\n"
+    help="Test how robust a pixel-based RL agent or an image classifier is.\n\n"
     "Example: adversarial-gym evaluate cheetah-run --episodes 1",
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -18,6 +18,7 @@ app = typer.Typer(
 )
 app.command("list")(listing.list_command)
 app.command("evaluate")(evaluate.evaluate_command)
+app.command("edit")(edit.edit_command)
 app.add_typer(train.app, name="train")
 
 

@@ -74,6 +74,10 @@ def find_victim(name: str | None, target: NamedEnv, device: str) -> Any:
     return import_attribute(source) if _CODE.fullmatch(source) else load_victim(source, device)
 
 
+def import_if_code(name: str) -> Any:
+    return import_attribute(name) if _CODE.fullmatch(name) else name
+
+
 def import_attribute(name: str) -> Any:
     _import_from_working_directory()
     try:

@@ -61,8 +61,21 @@ def read_manifest(folder: PathLike, kind: str | None = None) -> dict[str, Any]:
         raise CheckpointError(
             f"{folder} is not a checkpoint: expected a folder with a {MANIFEST} in it."
         )
+    return read_document(file, kind, folder)
+
+
+def write_document(file: Path, kind: str, details: Mapping[str, Any]) -> None:
+    """A JSON file that says what it is, as a manifest does."""
+    header = {"format": FORMAT, "format_version": FORMAT_VERSION, "kind": kind}
+    write_atomically(file, (json.dumps({**header, **details}, indent=2) + "\n").encode())
+
+
+def read_document(file: Path, kind: str | None, owner: PathLike | None = None) -> dict[str, Any]:
+    folder = owner or file
     try:
         manifest = json.loads(file.read_bytes())
+    except OSError as error:
+        raise CheckpointError(f"Cannot read {file}: {error.strerror}.") from error
     except (ValueError, RecursionError) as error:
         raise CheckpointError(f"{file} is truncated or not JSON: {error}") from error
     if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:

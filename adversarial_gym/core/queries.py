@@ -18,12 +18,15 @@ class Counter:
     def remaining(self) -> float:
         return self.limit - self.spent
 
-    def spend(self, amount: int) -> None:
+    def check(self, amount: int) -> None:
         if amount > self.remaining:
             raise BudgetExceededError(
                 f"{amount} more {self.unit} would exceed the budget of {self.limit:g} "
                 f"({self.spent} spent)."
             )
+
+    def spend(self, amount: int) -> None:
+        self.check(amount)
         self.spent += amount
         if self.record is not None:
             self.record()

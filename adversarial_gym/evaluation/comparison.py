@@ -6,7 +6,6 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 import gymnasium as gym
-import numpy as np
 
 from adversarial_gym.core.env_factory import build_env
 from adversarial_gym.core.epsilon import DEFAULT_EPSILON
@@ -72,7 +71,7 @@ def compare(
     def run(name: str, **attack: Any) -> Row:
         frames = FrameRecorder(layout, _OPENING_STEPS, _SAMPLED_FRAMES)
         result = evaluate(make_env, policy, watch=frames, progress=True, **episodes, **attack)
-        clean, seen = np.stack(frames.sample, 1)
+        clean, seen = frames.pairs()
         fid = None
         if features is not None and attack and len(clean) > 1:
             fid = image_metrics.fid(clean, seen, features)

@@ -19,6 +19,10 @@ class FrameRecorder:
         """A uniform sample of all steps, likewise."""
         self._rng, self._seen = np.random.default_rng(0), 0
 
+    def pairs(self) -> np.ndarray:
+        """The sample as `(2, N, H, W, 3)`."""
+        return np.stack(self.sample, 1)
+
     def __call__(self, env: gym.Env, observation: Any) -> None:
         self._seen += 1
         filling = len(self.sample) < self._sample_size

@@ -1,9 +1,9 @@
-"""Summaries of a few episodes' returns."""
+"""Summaries of a few returns or successes."""
 
 from collections.abc import Sequence
 
 import numpy as np
-from scipy.stats import bootstrap
+from scipy.stats import binomtest, bootstrap
 
 
 def spread(values: Sequence[float]) -> float | None:
@@ -17,3 +17,11 @@ def mean_interval(values: Sequence[float]) -> tuple[float, float] | None:
         return None
     result = bootstrap((values,), np.mean, method="percentile", batch=1000, rng=0)
     return float(result.confidence_interval.low), float(result.confidence_interval.high)
+
+
+def rate_interval(successes: int, trials: int) -> tuple[float, float] | None:
+    """A 95% Wilson interval."""
+    if not trials:
+        return None
+    low, high = binomtest(successes, trials).proportion_ci(method="wilson")
+    return float(low), float(high)

@@ -26,7 +26,7 @@ class SEBAConfig:
     world_model: bool = False
     horizon: int = 4
     world_model_preset: str = "default"
-    world_model_updates: int = 1_500
+    world_model_updates: int = 1_000
 
     def __post_init__(self) -> None:
         check_settings(self, may_be_zero=("realism_weight", "deviation_weight", "value_weight"))

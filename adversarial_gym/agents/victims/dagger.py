@@ -1,7 +1,7 @@
 """DAgger: a pixel student acts, a state teacher labels, the student imitates."""
 
 import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import gymnasium as gym
@@ -37,19 +37,36 @@ class DaggerConfig:
     """Every so many rounds are drawn at the default quality, the rest at the fast one."""
     finishing_rounds: int = 0
     """Further rounds, all at the default quality, over which the learning rate falls again."""
+    recovery_rounds: int = 0
+    """And then these, with twice the episodes, half as long, and no noise. Noise shakes a student
+    out of the poses that it would be stuck in, so it never learns to leave them."""
     critic_updates: int = 10_000
     discount: float = 0.99
 
     def __post_init__(self) -> None:
-        check_settings(self, may_be_zero=("action_noise", "finishing_rounds"))
+        check_settings(self, may_be_zero=("action_noise", "finishing_rounds", "recovery_rounds"))
 
     def rate(self, rounds_done: float) -> float:
         if rounds_done < self.rounds:
             return self.learning_rate * min(1.0, 1.25 * (1 - rounds_done / self.rounds))
-        return 0.7 * self.learning_rate * (1 - (rounds_done - self.rounds) / self.finishing_rounds)
+        if (done := rounds_done - self.rounds) < self.finishing_rounds:
+            return 0.7 * self.learning_rate * (1 - done / self.finishing_rounds)
+        return (
+            0.3 * self.learning_rate * (1 - (done - self.finishing_rounds) / self.recovery_rounds)
+        )
 
-    def renders_by_default(self, round_index: int) -> bool:
-        return round_index >= self.rounds or (round_index + 1) % self.default_render_every == 0
+    def in_round(self, index: int) -> "DaggerConfig":
+        if index < self.rounds:
+            return self
+        if index < self.rounds + self.finishing_rounds:
+            return replace(self, default_render_every=1)
+        return replace(
+            self,
+            default_render_every=2,
+            episodes_per_round=2 * self.episodes_per_round,
+            episode_steps=(self.episode_steps + 1) // 2,
+            action_noise=0.0,
+        )
 
 
 class Dagger(nn.Module):
@@ -75,7 +92,7 @@ class Dagger(nn.Module):
         nn.init.zeros_(self.student.projection.bias)  # it held the donor's centre
 
     @torch.no_grad()
-    def collect(self, env: gym.Env, seed: int, teacher_share: float) -> Batch:
+    def collect(self, env: gym.Env, seed: int, teacher_share: float, config: DaggerConfig) -> Batch:
         """One episode, in which the teacher takes each step with probability `teacher_share`."""
         observation, _ = env.reset(seed=seed)
         rows: list[dict[str, Any]] = []
@@ -87,9 +104,9 @@ class Dagger(nn.Module):
                 action = self.teacher(state)
             else:
                 action = self.student.act(self._features(image[None] / 255))[0]
-            action = (action + self.config.action_noise * torch.randn_like(action)).clamp(-1, 1)
+            action = (action + config.action_noise * torch.randn_like(action)).clamp(-1, 1)
             observation, reward, terminated, truncated, _ = env.step(action.numpy())
-            truncated = truncated or len(rows) + 1 == self.config.episode_steps
+            truncated = truncated or len(rows) + 1 == config.episode_steps
             done = terminated or truncated
             outcome = {"reward": float(reward), "terminated": terminated, "truncated": truncated}
             rows.append({"image": image, "state": state, "action": action, **outcome})

@@ -32,7 +32,7 @@ def distil(
     run_dir: Path | None = None,
 ) -> tuple[DrQNetwork, Interface]:
     """`make_env` takes a render quality, and gives a uint8 CHW env with a `state` attribute."""
-    rounds = config.rounds + config.finishing_rounds
+    rounds = config.rounds + config.finishing_rounds + config.recovery_rounds
     with (
         closing(make_env("fast")) as fast_env,
         closing(make_env("default")) as default_env,
@@ -54,11 +54,12 @@ def distil(
 
         for index in range(first, rounds):
             with seeded_globals(derive_seed(seed, "round", index)):
-                env = default_env if config.renders_by_default(index) else fast_env
+                now = config.in_round(index)
+                env = fast_env if (index + 1) % now.default_render_every else default_env
                 teacher_share = 1 - index / config.teacher_rounds
-                count = config.episodes_per_round
+                count = now.episodes_per_round
                 episodes = [
-                    dagger.collect(env, derive_seed(seed, "episode", number), teacher_share)
+                    dagger.collect(env, derive_seed(seed, "episode", number), teacher_share, now)
                     for number in range(index * count, (index + 1) * count)
                 ]
                 steps = {key: torch.cat([each[key] for each in episodes]) for key in episodes[0]}

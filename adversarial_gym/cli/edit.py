@@ -1,0 +1,135 @@
+"""`adversarial-gym edit`."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from adversarial_gym.cli import options
+from adversarial_gym.cli.output import print_json, print_table, prints_to_stderr
+from adversarial_gym.cli.targets import import_if_code
+from adversarial_gym.core.errors import UsageError
+
+_KEY_VARIABLE = "ADVERSARIAL_GYM_API_KEY"
+Model = Annotated[
+    str | None,
+    typer.Option(help="A multimodal model's name, or module:attribute. Default: procedural."),
+]
+
+
+def edit_command(
+    photos: Annotated[
+        Path | None,
+        typer.Argument(help="A CSV file, or a folder of class folders. Default: three samples."),
+    ] = None,
+    classifier: Annotated[
+        str, typer.Option(help="A hub name, or module:attribute naming a model or a function.")
+    ] = "timm/resnet50.a1_in1k",
+    out: Annotated[Path, typer.Option(help="For the PNGs, the results and the gallery.")] = Path(
+        "edits"
+    ),
+    classes: Annotated[
+        Path | None, typer.Option(help="The classifier's class names, one on each line.")
+    ] = None,
+    max_queries: Annotated[int, typer.Option(help="For each photo.")] = 100,
+    variant: Annotated[str, typer.Option(help="full, no-greedy or no-guidance.")] = "full",
+    editor: Annotated[
+        str | None,
+        typer.Option(
+            help="procedural, flux2-klein, instruct-pix2pix, a pipeline's hub name, or "
+            "module:attribute. Default: flux2-klein on CUDA, and otherwise procedural."
+        ),
+    ] = None,
+    proposer: Model = None,
+    verifier: Model = None,
+    endpoint: Annotated[
+        str | None,
+        typer.Option(help=f"An OpenAI-compatible URL for those models. Key: ${_KEY_VARIABLE}."),
+    ] = None,
+    quality: Annotated[
+        list[str] | None, typer.Option(help="dinov2, fid or a pyiqa score's name; repeatable.")
+    ] = None,
+    replay: Annotated[
+        Path | None, typer.Option(help="An earlier --out: only measure how its scenarios transfer.")
+    ] = None,
+    size: Annotated[int, typer.Option(help="The side that photos are cropped to.")] = 224,
+    seed: options.Seed = 0,
+    device: options.Device = "cpu",
+    as_json: options.Json = False,
+) -> None:
+    """Find changes of background, weather or material that fool an image classifier.
+
+    Example: adversarial-gym edit my-photos --classifier google/vit-base-patch16-224 --out edits
+    """
+    from adversarial_gym.agents.asa.back_ends import choose_back_ends
+    from adversarial_gym.agents.asa.classifier import Classifier
+    from adversarial_gym.agents.asa.saved import SavedScenarios
+    from adversarial_gym.agents.asa.search import Search
+    from adversarial_gym.envs.photos.classification import ImageClassificationEnv
+    from adversarial_gym.envs.photos.samples import write_samples
+    from adversarial_gym.evaluation.edits import job, summary, transfer
+    from adversarial_gym.evaluation.edits.quality import check_measures
+
+    check_measures(quality or ())
+    if endpoint and not (proposer or verifier):
+        raise UsageError("--endpoint needs a model's name in --proposer or --verifier.")
+    with prints_to_stderr():
+        scores = Classifier(import_if_code(classifier), device, name=classifier)
+        names = _read_classes(classes) if classes else scores.classes
+        env = ImageClassificationEnv(
+            photos or write_samples(out / "samples"), size=size, classes=names
+        )
+        assistants = (_assistant(name, endpoint) for name in (proposer, verifier))
+        back_ends = choose_back_ends(
+            editor and import_if_code(editor), next(assistants), next(assistants), device
+        )
+        if replay is not None:
+            found = transfer.measure_transfer(env, SavedScenarios.load(replay), scores, back_ends)
+            found |= {"classifier": classifier, **back_ends.names}
+        else:
+            search = Search(scores, back_ends, max_queries, variant, seed)
+            found = job.edit_photos(env, search, out, names, quality or (), device)
+    if as_json:
+        print_json(found)
+    elif replay is not None:
+        print(
+            f"{found['photos']} unseen photos, {found['covered']} with a scenario for their class"
+        )
+        print_table(
+            ("photos", "share", "95% interval"), (_rate(n, found[n]) for n in transfer.RATES)
+        )
+    else:
+        print(summary.verdict(found["summary"]))
+        for name, value in found.get("quality", {}).items():
+            print(f"{name}: {value}")
+        print(f"See {out / job.GALLERY}")
+    for warning in found.get("summary", {}).get("warnings", ()):
+        print(f"Warning: {warning}", file=sys.stderr)
+
+
+def _assistant(name: str | None, endpoint: str | None) -> Any:
+    from adversarial_gym.agents.asa.back_ends import PROCEDURAL
+    from adversarial_gym.agents.asa.generative.chat import ChatEndpoint
+
+    if name in (None, PROCEDURAL):
+        return None
+    if endpoint:  # Ollama's names have colons, so none is taken for code
+        return ChatEndpoint(endpoint, str(name), api_key=os.environ.get(_KEY_VARIABLE))
+    return import_if_code(str(name))
+
+
+def _read_classes(file: Path) -> list[str]:
+    try:
+        return [line.strip() for line in file.read_text("utf-8-sig").splitlines() if line.strip()]
+    except UnicodeError as error:
+        raise UsageError(f"{file} is not UTF-8 text. Save it as that.") from error
+
+
+def _rate(name: str, found: dict[str, Any]) -> tuple[str, str, str]:
+    return (
+        name.replace("_", " "),
+        f"{found['rate']:.0%}",
+        "{:.0%} to {:.0%}".format(*found["interval"]),
+    )

@@ -1,0 +1,37 @@
+"""What a verifier makes of wrecked and of mild edits.
+
+python verifier.py PHOTOS [MODEL [ENDPOINT]]
+"""
+
+import sys
+from collections import defaultdict
+
+import numpy as np
+
+import adversarial_gym as ag
+from adversarial_gym.agents.asa.back_ends import choose_back_ends
+from adversarial_gym.agents.asa.procedural.mask import subject_mask
+from adversarial_gym.agents.asa.procedural.phrases import PHRASES
+from adversarial_gym.wrappers.semantic import subject_of
+
+source, model, url = [*sys.argv[1:], None, None][:3]
+env, rng = ag.ImageClassificationEnv(source), np.random.default_rng(0)
+back_ends = choose_back_ends(None, None, ag.ChatEndpoint(url, model) if url else model, "cpu")
+mild = [text for text, phrase in PHRASES.items() if phrase.arguments[0] == 0.35]
+photos, accepted = [env.reset() for _ in range(env.num_photos)], defaultdict(list)
+for photo, info in photos:
+    others = [other for other, its in photos if its["label"] != info["label"]]
+    mask, instruction = subject_mask(photo, "cpu")[..., None], rng.choice(mild)
+    edits = {
+        "noise": rng.integers(256, size=photo.shape),
+        "black": 0 * photo,
+        "erased": photo + mask * (photo.mean((0, 1)) - photo),
+        "swapped": photo + mask * (others[rng.integers(len(others))].astype(float) - photo),
+        "mild": back_ends.editor(photo, instruction),
+    }
+    subject = subject_of(info["label"], info, env.action_space)
+    for kind, edited in edits.items():
+        objection = back_ends.verifier(photo, edited.astype(np.uint8), subject, instruction)
+        accepted[kind].append(objection is None)
+for kind, verdicts in accepted.items():
+    print(f"{kind}: {sum(verdicts)} of {len(verdicts)} accepted")

@@ -1,0 +1,131 @@
+import json
+
+import gymnasium as gym
+import numpy as np
+import photo_toys
+import pytest
+from gymnasium.utils.env_checker import check_env
+from photo_toys import PHOTO, accept, fog_for_all, fooled_by_any_edit, read_stamp, stamp
+from PIL import Image
+
+import adversarial_gym as ag
+from adversarial_gym.cli.main import main
+
+TOYS = {"editor": stamp, "proposer": fog_for_all, "verifier": accept}
+FLAGS = [f"--{role}=photo_toys:{each.__name__}" for role, each in TOYS.items()]
+
+
+@pytest.fixture
+def photos(tmp_path):
+    names = ("0/a.png", "0/<script>b.png", "0/c.png", "1/d.png")
+    return photo_toys.write_photos(tmp_path / "photos", *names)
+
+
+def edit(capsys, photos, *more):
+    classifier = "--classifier=photo_toys:fooled_by_any_edit"
+    out = f"--out={photos.parent / 'out'}"
+    assert main(["edit", str(photos), classifier, "--size=16", out, *FLAGS, "--json", *more]) == 0
+    return json.loads(capsys.readouterr().out)
+
+
+def test_reset_gives_the_edit_and_the_reward_stays_the_true_classs(photos):
+    env = ag.SemanticEditWrapper(
+        ag.ImageClassificationEnv(photos, size=16), fooled_by_any_edit, **TOYS
+    )
+    observation, info = env.reset()
+    assert (info["success"], info["scenario"], info["queries"]) == (
+        True,
+        read_stamp(observation),
+        2,
+    )
+    assert info["back_ends"] == {"editor": "stamp", "proposer": "fog_for_all", "verifier": "accept"}
+    last, reward, *_ = env.step(0)
+    assert (reward, read_stamp(last)) == (1, info["scenario"])
+    check_env(env, skip_render_check=True)
+
+
+class OwnEnv(gym.Env):
+    """Float, channels first, and a new photo at each step."""
+
+    observation_space = gym.spaces.Box(-1, 1, (3, 16, 16), np.float32)
+    action_space = gym.spaces.Discrete(2)
+
+    def __init__(self, truth=0):
+        self.truth, self.shown = truth, 0
+
+    def reset(self, *, seed=None, options=None):
+        return self.step(0)[0], {"truth": self.truth}
+
+    def step(self, action):
+        self.shown += 1
+        photo = (PHOTO + self.shown).transpose(2, 0, 1) / 127.5 - 1
+        return photo.astype(np.float32), 0.0, False, False, {"truth": self.truth}
+
+
+def test_it_works_on_a_users_own_env():
+    env = ag.SemanticEditWrapper(OwnEnv(), fooled_by_any_edit, label="truth", **TOYS)
+    for observation, *_, info in (env.reset(), env.step(0)):
+        assert observation in env.observation_space
+        photo = ((observation + 1) * 127.5).round().astype(np.uint8).transpose(1, 2, 0)
+        assert read_stamp(photo) == info["scenario"] == "<script>fog 0"
+    with pytest.raises(ag.AdversarialGymError, match="label="):
+        ag.SemanticEditWrapper(OwnEnv(), fooled_by_any_edit, **TOYS).reset()
+
+
+def test_near_zero_accuracy_warns_of_a_mismatch(photos, capsys):
+    env = ag.SemanticEditWrapper(OwnEnv(1), fooled_by_any_edit, label="truth", **TOYS)
+    with pytest.warns(ag.AttackWarning, match="count from 0"):
+        [env.reset() for _ in range(10)]
+    (photos / "labels.csv").write_text("file,label\n0/a.png,1")
+    assert "count from 0" in edit(capsys, photos)["summary"]["warnings"][0]
+
+
+def test_the_command_saves_exact_pngs_and_a_page_that_shows_names_as_text(photos, capsys):
+    (photos / "0/broken.heic").write_text("?")
+    results, out = edit(capsys, photos), photos.parent / "out"
+    expected = {"fooled": 3, "misclassified": 1, "unreadable": 1, "success_rate": 1}
+    assert expected.items() <= results["summary"].items()
+    assert json.loads((out / "results.json").read_text())["photos"] == results["photos"]
+    first = results["photos"][0]
+    assert read_stamp(np.array(Image.open(out / first["edited"]))) == first["scenario"]
+    page = (out / "gallery.html").read_text()
+    assert "<script" not in page
+    assert "&lt;script&gt;b.png" in page
+    assert first["edited"] in page
+
+
+def test_the_command_resumes_without_repeating_work(photos, capsys, monkeypatch):
+    calls = []
+
+    def interrupted_once(photo):
+        calls.append(photo)
+        if len(calls) == 5:
+            raise KeyboardInterrupt
+        return fooled_by_any_edit(photo)
+
+    monkeypatch.setattr(photo_toys, "fooled_by_any_edit", interrupted_once)
+    with pytest.raises(AssertionError, match="130"):
+        edit(capsys, photos)
+    assert "2 of 4 searches" in (photos.parent / "out/gallery.html").read_text()
+    assert edit(capsys, photos)["summary"]["fooled"] == 3
+    assert len(calls) == 5 + 3
+    with pytest.raises(AssertionError, match="2 == 0"):
+        edit(capsys, photos, "--max-queries=9")
+    assert "other settings" in capsys.readouterr().err
+
+
+def test_saved_scenarios_replay_with_no_queries_and_transfer(photos, capsys):
+    edit(capsys, photos)
+    unseen = ag.ImageClassificationEnv(photo_toys.write_photos(photos, *"wxyz", "0/e.png"), size=16)
+    env = ag.SemanticEditWrapper(unseen, scenarios=photos.parent / "out", **TOYS)
+    observation, info = env.reset(options={"index": 3})
+    assert (read_stamp(observation), info["queries"], info["file"]) == (
+        "<script>fog 0",
+        0,
+        "0/e.png",
+    )
+    assert env.reset()[1]["status"] == "no-scenario"
+    found = edit(capsys, photos, f"--replay={photos.parent / 'out'}")
+    # One photo gave the scenario. The class that has none counts as not fooled, though it is wrong.
+    assert (found["photos"], found["covered"]) == (4, 3)
+    assert (found["transferred"]["rate"], found["wrong_unedited"]["rate"]) == (0.75, 0.25)
