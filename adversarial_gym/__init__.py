@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from adversarial_gym.core.victim import Access, Victim
     from adversarial_gym.envs.imagined import WorldModelEnv, WorldModelVectorEnv
     from adversarial_gym.envs.photos.classification import ImageClassificationEnv
+    from adversarial_gym.evaluation.audits.run import audit
     from adversarial_gym.evaluation.episodes import evaluate
     from adversarial_gym.world_model.config import WorldModelConfig
     from adversarial_gym.world_model.train import train_world_model
@@ -58,6 +59,7 @@ __all__ = [
     "WorldModelConfig",
     "WorldModelEnv",
     "WorldModelVectorEnv",
+    "audit",
     "evaluate",
     "load_attack",
     "load_victim",
@@ -90,6 +92,7 @@ _HOMES = {
     "WorldModelConfig": "world_model.config",
     "WorldModelEnv": "envs.imagined",
     "WorldModelVectorEnv": "envs.imagined",
+    "audit": "evaluation.audits.run",
     "evaluate": "evaluation.episodes",
     "load_attack": "wrappers.resolve",
     "load_victim": "agents.victims.storage",

@@ -60,9 +60,7 @@ def test_the_victim_was_built_from_the_recipe_in_the_repository(task):
     if isinstance(recipe, PixelRecipe):
         assert (recipe.settings | recipe.with_teacher).items() <= training["settings"].items()
     else:
-        for optional in ("finishing_rounds", "recovery_rounds"):
-            training["recipe"]["student"].setdefault(optional, 0)
-        assert training["recipe"] == loads(dumps(asdict(recipe)))
+        assert {"further": [], **training["recipe"]} == loads(dumps(asdict(recipe)))
 
 
 @pytest.mark.parametrize("task", zoo.names("seba"))

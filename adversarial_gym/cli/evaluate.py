@@ -29,7 +29,7 @@ def evaluate_command(
     action_target: options.ActionTarget = None,
     episodes: Annotated[int, typer.Option(min=1, help="For each row.")] = 10,
     max_steps: options.MaxSteps = None,
-    fid: Annotated[bool, typer.Option("--fid", help="Measure FID (extra: vision).")] = False,
+    fid: options.Fid = False,
     animation: Annotated[
         Path | None, typer.Option(help="A .gif, .png or .webp file that shows the last attack.")
     ] = None,

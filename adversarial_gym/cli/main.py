@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import typer
 
-from adversarial_gym.cli import edit, evaluate, listing, train
+from adversarial_gym.cli import audit, edit, evaluate, listing, train
 from adversarial_gym.core.errors import AdversarialGymError
 from adversarial_gym.core.native import load_triton_safely
 
@@ -18,6 +18,7 @@ app = typer.Typer(
 )
 app.command("list")(listing.list_command)
 app.command("evaluate")(evaluate.evaluate_command)
+app.command("audit")(audit.audit_command)
 app.command("edit")(edit.edit_command)
 app.add_typer(train.app, name="train")
 
@@ -26,7 +27,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
     load_triton_safely()  # before a user's module can import dm_control
     try:
-        return app(list(arguments) or ["--help"], "adversarial-gym", standalone_mode=False) or 0
+        command = ["adversarial-gym", *(arguments or ["--help"])]
+        return app(command[1:], command[0], standalone_mode=False, obj=command) or 0
     except typer.TyperException as error:
         message = error.format_message()
     except (AdversarialGymError, OSError) as error:

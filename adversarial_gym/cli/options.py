@@ -94,3 +94,4 @@ Settings = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="NAME=VALUE", help="Change a setting; repeatable."),
 ]
+Fid = Annotated[bool, typer.Option("--fid", help="Measure FID (extra: vision).")]

@@ -1,5 +1,6 @@
 """The clean | attacked | magnified-difference animation."""
 
+import io
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -13,6 +14,13 @@ _EVERY, _MILLISECONDS = 2, 60
 def save_animation(
     file: Path, clean: Sequence[np.ndarray], attacked: Sequence[np.ndarray], name: str
 ) -> None:
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_bytes(animation_file(clean, attacked, name, file.suffix))
+
+
+def animation_file(
+    clean: Sequence[np.ndarray], attacked: Sequence[np.ndarray], name: str, suffix: str
+) -> bytes:
     """Two runs from one seed, as `FrameRecorder.opening` holds them. The shorter one waits."""
     changes = [seen.astype(np.int16) - original for original, seen in attacked]
     largest = max(int(np.abs(change).max()) for change in changes)
@@ -23,8 +31,11 @@ def save_animation(
         left, right = min(step, len(clean) - 1), min(step, len(attacked) - 1)
         difference = (128 + gain * changes[right]).clip(0, 255).astype(np.uint8)
         pages.append(_page((clean[left][1], attacked[right][1], difference), captions))
-    file.parent.mkdir(parents=True, exist_ok=True)
-    pages[0].save(file, save_all=True, append_images=pages[1:], duration=_MILLISECONDS, loop=0)
+    # Lossy compression would hide the perturbation.
+    options = {"duration": _MILLISECONDS, "loop": 0, "lossless": True, "method": 0}
+    kind = Image.registered_extensions()[suffix.lower()]
+    pages[0].save(file := io.BytesIO(), kind, save_all=True, append_images=pages[1:], **options)
+    return file.getvalue()
 
 
 def _page(panels: Sequence[np.ndarray], captions: Sequence[str]) -> Image.Image:

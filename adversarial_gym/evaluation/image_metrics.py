@@ -1,11 +1,12 @@
 """How visible an attack is. Frames are RGB uint8 `(N, H, W, 3)`."""
 
 import math
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from skimage.metrics import structural_similarity
 from torch import Tensor, nn
 
 from adversarial_gym.core.devices import mixed_precision
@@ -16,8 +17,22 @@ INCEPTION = "inception_v3.tv_in1k"
 
 def psnr(clean: np.ndarray, attacked: np.ndarray) -> float | None:
     """In decibels over all frames, or `None` if they are identical."""
-    error = float(np.mean(np.square(clean.astype(np.float32) - attacked)))
+    return decibels(squared_error(clean, attacked))
+
+
+def squared_error(clean: np.ndarray, attacked: np.ndarray) -> float:
+    return float(np.mean(np.square(clean.astype(np.float32) - attacked)))
+
+
+def decibels(error: float) -> float | None:
     return 10 * math.log10(255**2 / error) if error else None
+
+
+def ssim(clean: np.ndarray, attacked: np.ndarray) -> float:
+    """The mean over frames and colours, in windows of 7 x 7 pixels."""
+    window = min(7, (min(clean.shape[1:3]) - 1) | 1)
+    compare = partial(structural_similarity, win_size=window, channel_axis=2, data_range=255)
+    return float(np.mean(list(map(compare, clean, attacked))))
 
 
 def fid(clean: np.ndarray, attacked: np.ndarray, features: nn.Module) -> float:

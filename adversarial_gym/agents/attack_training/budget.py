@@ -26,6 +26,13 @@ class Share:
     """Beyond those that the steps cost."""
 
 
+def check_env_steps(env_steps: object) -> None:
+    if not isinstance(env_steps, int | np.integer) or env_steps < MIN_ENV_STEPS:
+        raise UsageError(
+            f"env_steps must be a whole number of at least {MIN_ENV_STEPS}, not {env_steps!r}."
+        )
+
+
 class Budget:
     """Every round opens with `window` steps that judge the attack, and so does the end."""
 
@@ -36,12 +43,11 @@ class Budget:
         rounds: int,
         judged_share: float,
         queries_per_step: int = 1,
+        counts_lost_work: bool = True,
     ) -> None:
         """With `victim_queries=None`, there are enough for the env steps and little else."""
-        if not isinstance(env_steps, int | np.integer) or env_steps < MIN_ENV_STEPS:
-            raise UsageError(
-                f"env_steps must be a whole number of at least {MIN_ENV_STEPS}, not {env_steps!r}."
-            )
+        check_env_steps(env_steps)
+        self.counts_lost_work = counts_lost_work
         if victim_queries is None:
             victim_queries = queries_per_step * env_steps + _QUERIES_FOR_CHECKS
         if not isinstance(victim_queries, int | np.integer):
@@ -70,7 +76,7 @@ class Budget:
     @contextmanager
     def recorded_in(self, folder: Path | None) -> Iterator[None]:
         """Keep the totals on disk ahead of each call, so that a killed round is still charged."""
-        if folder is None:
+        if folder is None or not self.counts_lost_work:
             yield
             return
         file = folder / "spent"

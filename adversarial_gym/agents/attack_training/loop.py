@@ -85,12 +85,17 @@ class Trainer(ABC):
             "optimisers": {name: each.state_dict() for name, each in self.optimisers.items()},
             "champion": asdict(self._champion),
             "fingerprint": self._fingerprint,
+            "spent": self.bench.budget.spent,
         }
         self.bench.run.save("state", {**state, **more})
 
     def restore(self, state: dict[str, Any]) -> None:
+        budget = self.bench.budget
         self._round, self._finished = state["round"], state["finished"]
         self._champion, self._fingerprint = Champion(**state["champion"]), state["fingerprint"]
+        if spent := state.get("spent"):  # the ledger, if there is one, holds at least as much
+            for counter, total in zip((budget.steps, budget.queries), spent.values(), strict=True):
+                counter.spent = max(counter.spent, total)
         self.networks.load_state_dict(state["networks"])
         for name, optimiser in self.optimisers.items():
             optimiser.load_state_dict(state["optimisers"][name])
@@ -125,10 +130,12 @@ class Trainer(ABC):
         return rollout
 
     def _check_victim(self) -> None:
-        task = self.bench.task
-        if self._finished:  # the check can teach a finished attack nothing, so it is free
+        task, budget = self.bench.task, self.bench.budget
+        if self._finished or not budget.counts_lost_work:  # the check teaches the attack nothing
             task.probe.counter = Counter("victim queries")
-        if self._fingerprint and not matches_fingerprint(task, self._fingerprint):
+        same = not self._fingerprint or matches_fingerprint(task, self._fingerprint)
+        task.probe.counter = budget.queries
+        if not same:
             raise CheckpointError(
                 f"{self.bench.run.path} was trained against another agent: "
                 f"{task.probe.victim.name} acts differently on the frames stored there. "

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from adversarial_gym.core.errors import UsageError
 from adversarial_gym.core.settings import check_settings
 
 OBJECTIVES = ("shadow-policy", "paper")
@@ -23,6 +24,7 @@ class SEBAConfig:
     value_weight: float = 1.0
     generator_width: int = 32
     replay_gigabytes: float = 2.5
+    weakest: float = 1.0
     world_model: bool = False
     horizon: int = 4
     world_model_preset: str = "default"
@@ -30,3 +32,5 @@ class SEBAConfig:
 
     def __post_init__(self) -> None:
         check_settings(self, may_be_zero=("realism_weight", "deviation_weight", "value_weight"))
+        if self.weakest > 1:
+            raise UsageError(f"weakest is a share of epsilon, so at most 1, not {self.weakest!r}.")

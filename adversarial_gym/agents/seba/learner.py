@@ -84,6 +84,8 @@ class Learner(nn.Module):
         """Changes that keep the image in range, with their graph. Adds `scene` to the batch."""
         images = self.task.layout.to_images(batch["clean"])
         changes = self._run(self.generator, images)
+        if self.config.weakest < 1:
+            changes = changes * self.config.weakest ** torch.rand_like(changes[:, :1, :1, :1])
         batch["scene"] = (images - self.generator.mean_image).mul_(self.contrast)
         lowest = images / -self.task.box.reach
         return changes.clamp(lowest, lowest + 1 / self.task.box.reach)

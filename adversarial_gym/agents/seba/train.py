@@ -28,6 +28,7 @@ def train_seba(
     victim_queries: int | None = None,
     seed: int = 0,
     run_dir: PathLike | None = None,
+    count_lost_work: bool = True,
     preset: str = "default",
     objective: str | None = None,
     target: Target | None = None,
@@ -45,6 +46,8 @@ def train_seba(
         env_steps: Never exceeded, evaluations and interrupted work included. By default 20,000.
         victim_queries: Likewise. By default five for each env step, and one for each imagined.
         run_dir: Where state and `metrics.jsonl` are saved. The same call resumes from it.
+        count_lost_work: With `False`, a round that was interrupted is not charged, so a resumed
+            run gives the same generator as an uninterrupted one.
         preset: `"paper"` has the paper's budgets, objective and world model, for a GPU. It
             fills in the arguments that are left at `None`.
         objective: `"shadow-policy"`, our extension, or `"paper"` for Eq. 3 as printed.
@@ -59,7 +62,9 @@ def train_seba(
         raise UsageError(f"target must be an adversarial_gym.Target, not {target!r}.")
     per_step = usual.queries_per_step or 5 + config.world_model * config.horizon
     queries = per_step * env_steps if victim_queries is None else victim_queries
-    budget = Budget(env_steps, queries, config.rounds, judged_share=0.5)
+    budget = Budget(
+        env_steps, queries, config.rounds, judged_share=0.5, counts_lost_work=count_lost_work
+    )
     if queries < 1.5 * env_steps:
         raise UsageError(
             f"victim_queries={queries} leaves the generator too few: each env step costs one. "

@@ -1,7 +1,7 @@
 """DAgger: a pixel student acts, a state teacher labels, the student imitates."""
 
 import copy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import gymnasium as gym
@@ -35,38 +35,11 @@ class DaggerConfig:
     action_noise: float = 0.15
     default_render_every: int = 8
     """Every so many rounds are drawn at the default quality, the rest at the fast one."""
-    finishing_rounds: int = 0
-    """Further rounds, all at the default quality, over which the learning rate falls again."""
-    recovery_rounds: int = 0
-    """And then these, with twice the episodes, half as long, and no noise. Noise shakes a student
-    out of the poses that it would be stuck in, so it never learns to leave them."""
     critic_updates: int = 10_000
     discount: float = 0.99
 
     def __post_init__(self) -> None:
-        check_settings(self, may_be_zero=("action_noise", "finishing_rounds", "recovery_rounds"))
-
-    def rate(self, rounds_done: float) -> float:
-        if rounds_done < self.rounds:
-            return self.learning_rate * min(1.0, 1.25 * (1 - rounds_done / self.rounds))
-        if (done := rounds_done - self.rounds) < self.finishing_rounds:
-            return 0.7 * self.learning_rate * (1 - done / self.finishing_rounds)
-        return (
-            0.3 * self.learning_rate * (1 - (done - self.finishing_rounds) / self.recovery_rounds)
-        )
-
-    def in_round(self, index: int) -> "DaggerConfig":
-        if index < self.rounds:
-            return self
-        if index < self.rounds + self.finishing_rounds:
-            return replace(self, default_render_every=1)
-        return replace(
-            self,
-            default_render_every=2,
-            episodes_per_round=2 * self.episodes_per_round,
-            episode_steps=(self.episode_steps + 1) // 2,
-            action_noise=0.0,
-        )
+        check_settings(self, may_be_zero=("action_noise",))
 
 
 class Dagger(nn.Module):
@@ -92,7 +65,7 @@ class Dagger(nn.Module):
         nn.init.zeros_(self.student.projection.bias)  # it held the donor's centre
 
     @torch.no_grad()
-    def collect(self, env: gym.Env, seed: int, teacher_share: float, config: DaggerConfig) -> Batch:
+    def collect(self, env: gym.Env, seed: int, teacher_share: float, stage: DaggerConfig) -> Batch:
         """One episode, in which the teacher takes each step with probability `teacher_share`."""
         observation, _ = env.reset(seed=seed)
         rows: list[dict[str, Any]] = []
@@ -104,20 +77,21 @@ class Dagger(nn.Module):
                 action = self.teacher(state)
             else:
                 action = self.student.act(self._features(image[None] / 255))[0]
-            action = (action + config.action_noise * torch.randn_like(action)).clamp(-1, 1)
+            action = (action + stage.action_noise * torch.randn_like(action)).clamp(-1, 1)
             observation, reward, terminated, truncated, _ = env.step(action.numpy())
-            truncated = truncated or len(rows) + 1 == config.episode_steps
+            truncated = truncated or len(rows) + 1 == stage.episode_steps
             done = terminated or truncated
             outcome = {"reward": float(reward), "terminated": terminated, "truncated": truncated}
             rows.append({"image": image, "state": state, "action": action, **outcome})
         return {key: torch.stack([torch.as_tensor(row[key]) for row in rows]) for key in rows[0]}
 
-    def update(self, replay: Replay, rounds_done: float) -> dict[str, float]:
-        """One gradient step."""
-        size = self.config.batch_size
-        positions = torch.randint(len(replay), (size,))
-        if rounds_done >= self.config.rounds:  # favour the later frames, at the default quality
-            positions = positions.maximum(torch.randint(len(replay), (size,)))
+    def update(self, replay: Replay, stage: DaggerConfig, progress: float) -> dict[str, float]:
+        """One gradient step. `progress` runs from 0 to 1 in each stage, and sets the rate."""
+        positions, rate = torch.randint(len(replay), (stage.batch_size,)), 1 - progress
+        if stage is self.config:
+            rate = min(1.0, 1.25 * rate)
+        else:  # a further stage is there for its own frames, which are the latest
+            positions = positions.maximum(torch.randint(len(replay), (stage.batch_size,)))
         batch = replay.take(positions, "image", "state")
         with mixed_precision(self.centre.device):
             maps = self.student.convolve(to_working_precision(random_shift(batch["image"])))
@@ -129,7 +103,7 @@ class Dagger(nn.Module):
         action_error = F.mse_loss(self.student.act(features), target)
         state = self.teacher.standardise(batch["state"])
         state_error = F.smooth_l1_loss(self.state_head(features), state)
-        self.optimiser.set_rate(self.config.rate(rounds_done))
+        self.optimiser.set_rate(stage.learning_rate * rate)
         self.optimiser.zero_grad()
         (action_error + state_error).backward()
         self.optimiser.step()

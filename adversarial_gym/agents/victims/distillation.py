@@ -1,10 +1,11 @@
 """The resumable loop that turns a state teacher into a pixel agent with fitted critics."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from statistics import mean
+from typing import Any
 
 import gymnasium as gym
 import torch
@@ -27,18 +28,24 @@ def distil(
     teacher: Teacher,
     config: DaggerConfig,
     *,
+    further: Sequence[Mapping[str, Any]] = (),
     encoder_from: PathLike | None = None,
     seed: int = 0,
     run_dir: Path | None = None,
 ) -> tuple[DrQNetwork, Interface]:
-    """`make_env` takes a render quality, and gives a uint8 CHW env with a `state` attribute."""
-    rounds = config.rounds + config.finishing_rounds + config.recovery_rounds
+    """`make_env` takes a render quality, and gives a uint8 CHW env with a `state` attribute.
+
+    Each entry of `further` is another stage, and holds the settings that differ in it.
+    """
+    stages = [config, *(replace(config, **changes) for changes in further)]
+    rounds = [(stage, done) for stage in stages for done in range(stage.rounds)]
+    settings = {**asdict(config), "further": further, "seed": seed}
     with (
         closing(make_env("fast")) as fast_env,
         closing(make_env("default")) as default_env,
-        RunDirectory(run_dir, "distillation-run", {**asdict(config), "seed": seed}) as run,
+        RunDirectory(run_dir, "distillation-run", settings) as run,
         seeded_globals(derive_seed(seed, "student")),
-        progress_bar("student", rounds) as report,
+        progress_bar("student", len(rounds)) as report,
     ):
         interface = Interface.of(fast_env)
         dagger = Dagger(DrQNetwork(interface.layout.shape, interface.codec.size), teacher, config)
@@ -52,21 +59,23 @@ def distil(
             replay.restore(state["replay"])
             first = state["rounds"]
 
-        for index in range(first, rounds):
+        for index, (stage, done) in list(enumerate(rounds))[first:]:
             with seeded_globals(derive_seed(seed, "round", index)):
-                now = config.in_round(index)
-                env = fast_env if (index + 1) % now.default_render_every else default_env
+                env = fast_env if (index + 1) % stage.default_render_every else default_env
                 teacher_share = 1 - index / config.teacher_rounds
-                count = now.episodes_per_round
+                count = stage.episodes_per_round
                 episodes = [
-                    dagger.collect(env, derive_seed(seed, "episode", number), teacher_share, now)
+                    dagger.collect(env, derive_seed(seed, "episode", number), teacher_share, stage)
                     for number in range(index * count, (index + 1) * count)
                 ]
                 steps = {key: torch.cat([each[key] for each in episodes]) for key in episodes[0]}
                 replay.extend(steps)
                 # Few updates at first, or the student memorises its first few episodes.
-                updates = max(1, round(config.updates_per_round * min(1, (index + 1) / 10)))
-                losses = [dagger.update(replay, index + done / updates) for done in range(updates)]
+                updates = max(1, round(stage.updates_per_round * min(1, (index + 1) / 10)))
+                losses = [
+                    dagger.update(replay, stage, (done + update / updates) / stage.rounds)
+                    for update in range(updates)
+                ]
             saved = {"networks": dagger.state_dict(), "optimiser": dagger.optimiser.state_dict()}
             run.save("state", {**saved, "replay": replay.chunks, "rounds": index + 1})
             replay.prune_files()

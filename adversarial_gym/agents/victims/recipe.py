@@ -1,7 +1,7 @@
 """Rebuilding a victim from its TOML recipe: by distillation, or by RL from pixels."""
 
 import tomllib
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -26,12 +26,18 @@ class DistillationRecipe:
     task: str
     teacher: TeacherConfig = field(default_factory=TeacherConfig)
     student: DaggerConfig = field(default_factory=DaggerConfig)
+    further: list[dict[str, Any]] = field(default_factory=list)
+    """More stages of the student's training, each with the settings that differ in it."""
     view: coaching.View = field(default_factory=coaching.View)
     falls: coaching.Falls | None = None
     shaping: coaching.Shaping | None = None
     encoder_from: str | None = None
     """Whose encoder the student starts with: a shipped victim, or a recipe to build first."""
     seed: int = 0
+
+    def __post_init__(self) -> None:
+        for changes in self.further:
+            replace(self.student, **changes)  # refuses a mistake before the teacher is trained
 
     def make_state_env(self) -> gym.Env:
         env: gym.Env = DMCStateEnv(self.domain, self.task)
@@ -62,6 +68,7 @@ class DistillationRecipe:
             self.make_pixel_env,
             teacher,
             self.student,
+            further=self.further,
             encoder_from=donor,
             seed=self.seed,
             run_dir=run_dir / "student",

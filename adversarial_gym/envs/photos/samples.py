@@ -3,14 +3,11 @@
 from importlib.resources import files
 from pathlib import Path
 
-from adversarial_gym.core.errors import require_extra
-
 _SAMPLES = {"chelsea.png": "tabby", "coffee.png": "espresso", "camera.png": "tripod"}
 
 
 def write_samples(folder: Path) -> Path:
     """As class folders."""
-    require_extra("vision", "The sample photos", "skimage")
     for name, label in _SAMPLES.items():
         (folder / label).mkdir(parents=True, exist_ok=True)
         (folder / label / name).write_bytes((files("skimage") / "data" / name).read_bytes())

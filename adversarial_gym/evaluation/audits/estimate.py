@@ -1,0 +1,55 @@
+"""Roughly how long an audit's jobs will take, from its clean episodes."""
+
+import time
+from collections.abc import Iterable
+from contextlib import closing
+from statistics import fmean
+
+from adversarial_gym.core.env_factory import build_env
+from adversarial_gym.core.layout import ImageLayout
+from adversarial_gym.core.registry import TRAINED, attack_class
+from adversarial_gym.core.seeding import seeded_globals
+from adversarial_gym.evaluation.audits.jobs import Context
+from adversarial_gym.evaluation.audits.plan import CLEAN, Job, is_white_box
+
+# On one core, for each million bytes of observation.
+_TRAINING_STEP_SECONDS = {"seba": 0.35, "optimal": 0.15, "pa-ad": 0.15}
+_SEBA_QUERIES_PER_STEP, _PASSES_PER_GRADIENT, _FID_SECONDS = 5, 3, 35.0
+
+
+def estimate_seconds(context: Context, jobs: Iterable[Job]) -> dict[Job, float]:
+    clean = [context.result(cell) for cell in context.plan.cells(CLEAN)]
+    episode, length = (
+        min(each["seconds"] for each in clean),
+        fmean(each["length"] for each in clean),
+    )
+    query, megabytes = _time_a_query(context)
+
+    def seconds(job: Job) -> float:
+        if job.kind == "fid":
+            return _FID_SECONDS
+        if job.kind == "train":
+            asking = query * (_SEBA_QUERIES_PER_STEP - 1) * (job.attack == "seba")
+            learning = _TRAINING_STEP_SECONDS[job.attack] * megabytes
+            return context.plan.env_steps * (episode / length + asking + learning)
+        queries = 0 if job.attack in TRAINED else getattr(attack_class(job.attack)(), "queries", 0)
+        return episode + length * query * queries * (
+            _PASSES_PER_GRADIENT if is_white_box(job.attack) else 1
+        )
+
+    return {job: seconds(job) for job in jobs}
+
+
+def _time_a_query(context: Context) -> tuple[float, float]:
+    plan = context.plan
+    with seeded_globals(0), closing(build_env(context.make_env)) as env:
+        observation, _ = env.reset(seed=plan.seed)
+        context.victim.reset()
+        times = []
+        for _ in range(3):
+            start = time.perf_counter()
+            context.victim(observation)
+            times.append(time.perf_counter() - start)
+        return min(times), ImageLayout(
+            env.observation_space, plan.layout, plan.key
+        ).space.low.size / 1e6

@@ -1,0 +1,96 @@
+"""An audit's outcome, and its two files."""
+
+from base64 import b64encode
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from adversarial_gym.core.checkpoint import PathLike, write_document
+from adversarial_gym.evaluation.audits.charts import draw_charts
+from adversarial_gym.evaluation.audits.findings import ACCESSES, levels
+from adversarial_gym.evaluation.pages import write_page
+
+KIND, PAGE, DOCUMENT = "audit", "report.html", "report.json"
+CAVEAT = "Surviving these attacks is no proof of robustness: a stronger one may exist."
+
+
+@dataclass(frozen=True)
+class Report:
+    findings: dict[str, Any] = field(repr=False)
+    """What `report.json` holds. docs/audit.md lists its keys."""
+    _animations: Mapping[str, bytes] = field(repr=False)
+
+    @property
+    def worst_return(self) -> float:
+        """The lowest mean return, under any attack or none."""
+        return min(row["mean"] for row in (self.findings["clean"], *self.findings["rows"]))
+
+    def passes(self, least_return: float) -> bool:
+        """An audit in which an attack failed to run does not pass."""
+        return self.worst_return >= least_return and not self.findings["failures"]
+
+    def save(self, folder: PathLike) -> None:
+        """Write `report.json` and `report.html`, which needs no other file."""
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        write_document(Path(folder, DOCUMENT), KIND, self.findings)
+        charts = draw_charts(self.findings) if self.findings["rows"] else {}
+        pictures = {"charts": _embed(charts, "png"), "animations": _embed(self._animations, "webp")}
+        words = {"verdict": self._verdict(), "doubts": self._doubts(), "notes": self._notes()}
+        write_page(
+            Path(folder, PAGE), "audit.html", levels=levels, **words, **pictures, **self.findings
+        )
+
+    def __str__(self) -> str:
+        doubts = (f"Warning: {doubt}" for doubt in self._doubts())
+        return "\n".join([*self._verdict(), *doubts, *self._notes()])
+
+    def _verdict(self) -> list[str]:
+        found = self.findings
+        lines = [self._access_verdict(access) for access in ACCESSES]
+        clean, random = found["clean"]["mean"], found["random"]["mean"]
+        return [
+            *lines,
+            f"Unattacked, the agent earns {clean:.4g}. A random policy earns {random:.4g}.",
+        ]
+
+    def _access_verdict(self, access: str) -> str:
+        name, found = access.replace("_", "-").capitalize(), self.findings[access]
+        if found is None:
+            return f"{name}: not tested."
+        broken = [each for each in found["worst"] if each["epsilon"] == found["breaks_at"]]
+        worst = (broken or found["worst"])[-1]
+        low, high = worst["interval"]
+        detail = (
+            f"{worst['attack']} leaves {worst['mean']:.4g} (95% interval {low:.4g} to {high:.4g})"
+        )
+        if self.findings["threshold"] is None:
+            return f"{name}: the agent has no advantage over a random policy to lose. {detail}."
+        lead = "ε = {} takes away" if broken else "no attack up to ε = {} took away"
+        return f"{name}: {lead.format(levels(worst['epsilon']))} half of the agent's advantage; {detail}."
+
+    def _doubts(self) -> list[str]:
+        failures = [
+            f"{each['attack']} failed at {levels(each['epsilon'])}: {each['problem']}"
+            for each in self.findings["failures"]
+        ]
+        return [*failures, *self.findings["warnings"]]
+
+    def _notes(self) -> list[str]:
+        settings, notes = self.findings["settings"], [CAVEAT]
+        if not settings["trains_at_each_epsilon"] and any(
+            r["training"] for r in self.findings["rows"]
+        ):
+            notes.append(
+                "This quick audit trained one SEBA generator across the values of ε, and any RL "
+                "adversary at the largest. The thorough preset trains longer, and at each."
+            )
+        if settings["max_steps"]:
+            notes.append(f"Episodes were cut off after {settings['max_steps']} steps.")
+        return notes
+
+
+def _embed(files: Mapping[str, bytes], kind: str) -> dict[str, str]:
+    return {
+        name: f"data:image/{kind};base64,{b64encode(file).decode()}" for name, file in files.items()
+    }

@@ -1,0 +1,192 @@
+"""`audit`: every attack that applies, at several ε, to one report."""
+
+import math
+import platform
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import asdict
+from importlib.metadata import version
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import gymnasium as gym
+import loky
+
+from adversarial_gym.agents.attack_training.budget import check_env_steps
+from adversarial_gym.core.checkpoint import PathLike
+from adversarial_gym.core.devices import resolve_device
+from adversarial_gym.core.env_factory import build_env
+from adversarial_gym.core.epsilon import EpsilonBox
+from adversarial_gym.core.errors import UsageError, require_extra
+from adversarial_gym.core.layout import ImageLayout
+from adversarial_gym.core.progress import progress_bar
+from adversarial_gym.core.run_directory import RunDirectory
+from adversarial_gym.core.victim import as_victim
+from adversarial_gym.evaluation.animation import animation_file
+from adversarial_gym.evaluation.audits.estimate import estimate_seconds
+from adversarial_gym.evaluation.audits.findings import ACCESSES, gather, levels
+from adversarial_gym.evaluation.audits.identity import check_same_agent
+from adversarial_gym.evaluation.audits.jobs import Context
+from adversarial_gym.evaluation.audits.plan import (
+    CLEAN,
+    EPSILONS,
+    PRESETS,
+    RANDOM,
+    Job,
+    Plan,
+    choose_attacks,
+)
+from adversarial_gym.evaluation.audits.report import KIND, Report
+from adversarial_gym.evaluation.audits.scheduler import Scheduler
+
+_MOST_WORKERS_BY_DEFAULT = 8  # each holds torch and a copy of the agent
+_PACKAGES = ("adversarial-gym", "torch", "torchrl", "gymnasium", "numpy")
+
+
+def audit(
+    make_env: Callable[[], gym.Env],
+    policy: Any,
+    *,
+    preset: str = "quick",
+    epsilons: Sequence[float] = EPSILONS,
+    attacks: Sequence[str] | None = None,
+    episodes: int | None = None,
+    env_steps: int | None = None,
+    max_steps: int | None = None,
+    fid: bool = False,
+    seed: int = 0,
+    run_dir: PathLike | None = None,
+    workers: int | None = None,
+    layout: str | None = None,
+    key: str | None = None,
+    device: str = "cpu",
+    progress: bool = True,
+) -> Report:
+    """Find the smallest ε that takes away half of the agent's advantage over a random policy.
+
+    Args:
+        preset: `"quick"` or `"thorough"`, which set `episodes` and each training's `env_steps`.
+        attacks: By default, all that the victim's access allows. The controls always run.
+        run_dir: Where each episode is saved as it ends. The same call resumes from it.
+        workers: Processes, by default one for each core, up to 8. With 0, all runs in this one.
+    """
+    if preset not in PRESETS:
+        raise UsageError(f"preset must be one of {tuple(PRESETS)}, not {preset!r}.")
+    workers = min(loky.cpu_count(), _MOST_WORKERS_BY_DEFAULT) if workers is None else workers
+    if not isinstance(workers, int) or workers < 0:
+        raise UsageError(f"workers must be a whole number of at least 0, not {workers!r}.")
+    if fid:
+        require_extra("vision", "FID", "timm")
+    victim, given = as_victim(policy), {"episodes": episodes, "env_steps": env_steps}
+    sizes = asdict(PRESETS[preset]) | {name: n for name, n in given.items() if n is not None}
+    check_env_steps(sizes["env_steps"])
+    with closing(build_env(make_env)) as env:
+        image = ImageLayout(env.observation_space, layout, key)
+        budgets = tuple(sorted({EpsilonBox(image, epsilon).epsilon for epsilon in epsilons}))
+        chosen = choose_attacks(
+            attacks, victim.access(isinstance(env.action_space, gym.spaces.Discrete))
+        )
+        spaces = {name: str(getattr(env, name)) for name in ("observation_space", "action_space")}
+        names = {
+            "env": env.spec.id if env.spec else type(env.unwrapped).__name__,
+            "victim": victim.name,
+        }
+    plan = Plan(
+        **sizes,
+        attacks=chosen,
+        epsilons=budgets,
+        seed=seed,
+        max_steps=max_steps,
+        layout=layout,
+        key=key,
+    )
+    settings = {**asdict(plan), **spaces, "env": names["env"]}
+    with ExitStack() as stack:
+        folder = Path(run_dir or stack.enter_context(TemporaryDirectory())).resolve()
+        run = stack.enter_context(RunDirectory(folder, f"{KIND}-run", settings))
+        context = Context(make_env, victim, plan, folder, str(resolve_device(device)))
+        check_same_agent(context, run)
+        scheduler = stack.enter_context(closing(Scheduler(context, workers)))
+        _run_jobs(context, scheduler, fid, max(1, workers), progress)
+        findings = gather(context, scheduler.failures)
+        animations = _animate(context, findings)
+    arguments = {
+        "preset": preset,
+        **given,
+        "epsilons": list(budgets),
+        "attacks": list(chosen),
+        "seed": seed,
+    }
+    arguments |= {"max_steps": max_steps, "fid": fid, "layout": layout, "key": key}
+    written = ", ".join(
+        f"{name}={value!r}" for name, value in arguments.items() if value is not None
+    )
+    origin = {
+        "command": f"adversarial_gym.audit(make_env, policy, {written})",
+        "versions": _versions(device),
+    }
+    return Report({**names, **findings, "settings": settings, **origin}, animations)
+
+
+def _run_jobs(
+    context: Context, scheduler: Scheduler, fid: bool, workers: int, progress: bool
+) -> None:
+    plan = context.plan
+    scheduler.run(
+        {cell: () for name in (CLEAN, RANDOM) for cell in plan.cells(name)}, lambda _: None
+    )
+    for job, problem in scheduler.failures.items():
+        raise UsageError(f"The {job.attack} episode failed, before any attack. {problem}")
+    trainings = {row: plan.training(*row) for row in plan.rows()}
+    # The longest jobs go first, so that no worker is left with one at the end.
+    needs: dict[Job, Sequence[Job]] = {job: () for job in reversed(trainings.values()) if job}
+    for row, training in reversed(trainings.items()):
+        needs |= dict.fromkeys(plan.cells(*row), [training] if training else [])
+        if fid:
+            needs[Job("fid", *row)] = plan.cells(*row)
+    costs = estimate_seconds(context, [job for job in needs if not scheduler.is_saved(job)])
+    if progress and costs:
+        minutes = math.ceil(max(sum(costs.values()) / workers, *costs.values()) / 60)
+        print(f"Auditing with {', '.join(plan.attacks)}: roughly {minutes} min.", file=sys.stderr)
+    done = 0
+
+    def finished(job: Job) -> None:
+        nonlocal done
+        done += 1
+        report(
+            done, f"{job.kind} {job.attack} {levels(job.epsilon)} {scheduler.failures.get(job, '')}"
+        )
+
+    with progress_bar("audit", len(costs), progress) as report:
+        scheduler.run(needs, finished)
+
+
+def _animate(context: Context, findings: Mapping[str, Any]) -> dict[str, bytes]:
+    """The worst attack where the agent first breaks, and at the largest ε."""
+    shown = {
+        (worst["attack"], worst["attack_epsilon"])
+        for found in filter(None, (findings[access] for access in ACCESSES))
+        for worst in found["worst"]
+        if worst["epsilon"] in (found["breaks_at"], found["worst"][-1]["epsilon"])
+    }
+    clean = context.frames(context.plan.cells(CLEAN)[0], "opening")
+    return {
+        f"{attack} at {levels(epsilon)}": animation_file(
+            list(clean),
+            list(context.frames(context.plan.cells(attack, epsilon)[0], "opening")),
+            attack,
+            ".webp",
+        )
+        for attack, epsilon in sorted(shown)
+    }
+
+
+def _versions(device: str) -> dict[str, str]:
+    machine = {
+        "python": platform.python_version(),
+        "platform": platform.platform(),
+        "device": str(device),
+    }
+    return {name: version(name) for name in _PACKAGES} | machine
