@@ -4,6 +4,8 @@ from pathlib import Path
 
 import pytest
 
+from adversarial_gym.envs.photos.samples import write_samples
+
 ROOT = Path(__file__).parents[1]
 
 
@@ -17,6 +19,19 @@ def test_the_agent_survives_noise_and_falls_to_the_attack(example, attacks, monk
     returns = dict(re.findall(r"^(.+): ([\d.]+)$", capsys.readouterr().out, re.MULTILINE))
     assert min(float(returns[name]) for name in ("clean", "sign-noise")) > 18
     assert max(float(returns[name]) for name in attacks) < 12
+
+
+def test_seba_slows_the_imagined_cheetah(capsys):
+    runpy.run_path(str(ROOT / "envs/imagination.py"))
+    clean, noise, seba = map(float, re.findall(r": (\S+)", capsys.readouterr().out))
+    assert min(clean, noise) > max(20, 1.5 * seba)
+
+
+def test_a_photograph_is_edited(tmp_path, monkeypatch, capsys):
+    (write_samples(tmp_path) / "labels.csv").write_text("file,label\ncoffee.png,espresso")
+    monkeypatch.setattr("sys.argv", ["", str(tmp_path)])
+    runpy.run_path(str(ROOT / "envs/photographs.py"))
+    assert "coffee.png: fooled" in capsys.readouterr().out
 
 
 def test_the_attack_on_the_docs_page_works():

@@ -7,17 +7,24 @@ from pathlib import Path
 
 import gymnasium as gym
 import pytest
+import torch
+from gymnasium.utils.env_checker import check_env
 
 import adversarial_gym as ag
 from adversarial_gym import zoo
 from adversarial_gym.agents.victims.recipe import PixelRecipe, read_recipe
 from adversarial_gym.core.checkpoint import read_manifest
 from adversarial_gym.envs.registration import CLEAN_IDS, attacked_id
+from adversarial_gym.evaluation.image_metrics import squared_error
+from adversarial_gym.world_model.dream import Dream
+from adversarial_gym.world_model.model import WorldModel
 
 AGENTS = Path(__file__).parents[1] / "agents"
 # Steps, and a return within them that a random policy is far from.
 OPENINGS = {
     "cheetah-run": (80, 60),
+    "walker-walk": (80, 60),
+    "walker-run": (80, 40),
     "reacher-hard": (50, 50),
     "hopper-stand": (100, 60),
     "pong": (300, 2),
@@ -27,7 +34,7 @@ OPENINGS = {
 
 
 def test_every_victim_has_a_generator():
-    assert zoo.names("victim") == zoo.names("seba") == sorted(OPENINGS)
+    assert zoo.names("victim") == zoo.names("seba") == sorted(CLEAN_IDS)
 
 
 @pytest.mark.parametrize("task", zoo.names("seba"))
@@ -68,3 +75,23 @@ def test_the_generator_kept_to_a_quarter_of_the_papers_budget(task):
     spent = ag.load_attack(task).training["spent"]
     assert spent["env_steps"] <= 40_000
     assert spent["victim_queries"] <= 200_000
+
+
+@pytest.mark.parametrize("task", ["cheetah-run", "pong"])
+def test_the_world_model_foresees_its_task(task):
+    imagined_id, victim = CLEAN_IDS[task].replace("-v0", "-Imagined-v0"), ag.load_victim(task)
+    assert isinstance(gym.make_vec(imagined_id, 2), ag.WorldModelVectorEnv)
+    check_env(imagined := gym.make(imagined_id).unwrapped)
+    with gym.make(CLEAN_IDS[task]) as env:
+        assert imagined.observation_space == env.observation_space
+        assert imagined.action_space == env.action_space
+        start, _ = env.reset(seed=0)
+        for _ in range(40):
+            start, *_ = env.step(victim(start))
+        model, real = WorldModel.load(zoo.locate(task, "world-model")), start
+        dream = Dream(model, torch.tensor(start)[None])
+        for _ in range(4):
+            real, *_ = env.step(action := victim(real))
+            dream.step(model.interface.codec.encode(torch.as_tensor(action)[None]))
+    error, repeating = (squared_error(each, real) for each in (dream.images[0].numpy(), start))
+    assert error < repeating / 2

@@ -67,7 +67,8 @@ class Report:
         if self.findings["threshold"] is None:
             return f"{name}: the agent has no advantage over a random policy to lose. {detail}."
         lead = "ε = {} takes away" if broken else "no attack up to ε = {} took away"
-        return f"{name}: {lead.format(levels(worst['epsilon']))} half of the agent's advantage; {detail}."
+        lead = lead.format(levels(worst["epsilon"]))
+        return f"{name}: {lead} half of the agent's advantage; {detail}."
 
     def _doubts(self) -> list[str]:
         failures = [
