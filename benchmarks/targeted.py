@@ -23,8 +23,8 @@ seba = ag.train_seba(
     env_steps=env_steps,
     victim_queries=queries,
     target=target,
-    config=ag.SEBAConfig(discriminator=False, rounds=8),
+    config=ag.SEBAConfig(discriminator=False, rounds=10),
 )
-for attack, steps in ((None, 250), (seba, 500), ("pgd", 75), ("critic", 75)):
+for attack, steps in ((None, 150), (seba, 500), ("pgd", 40), ("critic", 40)):
     result = ag.evaluate(make_env, victim, attack, episodes=2, max_steps=steps, target=target)
     print(task, attack, *(f"{share:.1%}" for share in result.on_target), flush=True)

@@ -23,7 +23,7 @@ from adversarial_gym.core.networks import follow
 from adversarial_gym.core.target import Aim
 
 _PATTERN_STEP, _PATTERN_LIMIT = 0.2, 4.0
-_GOOD_FIDELITY = 0.6
+_GOOD_FIDELITY, _FAR_FROM_TARGET = 0.6, 0.5
 _REALISM_STARTS = 0.3  # of the run: the attack must work before it is asked to hide
 
 
@@ -131,15 +131,17 @@ class Learner(nn.Module):
         return self._update_discriminator(batch["scene"], changes.detach())
 
     def update_generator(
-        self, batch: Batch, changes: Tensor, noise: Tensor, response: Tensor
+        self, batch: Batch, changes: Tensor, noise: Tensor, answers: Tensor
     ) -> Metrics:
-        """Descend through the shadow policy, and along the victim's own `response` to `noise`."""
+        """Descend through the shadow policy, and along the victim's own `answers` to ± `noise`."""
         scene, free = batch["scene"], changes.detach().requires_grad_()
         outputs = self._run(self.policy, scene + free, batch["extras"])
         actions = (outputs / 2).softmax(1) if self.task.codec.discrete else outputs
-        uphill = self._uphill(batch, actions.detach())
+        plus, minus = answers.chunk(2)
+        # A narrow interval needs the victim's own action, of which the clone is only a guess.
+        uphill = self._uphill(batch, (plus + minus) / 2 if self._steers else actions.detach())
         gradient = harm.unit(torch.autograd.grad(actions, free, uphill)[0])
-        search = harm.unit(torch.tensordot((uphill * response).sum(1), noise, 1))
+        search = harm.unit(torch.tensordot((uphill * (plus - minus)).sum(1), noise, 1))
         share = self.config.realism_weight * (self.progress - _REALISM_STARTS) * self.damage**3
         if self.config.discriminator and share > 0:
             # A share of the attack's own pull, whatever the scale of the task's rewards.
@@ -149,10 +151,11 @@ class Learner(nn.Module):
             gradient.add_(realism, alpha=share)
             search.add_(harm.unit(realism.sum(0)), alpha=0.6 * share)
         # A clone that cannot predict the victim would only lead the network astray.
-        rate = max(0.0, self._fidelity()) * (1 if self.searching else 3)
+        care = self._care((plus + minus) / 2)
+        rate = care * max(0.0, self._fidelity()) * (1 if self.searching else 3)
         self._step("generator", changes, rate, gradient)
         if self.searching:
-            step = _PATTERN_STEP * (1.05 - self.progress) * search.numel() ** 0.5
+            step = care * _PATTERN_STEP * (1.05 - self.progress) * search.numel() ** 0.5
             self.generator.pattern.sub_(search, alpha=step).clamp_(-_PATTERN_LIMIT, _PATTERN_LIMIT)
         return self._update_discriminator(scene, changes.detach())
 
@@ -170,9 +173,19 @@ class Learner(nn.Module):
 
         With a target, it is the direction that misses.
         """
-        if self._aim is not None:
-            return self._aim.away(actions)
         config, discrete = self.config, self.task.codec.discrete
+        if self._aim is not None:
+            miss = self._aim.away(actions)
+            if discrete:
+                return miss
+            with torch.no_grad():
+                usual = self._run(self.policy, batch["scene"], batch["extras"])
+            # An agent that has been stopped sees few scenes, and is far easier to steer in those.
+            back = harm.within_bounds(
+                harm.towards_usual(actions, usual, self.habit, False), actions
+            )
+            back[:, self._aim.index] = 0
+            return harm.unit(miss) + config.deviation_weight * (1 - self.progress) * harm.unit(back)
         with torch.no_grad():
             features = self._run(self.critic.encoder, batch["scene"], batch["extras"])
             usual = self._run(self.policy, batch["scene"], batch["extras"])
@@ -184,6 +197,12 @@ class Learner(nn.Module):
         uphill = config.value_weight * harm.unit(value) + config.deviation_weight * harm.unit(back)
         return harm.within_bounds(uphill, actions)
 
+    def _care(self, actions: Tensor) -> float:
+        """Gradients are normalised, so near an interval only shorter steps do not overshoot it."""
+        if self._aim is None or self._aim.discrete:
+            return 1.0
+        return min(1.0, self._aim.error(actions).abs().median().item() / _FAR_FROM_TARGET)
+
     def _update_discriminator(self, scene: Tensor, changes: Tensor) -> Metrics:
         metrics = {"amplitude": changes.norm().item() / changes.numel() ** 0.5}
         if not self.config.discriminator:
@@ -194,6 +213,15 @@ class Learner(nn.Module):
         loss = realism_loss(real) + realism_loss(-fake)
         self._step("discriminator", loss)
         return metrics | {"discriminator_loss": loss.item()}
+
+    @property
+    def probe_reach(self) -> float:
+        """In units of ε. To steer, the clone must in the end be exact near the attack itself."""
+        return self.probe_size.item() * (1 - 0.75 * self.progress * self._steers)
+
+    @property
+    def _steers(self) -> bool:
+        return self._aim is not None and not self._aim.discrete
 
     @property
     def _scene_epsilon(self) -> float:

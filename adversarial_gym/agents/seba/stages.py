@@ -63,13 +63,13 @@ def fit_generator(learner: Learner, replay: Replay, latest: Rollout, queries: in
             actions = task.ask(task.deliver(clean, changes.detach()), extras, states)
             return learner.update_generator_as_printed(batch, changes, actions)
         noise = block_noise(changes)
-        probes = task.probes(clean, changes.detach(), noise, learner.probe_size.item())
+        probes = task.probes(clean, changes.detach(), noise, learner.probe_reach)
         answers = task.ask(probes.flatten(0, 1), extras.repeat(2, 1), states and 2 * states)
         metrics = learner.update_policy(batch, probes, answers)
         response = torch.sub(*answers.chunk(2))
         largest = _LARGEST_PROBE / task.box.reach
         learner.probe_size.fill_(adapt_probe_size(learner.probe_size.item(), response, largest))
-        return metrics | learner.update_generator(batch, changes, noise, response)
+        return metrics | learner.update_generator(batch, changes, noise, answers)
 
     return _average(update() for _ in range(queries // (size * copies)))
 

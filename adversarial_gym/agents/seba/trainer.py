@@ -88,4 +88,6 @@ class SEBATrainer(Trainer):
     def _explore(self, clean: Tensor, extras: Tensor) -> Tensor:
         if not self._config.perturb_stage_one:
             return clean
+        if not self._learner.uses_critic:  # only the critic needs variety
+            return self.attack(clean, extras)
         return self._task.deliver(clean, vary(self._learner.perturbation(clean)))

@@ -8,7 +8,6 @@ from functools import cache
 from adversarial_gym.core.errors import UsageError, require_extra
 
 IMAGENET_CLASSES, MAX_CLASSES = 1000, 1_000_000
-_INDEX = re.compile(r"([0-9]{1,12})([.,]0*)?")  # a spreadsheet may write 436.0
 
 
 def resolve_labels(
@@ -19,8 +18,8 @@ def resolve_labels(
     Without `classes`, names are ImageNet's. If none is, they count in sorted order.
     """
     own = _table([[name] for name in classes or ()])
-    numbers = {label: _INDEX.fullmatch(label) for label in labels if _plain(label) not in own}
-    indices = {label: int(number[1]) for label, number in numbers.items() if number}
+    numbers = {label: _number(label) for label in labels if _plain(label) not in own}
+    indices = {label: number for label, number in numbers.items() if number is not None}
     names = sorted(set(labels) - set(indices))
     table = own if classes or not names else _imagenet_table()
     if not classes and len(names) == len(labels) > 1 and not any(_plain(n) in table for n in names):
@@ -32,6 +31,17 @@ def resolve_labels(
     if largest >= (limit := len(classes) if classes else MAX_CLASSES):
         raise UsageError(f"Labels go from 0 to {limit - 1}, and one is {largest}.")
     return indices, len(classes) if classes else max(IMAGENET_CLASSES, largest + 1)
+
+
+def _number(label: str) -> int | None:
+    """A spreadsheet may write 436 as 436.0, 436,0 or 4.36E+02."""
+    try:
+        value = float(label.replace(",", "."))
+    except ValueError:
+        return None
+    if not (value >= 0 and value.is_integer()):
+        raise UsageError(f"The label {label!r} is not a class index, which counts from 0.")
+    return int(value)
 
 
 def imagenet_name(index: int) -> str:
