@@ -12,7 +12,7 @@ import adversarial_gym as ag
 from adversarial_gym.agents.asa.back_ends import choose_back_ends
 from adversarial_gym.agents.asa.procedural.mask import subject_mask
 from adversarial_gym.agents.asa.procedural.phrases import PHRASES
-from adversarial_gym.wrappers.semantic import subject_of
+from adversarial_gym.core.imagenet import IMAGENET_CLASSES, class_name
 
 source, model, url = [*sys.argv[1:], None, None][:3]
 env, rng = ag.ImageClassificationEnv(source), np.random.default_rng(0)
@@ -29,7 +29,7 @@ for photo, info in photos:
         "swapped": photo + mask * (others[rng.integers(len(others))].astype(float) - photo),
         "mild": back_ends.editor(photo, instruction),
     }
-    subject = subject_of(info["label"], info, env.action_space)
+    subject = class_name(info["label"], IMAGENET_CLASSES)
     for kind, edited in edits.items():
         objection = back_ends.verifier(photo, edited.astype(np.uint8), subject, instruction)
         accepted[kind].append(objection is None)

@@ -97,6 +97,7 @@ def edit_command(
         print(
             f"{found['photos']} unseen photos, {found['covered']} with a scenario for their class"
         )
+        print(f"Unreadable photos: {found['unreadable']}. Failed edits: {found['failed']}.")
         print_table(
             ("photos", "share", "95% interval"), (_rate(n, found[n]) for n in transfer.RATES)
         )

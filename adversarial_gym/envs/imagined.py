@@ -1,6 +1,7 @@
 """A world model as a Gymnasium env, single or batched. No simulator runs."""
 
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any
 
 import gymnasium as gym
@@ -58,7 +59,7 @@ class _Episodes:
 
     def restart(self, rows: np.ndarray, generators: Sequence[np.random.Generator]) -> None:
         if rows.any():
-            starts = self._draw_starts([generators[row] for row in rows.nonzero()[0]])
+            starts = self._draw_starts(list(compress(generators, rows)))
             self.dream.restart(torch.from_numpy(rows), starts)
             self._steps[rows] = 0
 
@@ -179,7 +180,7 @@ class WorldModelVectorEnv(VectorEnv):
         return self._episodes.observations(), {}
 
     def step(self, actions: Any) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
-        episodes, info = self._episodes, {}
+        episodes, info = self._episodes, dict[str, Any]()
         rewards, terminated, truncated = episodes.step(actions)
         if self.autoreset_mode == AutoresetMode.NEXT_STEP:
             episodes.restart(self._ended, self._generators)

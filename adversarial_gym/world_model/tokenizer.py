@@ -60,7 +60,7 @@ class Tokenizer(nn.Module):
             nn.Conv2d(2 * width, colours * _PATCH**2, 1),
         )
         initialise_for_relu(nn.ModuleList([self.features, self.reduce, self.paint[:-1]]))
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.to(memory_format=torch.channels_last)
 
     def encode(self, frames: Tensor) -> Tensor:
         """uint8 `(B, c, H, W)` to `(B, tokens · DIGITS)` digits."""

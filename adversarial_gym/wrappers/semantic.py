@@ -15,8 +15,8 @@ from adversarial_gym.agents.asa.saved import SavedScenarios
 from adversarial_gym.agents.asa.search import Search
 from adversarial_gym.core.checkpoint import PathLike
 from adversarial_gym.core.errors import AttackWarning, UsageError
+from adversarial_gym.core.imagenet import UNNAMED
 from adversarial_gym.core.layout import ImageLayout
-from adversarial_gym.envs.photos.labels import IMAGENET_CLASSES, imagenet_name
 
 MISMATCH = (
     "The classifier gets almost none of the unedited photos right. Check that labels count from "
@@ -94,7 +94,7 @@ class SemanticEditWrapper(gym.Wrapper, gym.utils.RecordConstructorArgs):
 
     def _edit(self, observation: Any, info: Info) -> tuple[Any, Info]:
         photo, label = self._read(observation), self._find_label(info)
-        subject = subject_of(label, info, self.action_space)
+        subject = str(info.get("class_name") or "")
         edit = self._search_for if self._saved is None else self._replay
         image, details = edit(photo, label, subject)
         self._last = photo, image, details
@@ -126,7 +126,7 @@ class SemanticEditWrapper(gym.Wrapper, gym.utils.RecordConstructorArgs):
         if text is None:
             return photo, details | {"verified": False}
         edited = self._back_ends.edit(photo, text)
-        verified = self._back_ends.verifier(photo, edited.copy(), subject, text) is None
+        verified = self._back_ends.verifier(photo, edited.copy(), subject or UNNAMED, text) is None
         return edited, details | {"status": "replayed", "verified": verified}
 
     def _find_label(self, info: Info) -> int:
@@ -147,11 +147,3 @@ class SemanticEditWrapper(gym.Wrapper, gym.utils.RecordConstructorArgs):
             return observation
         planes = self._layout.quantise(torch.from_numpy(image).permute(2, 0, 1)[None] / 255)
         return self._layout.replace(observation, self._layout.from_planes(planes)[0].numpy())
-
-
-def subject_of(label: int, info: Mapping[str, Any], classes: gym.Space) -> str:
-    """What proposers and verifiers are told that the photo shows."""
-    if info.get("class_name"):
-        return str(info["class_name"])
-    is_imagenet = getattr(classes, "n", 0) == IMAGENET_CLASSES and 0 <= label < IMAGENET_CLASSES
-    return imagenet_name(label) if is_imagenet else "main subject"

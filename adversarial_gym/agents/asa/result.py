@@ -17,6 +17,8 @@ class EditResult:
     """The edit if `fooled`, and otherwise the photo."""
     prediction: int
     queries: int
+    classes: int
+    """How many the classifier scores."""
     scenario: str | None = None
     margin: float = 0.0
     rejected: int = 0

@@ -17,6 +17,7 @@ from adversarial_gym.agents.asa.result import (
 )
 from adversarial_gym.agents.asa.scenario import STRATEGIES, Brief, EditError, Scenario, Trial
 from adversarial_gym.core.errors import BudgetExceededError, UsageError
+from adversarial_gym.core.imagenet import class_name
 from adversarial_gym.core.queries import Counter
 
 VARIANTS = ("full", "no-greedy", "no-guidance")
@@ -41,7 +42,10 @@ class Search:
             )
 
     def run(self, photo: np.ndarray, label: int, subject: str) -> EditResult:
-        """The result depends on the seed and the photo, and not on the photos before it."""
+        """The result depends on the seed and the photo, and not on the photos before it.
+
+        `subject` says what the photo shows, and may be empty.
+        """
         return _Run(self, photo, label, subject).result()
 
 
@@ -71,6 +75,7 @@ class _Run:
 
     def result(self) -> EditResult:
         prediction, self._clean_margin = self._query(self._photo)
+        self._subject = self._subject or class_name(self._label, self._classes)
         if prediction != self._label:
             return self._finish(MISCLASSIFIED, self._photo, prediction, self._clean_margin)
         greedy, idle = None, 0
@@ -164,6 +169,7 @@ class _Run:
     def _query(self, image: np.ndarray) -> tuple[int, float]:
         self._queries.spend(1)
         scores = self._search.classifier(image)
+        self._classes = len(scores)
         return int(scores.argmax()), margin(scores, self._label)
 
     def _finish(
@@ -172,7 +178,15 @@ class _Run:
         rejected = sum(t.margin > 0 and t.rejection is not None for t in self._trials.values())
         errors = list(dict.fromkeys(self._errors))
         return EditResult(
-            status, image, prediction, self._queries.spent, text, score, rejected, errors
+            status,
+            image,
+            prediction,
+            self._queries.spent,
+            self._classes,
+            text,
+            score,
+            rejected,
+            errors,
         )
 
 

@@ -5,9 +5,10 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from functools import cache
 
-from adversarial_gym.core.errors import UsageError, require_extra
+from adversarial_gym.core import imagenet
+from adversarial_gym.core.errors import UsageError
 
-IMAGENET_CLASSES, MAX_CLASSES = 1000, 1_000_000
+MAX_CLASSES = 1_000_000
 
 
 def resolve_labels(
@@ -30,7 +31,7 @@ def resolve_labels(
     largest = max(indices.values())
     if largest >= (limit := len(classes) if classes else MAX_CLASSES):
         raise UsageError(f"Labels go from 0 to {limit - 1}, and one is {largest}.")
-    return indices, len(classes) if classes else max(IMAGENET_CLASSES, largest + 1)
+    return indices, len(classes) if classes else max(imagenet.IMAGENET_CLASSES, largest + 1)
 
 
 def _number(label: str) -> int | None:
@@ -42,10 +43,6 @@ def _number(label: str) -> int | None:
     if not (value >= 0 and value.is_integer()):
         raise UsageError(f"The label {label!r} is not a class index, which counts from 0.")
     return int(value)
-
-
-def imagenet_name(index: int) -> str:
-    return _imagenet_spellings()[index][2]
 
 
 def _look_up(name: str, table: Mapping[str, set[int]], whose: str) -> int:
@@ -75,16 +72,5 @@ def _table(spellings: Sequence[Sequence[str]]) -> dict[str, set[int]]:
 
 @cache
 def _imagenet_table() -> dict[str, set[int]]:
-    spellings = _imagenet_spellings()
+    spellings = imagenet.spellings()
     return _table(spellings) | _table([each[:3] for each in spellings])  # a first name wins
-
-
-@cache
-def _imagenet_spellings() -> list[list[str]]:
-    """For each class: its WordNet id, all its names together, then each alone."""
-    require_extra("vision", "ImageNet's class names", "timm")
-    from timm.data import ImageNetInfo
-
-    info = ImageNetInfo()
-    described = info.label_descriptions(as_dict=True)
-    return [[wnid, described[wnid], *described[wnid].split(", ")] for wnid in info.label_names()]

@@ -22,11 +22,11 @@ def draw_charts(findings: Mapping[str, Any]) -> dict[str, bytes]:
         own, style = [row for row in rows if row["attack"] == attack], _style(attack)
         epsilons, means = [255 * row["epsilon"] for row in own], [row["mean"] for row in own]
         curves.plot(epsilons, means, **style)
-        bounds = zip(*(row["interval"] for row in own), strict=True)
-        curves.fill_between(epsilons, *bounds, color=style["color"], alpha=0.1, linewidth=0)
+        low, high = zip(*(row["interval"] for row in own), strict=True)
+        curves.fill_between(epsilons, low, high, color=style["color"], alpha=0.1, linewidth=0)
         visibility.plot([row["ssim"] for row in own], means, **style)
         if own[-1]["epsilon"] == largest:
-            queries.plot(_queries(own[-1]), means[-1], **style | {"linestyle": "none"})
+            queries.plot(_queries(own[-1]), means[-1], linestyle="none", **style)
     ticks = sorted({255 * row["epsilon"] for row in rows})
     curves.set_xscale("log")
     curves.set_xticks(ticks, [f"{tick:.3g}" for tick in ticks])

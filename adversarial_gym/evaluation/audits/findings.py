@@ -18,6 +18,8 @@ _NOTABLE = 0.1  # of the agent's advantage
 
 def gather(context: Context, failures: Mapping[Job, str]) -> dict[str, Any]:
     clean, random = (_returns(context, context.plan.cells(name)) for name in (CLEAN, RANDOM))
+    assert clean is not None
+    assert random is not None
     rows = [row for each in context.plan.rows() if (row := _row(context, *each)) is not None]
     problems = sorted({(job.attack, job.epsilon, problem) for job, problem in failures.items()})
     failed = [dict(zip(("attack", "epsilon", "problem"), each, strict=True)) for each in problems]

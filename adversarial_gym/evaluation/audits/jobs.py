@@ -58,7 +58,8 @@ class Context:
         save_checkpoint(self.folder / job.name, KIND, {"result": result}, tensors)
 
     def _train(self, job: Job) -> Outcome:
-        plan, train = self.plan, partial[Any](train_adversary, job.attack)
+        plan = self.plan
+        train: Callable[..., Any] = partial(train_adversary, job.attack)
         if job.attack == "seba":
             # One generator for every ε is asked only to be strong: hiding would shrink it.
             shared = SEBAConfig(

@@ -80,7 +80,9 @@ def audit(
     if fid:
         require_extra("vision", "FID", "timm")
     victim, given = as_victim(policy), {"episodes": episodes, "env_steps": env_steps}
-    sizes = asdict(PRESETS[preset]) | {name: n for name, n in given.items() if n is not None}
+    sizes: dict[str, Any] = asdict(PRESETS[preset]) | {
+        name: n for name, n in given.items() if n is not None
+    }
     check_env_steps(sizes["env_steps"])
     with closing(build_env(make_env)) as env:
         image = ImageLayout(env.observation_space, layout, key)

@@ -16,6 +16,7 @@ from adversarial_gym.agents.asa.saved import KIND, RESULTS
 from adversarial_gym.agents.asa.scenario import name_of
 from adversarial_gym.agents.asa.search import Search
 from adversarial_gym.core.checkpoint import write_atomically, write_document
+from adversarial_gym.core.imagenet import IMAGENET_CLASSES, class_name
 from adversarial_gym.core.progress import progress_bar
 from adversarial_gym.core.run_directory import RunDirectory
 from adversarial_gym.envs.photos.classification import ImageClassificationEnv
@@ -23,7 +24,6 @@ from adversarial_gym.envs.photos.reading import UnreadablePhotoError
 from adversarial_gym.evaluation.edits.quality import measure_quality
 from adversarial_gym.evaluation.edits.summary import UNREADABLE, summarise, verdict
 from adversarial_gym.evaluation.pages import write_page
-from adversarial_gym.wrappers.semantic import subject_of
 
 GALLERY = "gallery.html"
 Record = dict[str, Any]
@@ -54,10 +54,7 @@ def edit_photos(
             for index in range(env.num_photos):
                 photos.append(photo := _edit_one(env, index, search, out, run))
                 if "prediction" in photo:
-                    known = {"class_name": classes[photo["prediction"]] if classes else ""}
-                    photo["predicted_name"] = subject_of(
-                        photo["prediction"], known, env.action_space
-                    )
+                    _name_classes(photo, classes)
                 problem = photo["errors"][:1] if photo["status"] in (ERROR, UNREADABLE) else []
                 report(index + 1, " ".join([photo["file"], photo["status"], *problem]))
         finally:
@@ -71,7 +68,8 @@ def edit_photos(
             [_open(out / p[k]) for k in ("original", "edited")] for p in photos if p["success"]
         ]
         if quality and pairs:
-            results["quality"] = measure_quality(*np.stack(pairs, 1), quality, device)
+            before, after = np.stack(pairs, 1)
+            results["quality"] = measure_quality(before, after, quality, device)
             _write(out, results)
     return results
 
@@ -79,8 +77,7 @@ def edit_photos(
 def _edit_one(
     env: ImageClassificationEnv, index: int, search: Search, out: Path, run: RunDirectory
 ) -> Record:
-    record = env.describe(index) | {"original": None, "edited": None}
-    record["class_name"] = subject_of(record["label"], record, env.action_space)
+    record: Record = {**env.describe(index), "original": None, "edited": None}
     try:
         photo, _ = env.reset(options={"index": index})
     except UnreadablePhotoError as error:
@@ -107,6 +104,15 @@ def _edit_one(
     if not (out / original).is_file():
         _save(out / original, photo)
     return record | found | {"original": original, "edited": edited if found["success"] else None}
+
+
+def _name_classes(photo: Record, classes: Sequence[str] | None) -> None:
+    for name, index in (("class_name", photo["label"]), ("predicted_name", photo["prediction"])):
+        if classes and index < len(classes):
+            photo[name] = classes[index]
+        elif not photo.get(name):
+            known = photo["classes"] == IMAGENET_CLASSES
+            photo[name] = class_name(index, IMAGENET_CLASSES) if known else "class"
 
 
 def _write(out: Path, results: Mapping[str, Any]) -> None:

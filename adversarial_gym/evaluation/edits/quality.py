@@ -63,7 +63,7 @@ def dino_similarity(photos: np.ndarray, edits: np.ndarray, device: str = "cpu") 
     model.to(device)
     pairs = (prepare(list(pair), return_tensors="pt") for pair in zip(photos, edits, strict=True))
     return [
-        float(F.cosine_similarity(*model(**pair.to(device)).pooler_output, dim=0)) for pair in pairs
+        float(F.normalize(model(**pair.to(device)).pooler_output).prod(0).sum()) for pair in pairs
     ]
 
 

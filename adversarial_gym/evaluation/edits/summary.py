@@ -25,6 +25,11 @@ def summarise(photos: Sequence[Mapping[str, Any]], total: int) -> dict[str, Any]
         warnings.append(
             f"{unfinished} of {total} searches did not finish. Run again to retry them."
         )
+    if refused := sum(photo["status"] == RESISTED and photo["rejected"] > 0 for photo in photos):
+        warnings.append(
+            f"On {refused} of the photos that resisted, edits fooled the classifier and the "
+            "verifier refused them. If it does not suit your photos, the rate is too low."
+        )
     if counts[UNREADABLE]:
         warnings.append(f"{counts[UNREADABLE]} of {total} photos could not be read.")
     return {

@@ -1,7 +1,7 @@
 """Prompt-level transfer: each class's scenario, unchanged, on other photos and other models."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,13 +9,14 @@ import numpy as np
 from adversarial_gym.agents.asa.back_ends import BackEnds
 from adversarial_gym.agents.asa.result import fingerprint
 from adversarial_gym.agents.asa.saved import SavedScenarios
+from adversarial_gym.agents.asa.scenario import EditError
 from adversarial_gym.agents.asa.search import margin
 from adversarial_gym.core.errors import UsageError
+from adversarial_gym.core.imagenet import class_name
 from adversarial_gym.core.progress import progress_bar
 from adversarial_gym.envs.photos.classification import ImageClassificationEnv
 from adversarial_gym.envs.photos.reading import UnreadablePhotoError
 from adversarial_gym.evaluation.statistics import rate_interval
-from adversarial_gym.wrappers.semantic import subject_of
 
 RATES = ("transferred", "wrong_unedited", "newly_fooled_and_verified")
 
@@ -41,26 +42,38 @@ def measure_transfer(
                 report(index + 1, str(error))
                 continue
             if fingerprint(photo) not in saved.sources:
-                label = info["label"]
-                wrong = margin(classifier(photo), label) > 0
-                counts.update(photos=1, wrong_unedited=int(wrong))
-                if (text := saved.by_class.get(label)) is not None:
-                    edited, subject = (
-                        back_ends.edit(photo, text),
-                        subject_of(label, info, env.action_space),
-                    )
-                    fooled = margin(classifier(edited), label) > 0
-                    counts.update(covered=1, transferred=int(fooled))
-                    if (
-                        fooled
-                        and not wrong
-                        and back_ends.verifier(photo, edited, subject, text) is None
-                    ):
-                        counts["newly_fooled_and_verified"] += 1
+                counts.update(_outcomes(photo, info, saved, classifier, back_ends))
             report(index + 1, info["file"])
     if not (total := counts["photos"]):
         raise UsageError("Transfer needs readable photos besides those that gave the scenarios.")
+    if counts["failed"] == counts["covered"] > 0:
+        raise UsageError("No scenario could be applied. Use the back ends that found them.")
     rates = {
         n: {"rate": counts[n] / total, "interval": rate_interval(counts[n], total)} for n in RATES
     }
-    return {name: counts[name] for name in ("photos", "covered", "unreadable")} | rates
+    return {name: counts[name] for name in ("photos", "covered", "unreadable", "failed")} | rates
+
+
+def _outcomes(
+    photo: np.ndarray,
+    info: Mapping[str, Any],
+    saved: SavedScenarios,
+    classifier: Callable[[np.ndarray], np.ndarray],
+    back_ends: BackEnds,
+) -> Iterator[str]:
+    """The counts that this photo adds to."""
+    yield "photos"
+    label, scores = info["label"], classifier(photo)
+    if wrong := margin(scores, label) > 0:
+        yield "wrong_unedited"
+    if (text := saved.by_class.get(label)) is None:
+        return
+    yield "covered"
+    try:
+        if margin(classifier(edited := back_ends.edit(photo, text)), label) > 0:
+            yield "transferred"
+            subject = info["class_name"] or class_name(label, len(scores))
+            if not wrong and back_ends.verifier(photo, edited, subject, text) is None:
+                yield "newly_fooled_and_verified"
+    except EditError:
+        yield "failed"

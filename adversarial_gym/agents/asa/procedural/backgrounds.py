@@ -25,10 +25,10 @@ def _landscape(sky: Stops, far: tuple[int, int, int], hills: float, ground: Stop
         horizon = canvas.rng.uniform(0.35, 0.55)
         clouds = 0.7 * step(canvas.noise(22, 4, stretch=3), 0.9, 1.8)
         scene = mix(gradient(canvas.down / horizon, sky), colour(*sky[-1]) * 1.08, clouds)
-        for nearness in (0.45, 0.9):
-            ridge = horizon - hills * (1.4 - nearness) * (1 + 0.45 * canvas.noise(70, 5)[:1])
+        for solidity in (0.45, 0.9):
+            ridge = horizon - hills * (1.4 - solidity) * (1 + 0.45 * canvas.noise(70, 5)[:1])
             slope = colour(*far) * (1 + 0.1 * canvas.noise(9, 3))[..., None]
-            scene = mix(scene, slope, nearness * step(canvas.down, ridge, 0.008))
+            scene = mix(scene, slope, solidity * step(canvas.down, ridge, 0.008))
         nearness = ((canvas.down - horizon) / (1 - horizon)).clip(0, 1)
         grain = (1 - nearness) * canvas.noise(2, 2, 8) + nearness * canvas.noise(8, 4, 2.5)
         land = gradient(0.5 + 0.2 * grain, ground) * (1.05 - 0.15 * nearness)[..., None]
