@@ -39,6 +39,7 @@ def test_it_finds_the_smallest_epsilon_for_each_access(report):
     assert all(row["linf"] == pytest.approx(row["epsilon"]) for row in found["rows"])
     assert (found["warnings"], report.passes(0), report.passes(1)) == ([], True, False)
     assert "White-box: ε = 8/255 takes away half" in str(report)
+    assert "Black-box: only the untrained controls ran" in str(report)
     assert "no proof of robustness" in str(report)
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from adversarial_gym.core.checkpoint import PathLike, write_document
+from adversarial_gym.core.registry import CONTROLS
 from adversarial_gym.evaluation.audits.charts import draw_charts
 from adversarial_gym.evaluation.audits.findings import ACCESSES, levels
 from adversarial_gym.evaluation.pages import write_page
@@ -67,6 +68,9 @@ class Report:
         if self.findings["threshold"] is None:
             return f"{name}: the agent has no advantage over a random policy to lose. {detail}."
         lead = "ε = {} takes away" if broken else "no attack up to ε = {} took away"
+        learnt = (row for row in self.findings["rows"] if row["attack"] not in CONTROLS)
+        if not broken and access == "black_box" and all(row["white_box"] for row in learnt):
+            lead = f"only the untrained controls ran, which says little, and {lead}"
         lead = lead.format(levels(worst["epsilon"]))
         return f"{name}: {lead} half of the agent's advantage; {detail}."
 
