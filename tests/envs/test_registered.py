@@ -18,7 +18,7 @@ ACTIONS = {"ReacherHard": 2, "HopperStand": 4, "Freeway": 3, "Alien": 18}
 
 
 def arguments_for(env_id):
-    arguments = {"render_quality": "fast"} if "DMC" in env_id else {}
+    arguments = {"render_quality": "fast"} if "DMC" in env_id and "Imagined" not in env_id else {}
     attack = gym.spec(env_id).kwargs.get("attack", "cheetah-run")
     if attack in CLEAN_IDS or not attack_class(attack).needs:
         return arguments
