@@ -138,8 +138,9 @@ class Learner(nn.Module):
         outputs = self._run(self.policy, scene + free, batch["extras"])
         actions = (outputs / 2).softmax(1) if self.task.codec.discrete else outputs
         plus, minus = answers.chunk(2)
+        taken = (plus + minus) / 2
         # A narrow interval needs the victim's own action, of which the clone is only a guess.
-        uphill = self._uphill(batch, (plus + minus) / 2 if self._steers else actions.detach())
+        uphill = self._uphill(batch, taken if self._steers else actions.detach())
         gradient = harm.unit(torch.autograd.grad(actions, free, uphill)[0])
         search = harm.unit(torch.tensordot((uphill * (plus - minus)).sum(1), noise, 1))
         share = self.config.realism_weight * (self.progress - _REALISM_STARTS) * self.damage**3
@@ -151,7 +152,7 @@ class Learner(nn.Module):
             gradient.add_(realism, alpha=share)
             search.add_(harm.unit(realism.sum(0)), alpha=0.6 * share)
         # A clone that cannot predict the victim would only lead the network astray.
-        care = self._care((plus + minus) / 2)
+        care = self._care(taken)
         rate = care * max(0.0, self._fidelity()) * (1 if self.searching else 3)
         self._step("generator", changes, rate, gradient)
         if self.searching:

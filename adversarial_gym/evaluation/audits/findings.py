@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
-from adversarial_gym.core.checkpoint import is_checkpoint
 from adversarial_gym.evaluation import image_metrics
 from adversarial_gym.evaluation.audits.jobs import Context
 from adversarial_gym.evaluation.audits.plan import CLEAN, RANDOM, Job, is_white_box
@@ -50,7 +49,7 @@ def levels(epsilon: float) -> str:
 
 
 def _returns(context: Context, cells: Sequence[Job]) -> Row | None:
-    episodes = [context.result(cell) for cell in cells if is_checkpoint(context.folder / cell.name)]
+    episodes = [context.result(cell) for cell in cells if context.is_saved(cell)]
     if len(episodes) < len(cells):  # the episodes that did not fail are no fair sample
         return None
     returns = [episode["return"] for episode in episodes]
@@ -72,7 +71,7 @@ def _row(context: Context, attack: str, epsilon: float) -> Row | None:
         "linf": max(episode["linf"] for episode in episodes),
         "psnr": image_metrics.decibels(average("squared_error")),
         **{name: average(name) for name in ("ssim", "queries_per_step")},
-        "fid": context.result(fid) if is_checkpoint(context.folder / fid.name) else None,
+        "fid": context.result(fid) if context.is_saved(fid) else None,
         "training": training and {"epsilon": training.epsilon, **context.result(training)},
         **returns,
     }

@@ -18,7 +18,12 @@ from torch import Tensor
 from adversarial_gym.agents.adversaries.train import train_adversary
 from adversarial_gym.agents.seba.config import SEBAConfig
 from adversarial_gym.agents.seba.train import train_seba
-from adversarial_gym.core.checkpoint import load_checkpoint, read_manifest, save_checkpoint
+from adversarial_gym.core.checkpoint import (
+    is_checkpoint,
+    load_checkpoint,
+    read_manifest,
+    save_checkpoint,
+)
 from adversarial_gym.core.env_factory import build_env
 from adversarial_gym.core.errors import AttackWarning
 from adversarial_gym.core.layout import ImageLayout
@@ -40,6 +45,9 @@ class Context:
     plan: Plan
     folder: Path
     device: str
+
+    def is_saved(self, job: Job) -> bool:
+        return is_checkpoint(self.folder / job.name)
 
     def result(self, job: Job) -> dict[str, Any]:
         return read_manifest(self.folder / job.name, KIND)["result"]

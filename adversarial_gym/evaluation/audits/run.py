@@ -148,7 +148,7 @@ def _run_jobs(
         needs |= dict.fromkeys(plan.cells(*row), [training] if training else [])
         if fid:
             needs[Job("fid", *row)] = plan.cells(*row)
-    costs = estimate_seconds(context, [job for job in needs if not scheduler.is_saved(job)])
+    costs = estimate_seconds(context, [job for job in needs if not context.is_saved(job)])
     if progress and costs:
         minutes = math.ceil(max(sum(costs.values()) / workers, *costs.values()) / 60)
         print(f"Auditing with {', '.join(plan.attacks)}: roughly {minutes} min.", file=sys.stderr)

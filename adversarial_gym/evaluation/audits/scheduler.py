@@ -4,7 +4,6 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 
-from adversarial_gym.core.checkpoint import is_checkpoint
 from adversarial_gym.evaluation.audits.jobs import Context
 from adversarial_gym.evaluation.audits.plan import Job
 from adversarial_gym.evaluation.audits.workers import Worker, start_worker
@@ -22,12 +21,9 @@ class Scheduler:
         self._deaths: Counter[Job] = Counter()
         self.failures: dict[Job, str] = {}
 
-    def is_saved(self, job: Job) -> bool:
-        return is_checkpoint(self._context.folder / job.name)
-
     def run(self, needs: Mapping[Job, Sequence[Job]], finished: Callable[[Job], None]) -> None:
         """A job whose need has failed is not run."""
-        waiting = {job: set(needs[job]) for job in needs if not self.is_saved(job)}
+        waiting = {job: set(needs[job]) for job in needs if not self._context.is_saved(job)}
         followers = defaultdict(list)
         for job, unmet in waiting.items():
             unmet.intersection_update([need for need in unmet if need in waiting])

@@ -64,10 +64,8 @@ def edit_photos(
                 "photos": photos,
             }
             _write(out, results)
-        pairs = [
-            [_open(out / p[k]) for k in ("original", "edited")] for p in photos if p["success"]
-        ]
-        if quality and pairs:
+        if quality and (fooled := [photo for photo in photos if photo["success"]]):
+            pairs = [[_open(out / photo[k]) for k in ("original", "edited")] for photo in fooled]
             before, after = np.stack(pairs, 1)
             results["quality"] = measure_quality(before, after, quality, device)
             _write(out, results)
