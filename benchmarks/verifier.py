@@ -6,6 +6,7 @@ python verifier.py PHOTOS [MODEL [ENDPOINT]]
 import sys
 from collections import defaultdict
 
+import cv2
 import numpy as np
 
 import adversarial_gym as ag
@@ -26,6 +27,7 @@ for photo, info in photos:
         "noise": rng.integers(256, size=photo.shape),
         "black": 0 * photo,
         "erased": photo + mask * (photo.mean((0, 1)) - photo),
+        "inpainted": cv2.inpaint(photo, np.uint8(mask > 0.1), 3, cv2.INPAINT_TELEA),
         "swapped": photo + mask * (others[rng.integers(len(others))].astype(float) - photo),
         "mild": back_ends.editor(photo, instruction),
     }

@@ -64,6 +64,8 @@ def test_the_verifier_refuses_wrecks_and_accepts_a_mild_edit():
     assert all(
         verifier(COFFEE, wreck, "", "") for wreck in (noise, 0 * CAT, CAT, erased, COFFEE // 8)
     )
+    outline = np.where(subject_mask(CAT, "cpu")[..., None] > 0.5, np.uint8(120), CAT)
+    assert "faint" in verifier(CAT, outline, "", "")
     assert verifier(COFFEE, ProceduralEditor()(COFFEE, "add light rain at sunset"), "", "") is None
 
 
@@ -91,6 +93,12 @@ def test_models_get_their_own_preprocessing():
     assert model.training
     expected = model.eval()(torch.full((1, 3, side, side), -0.6))[0].detach()
     np.testing.assert_allclose(scores, expected, atol=1e-4)
+
+
+def test_a_model_from_the_hub_scores_as_it_would_unaccelerated():
+    name = "resnet18.a1_in1k"
+    plain = Classifier(timm.create_model(name, pretrained=True))
+    np.testing.assert_allclose(Classifier(f"timm/{name}")(CAT), plain(CAT), atol=1e-3)
 
 
 def test_the_readmes_example_fools_a_real_classifier_on_the_saved_pixels(tmp_path, capsys):

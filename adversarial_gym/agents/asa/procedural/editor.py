@@ -17,15 +17,13 @@ class ProceduralEditor:
     menu = staticmethod(draw_instruction)
 
     def __init__(self, device: str = "cpu") -> None:
-        self._device, self._photo, self._mask = device, np.zeros(0), np.zeros(0)
+        self._device = device
 
     def __call__(self, photo: np.ndarray, instruction: str) -> np.ndarray:
         phrases = sorted(parse(instruction), key=lambda phrase: _ORDER.index(phrase.strategy))
-        if not np.array_equal(photo, self._photo):
-            self._photo, self._mask = photo.copy(), subject_mask(photo, self._device)
-        image = photo.astype(np.float32) / 255
+        image, mask = photo.astype(np.float32) / 255, subject_mask(photo, self._device)
         for phrase in phrases:
             canvas = Canvas(photo.shape[0], photo.shape[1], zlib.crc32(phrase.text.encode()))
-            painted = phrase.effect(image, self._mask, canvas, *phrase.arguments)
+            painted = phrase.effect(image, mask, canvas, *phrase.arguments)
             image = painted.clip(0, 1).astype(np.float32)
         return (255 * image).round().astype(np.uint8)

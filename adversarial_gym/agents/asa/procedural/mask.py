@@ -1,5 +1,7 @@
 """Where a photo's subject is: DINO's attention, cut to its edges by GrabCut."""
 
+from functools import lru_cache
+
 import cv2
 import numpy as np
 from scipy.ndimage import binary_fill_holes
@@ -13,6 +15,12 @@ _TEMPERATURE, _SPREADINGS = 0.08, 2
 
 def subject_mask(photo: np.ndarray, device: str) -> np.ndarray:
     """float32 `(H, W)`, from 0 to 1. In doubt it is too large, which spares the subject."""
+    return _find_mask(photo.tobytes(), photo.shape, device).copy()
+
+
+@lru_cache(maxsize=1)  # the editor and the verifier ask about one photo for a whole search
+def _find_mask(pixels: bytes, shape: tuple[int, ...], device: str) -> np.ndarray:
+    photo = np.frombuffer(pixels, np.uint8).reshape(shape)
     small = cv2.resize(photo, (_SIDE, _SIDE), interpolation=cv2.INTER_AREA)
     attention, keys = attend(photo, device)
     # Attention picks out a few telling parts. It is spread to the patches that are like them.
