@@ -55,6 +55,7 @@ def test_a_transparent_pixel_fills_the_photo_with_white(tmp_path):
     [
         "file,label\nin/a.png,963\nin/b.png,0\n",
         "\ufeffMy photos\r\n\r\nLabel ; File Name\r\n963.0; in\\a.png\r\n;\r\n0;in/b.png",
+        "file,label\nin/a.png,963\nin/b.png,0\nTotal,963\n",
         "file,label\nin/a.png,9.63E+02\nin/b.png,0.00E+00",
         "id\timage\tclass\n1\tA.PNG\tPizza\n2\tb\tTinca_tinca\n",
         'file,label\n"in/a.png",n07873807\nin/b.png,"tench, Tinca tinca"\nin/a.png,n07873807\n',

@@ -23,6 +23,7 @@ _LABEL_COLUMNS = (
     "synset",
     "category",
 )
+_SUM_ROWS = ("total", "totals", "grand total", "sum")  # a spreadsheet's last line
 _HEADER_WITHIN = 50  # lines
 
 
@@ -63,6 +64,8 @@ def _from_table(table: Path) -> Listing:
     listing: Listing = {}
     by_name = cache(partial(_index_by_name, table.parent))
     for line, name, label in _rows(table):
+        if name.casefold() in _SUM_ROWS and not by_name()[name.casefold()]:
+            continue
         if not (name and label):
             raise UsageError(f"{table}, line {line}: a row needs both a file and a label.")
         file = table.parent / name.replace("\\", "/")
