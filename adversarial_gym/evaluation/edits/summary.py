@@ -1,11 +1,11 @@
 """What a search over many photos comes to."""
 
 from collections.abc import Mapping, Sequence
-from statistics import median
+from statistics import fmean, median
 from typing import Any
 
 from adversarial_gym.agents.asa.result import ERROR, FOOLED, MISCLASSIFIED, RESISTED
-from adversarial_gym.evaluation.statistics import rate_interval
+from adversarial_gym.evaluation.statistics import mean_interval, rate_interval
 from adversarial_gym.wrappers.semantic import MISMATCH
 
 UNREADABLE = "unreadable"
@@ -18,6 +18,7 @@ def summarise(photos: Sequence[Mapping[str, Any]], total: int) -> dict[str, Any]
         each: statuses.count(each) for each in (FOOLED, RESISTED, MISCLASSIFIED, ERROR, UNREADABLE)
     }
     judged = [photo for photo in photos if photo["status"] in (FOOLED, RESISTED)]
+    queries = [photo["queries"] for photo in judged]
     readable, warnings = len(photos) - counts[UNREADABLE], []
     if readable and counts[MISCLASSIFIED] >= (1 - _NEAR_ZERO) * readable:
         warnings.append(MISMATCH)
@@ -36,7 +37,9 @@ def summarise(photos: Sequence[Mapping[str, Any]], total: int) -> dict[str, Any]
         **counts,
         "success_rate": counts[FOOLED] / len(judged) if judged else None,
         "interval": rate_interval(counts[FOOLED], len(judged)),
-        "median_queries": median(photo["queries"] for photo in judged) if judged else None,
+        "median_queries": median(queries) if judged else None,
+        "mean_queries": fmean(queries) if judged else None,
+        "mean_queries_interval": mean_interval(queries),
         "warnings": warnings,
     }
 
