@@ -46,6 +46,9 @@ def seba_command(
     ] = None,
     action_target: options.ActionTarget = None,
     settings: options.Settings = None,
+    ray_collectors: Annotated[
+        int, typer.Option(help="Collect on Ray, with this many collectors (extra: ray).")
+    ] = 0,
     max_steps: options.MaxSteps = None,
     run_dir: options.RunDir = None,
     render_quality: options.RenderQuality = None,
@@ -73,6 +76,7 @@ def seba_command(
         victim_queries=victim_queries,
         objective=objective,
         target=action_target,
+        ray_collectors=ray_collectors,
         config=build_settings(SEBAConfig, values | options.parse_settings(settings)),
     )
     shared = {"env_steps": env_steps, "layout": layout, "key": key, "seed": seed, "device": device}

@@ -45,8 +45,8 @@ class Rollout:
 class _AttackerEnv(gym.Env):
     """Gives torchrl one fixed kind of spaces, whatever the user's env has."""
 
-    def __init__(self, env: gym.Env, task: Task, seed: int) -> None:
-        self._env, self._task, self._seed = env, task, seed
+    def __init__(self, env: gym.Env, task: Task) -> None:
+        self._env, self._task, self.next_seed = env, task, 0
         image, shape = task.layout.space, task.layout.shape
         planes = gym.spaces.Box(image.low.min(), image.high.max(), shape, image.dtype.type)
         extras = gym.spaces.Box(-np.inf, np.inf, (task.extras_size,), np.float64)
@@ -54,8 +54,8 @@ class _AttackerEnv(gym.Env):
         self.action_space = gym.spaces.Box(-np.inf, np.inf, (task.codec.size,), np.float32)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
-        observation, _ = self._env.reset(seed=self._seed)
-        self._seed += 1
+        observation, _ = self._env.reset(seed=self.next_seed)
+        self.next_seed += 1
         self._task.probe.victim.reset()
         return self._split(observation), {}
 
@@ -70,34 +70,49 @@ class _AttackerEnv(gym.Env):
         return {"clean": clean, "extras": self._task.extras(observation)}
 
 
+class Player:
+    """The victim acting under an attack, as the env and the policy that a collector takes."""
+
+    def __init__(self, env: gym.Env, task: Task, perturb: Perturb, seed: int) -> None:
+        self._env, self._task = _AttackerEnv(env, task), task
+        self._states: list[Any] = []
+        self.restart(perturb, seed)
+
+    def restart(self, perturb: Perturb, seed: int) -> None:
+        """The seed holds from the next reset."""
+        self._perturb, self._env.next_seed = perturb, seed
+
+    def collector_arguments(self) -> dict[str, Any]:
+        # Without declared keys, torchrl calls a policy once to see what it returns: a query.
+        policy = TensorDictModule(self._act, ["clean", "extras"], ["attacked", "action"])
+        options = {"use_buffers": False, "auto_register_policy_transforms": False}
+        return {"create_env_fn": GymWrapper(self._env), "policy": policy, **options}
+
+    def rollout(self, data: Any) -> Rollout:
+        rows = {key: data[key] for key in ("clean", "attacked", "extras", "action")}
+        rows |= {key: data["next", key][:, 0] for key in ("reward", "terminated", "done")}
+        states, self._states = self._states, []
+        return Rollout(rows, states)
+
+    def _act(self, clean: Tensor, extras: Tensor) -> tuple[Tensor, Tensor]:
+        attacked = self._perturb(clean[None], extras[None])[0]
+        self._states.append(self._task.probe.snapshot())
+        return attacked, self._task.decide(attacked, extras)
+
+
 def collect(
     env: gym.Env, task: Task, perturb: Perturb, steps: int, seed: int, longest: int | None = None
 ) -> Iterator[Rollout]:
     """At most `steps` env steps from a reset, in equal rollouts of up to `longest`."""
     if steps == 0:
         return
-    parts = -(-steps // (longest or steps))
-    states: list[Any] = []
-
-    def act(clean: Tensor, extras: Tensor) -> tuple[Tensor, Tensor]:
-        attacked = perturb(clean[None], extras[None])[0]
-        states.append(task.probe.snapshot())
-        return attacked, task.decide(attacked, extras)
-
+    parts, player = -(-steps // (longest or steps)), Player(env, task, perturb, seed)
     collector = Collector(
-        GymWrapper(_AttackerEnv(env, task, seed)),
-        # Without declared keys, torchrl calls a policy once to see what it returns: a query.
-        TensorDictModule(act, in_keys=["clean", "extras"], out_keys=["attacked", "action"]),
+        **player.collector_arguments(),
         frames_per_batch=steps // parts,
         total_frames=steps // parts * parts,
-        use_buffers=False,
-        auto_register_policy_transforms=False,
     )
     try:
-        for data in collector:
-            rows = {key: data[key] for key in ("clean", "attacked", "extras", "action")}
-            rows |= {key: data["next", key][:, 0] for key in ("reward", "terminated", "done")}
-            yield Rollout(rows, states.copy())
-            states.clear()
+        yield from map(player.rollout, collector)
     finally:
         collector.shutdown()

@@ -1,7 +1,12 @@
 """Variations on the generator's output, from which the attacker learns cause and effect."""
 
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
+
+from adversarial_gym.agents.attack_training.task import Task
+from adversarial_gym.attacks.generator import Generator
 
 _BLOCKS_PER_SIDE = (12, 12, 21, 42)  # coarse blocks move a victim most, and are fewest to learn
 
@@ -21,6 +26,21 @@ def vary(changes: Tensor) -> Tensor:
     strength, noise = torch.rand(2, len(changes), 1, 1, 1).to(changes.device)
     varied = ((1.5 * strength).clamp(max=1) * changes).addcmul_(block_noise(changes), noise**2)
     return varied.clamp_(-1, 1)
+
+
+@dataclass(frozen=True)
+class Explorer:
+    """What a generator delivers in play. It holds so little that it can be sent to a collector."""
+
+    generator: Generator | None
+    varied: bool
+
+    @torch.no_grad()
+    def __call__(self, task: Task, clean: Tensor) -> Tensor:
+        if self.generator is None:
+            return clean
+        changes = self.generator(task.layout.to_images(clean.to(self.generator.pattern.device)))
+        return task.deliver(clean, vary(changes) if self.varied else changes)
 
 
 def adapt_probe_size(size: float, response: Tensor, largest: float) -> float:

@@ -76,10 +76,6 @@ class Learner(nn.Module):
         typical = rows["reward"].square().mean().sqrt().item() or 1.0
         self.reward_scale.fill_(typical / (1 - self.config.discount))
 
-    @torch.no_grad()
-    def perturbation(self, clean: Tensor) -> Tensor:
-        return self.generator(self.task.layout.to_images(clean.to(self.habit.device)))
-
     def generate(self, batch: Batch) -> Tensor:
         """Changes that keep the image in range, with their graph. Adds `scene` to the batch."""
         images = self.task.layout.to_images(batch["clean"])

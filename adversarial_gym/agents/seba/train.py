@@ -1,6 +1,7 @@
 """`train_seba`: from an env factory and a policy to a trained attack."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import asdict
 from typing import Any
 
@@ -8,15 +9,21 @@ import gymnasium as gym
 
 from adversarial_gym.agents.attack_training.budget import Budget
 from adversarial_gym.agents.attack_training.launch import launch
+from adversarial_gym.agents.attack_training.loop import Workbench
+from adversarial_gym.agents.attack_training.ray_collection import ray_collection
 from adversarial_gym.agents.seba.config import OBJECTIVES, SEBAConfig
+from adversarial_gym.agents.seba.misses import PayForMisses
 from adversarial_gym.agents.seba.presets import find_preset
 from adversarial_gym.agents.seba.trainer import SEBATrainer
 from adversarial_gym.attacks.seba import SEBAAttack
 from adversarial_gym.core.checkpoint import PathLike
+from adversarial_gym.core.env_factory import build_env
 from adversarial_gym.core.epsilon import DEFAULT_EPSILON
 from adversarial_gym.core.errors import UsageError
-from adversarial_gym.core.target import Target
+from adversarial_gym.core.target import Aim, Target
 from adversarial_gym.core.victim import Access
+
+_MOST_COLLECTORS = 64
 
 
 def train_seba(
@@ -33,6 +40,7 @@ def train_seba(
     objective: str | None = None,
     target: Target | None = None,
     config: SEBAConfig | None = None,
+    ray_collectors: int = 0,
     layout: str | None = None,
     key: str | None = None,
     device: str = "cpu",
@@ -52,6 +60,7 @@ def train_seba(
             fills in the arguments that are left at `None`.
         objective: `"shadow-policy"`, our extension, or `"paper"` for Eq. 3 as printed.
         target: Steer the agent to this action, and ignore the env's rewards.
+        ray_collectors: Gather the critic's experience with this many torchrl collectors on Ray.
     """
     usual = find_preset(preset)
     config, objective = config or usual.config, objective or usual.objective
@@ -60,6 +69,10 @@ def train_seba(
         raise UsageError(f"objective must be one of {OBJECTIVES}, not {objective!r}.")
     if not isinstance(target, Target | None):
         raise UsageError(f"target must be an adversarial_gym.Target, not {target!r}.")
+    if not isinstance(ray_collectors, int) or not 0 <= ray_collectors <= _MOST_COLLECTORS:
+        raise UsageError(
+            f"ray_collectors must be from 0 to {_MOST_COLLECTORS}, not {ray_collectors!r}."
+        )
     per_step = usual.queries_per_step or 5 + config.world_model * config.horizon
     queries = per_step * env_steps if victim_queries is None else victim_queries
     budget = Budget(
@@ -70,19 +83,32 @@ def train_seba(
             f"victim_queries={queries} leaves the generator too few: each env step costs one. "
             f"Allow at least {1.5 * env_steps:.0f}; five times env_steps is usual."
         )
-    return launch(
-        SEBAAttack,
-        lambda bench: SEBATrainer(bench, config, objective, target),
-        make_env,
-        policy,
-        budget,
-        {"objective": objective, "target": target and asdict(target), **asdict(config)},
-        needs=Access.ACTIONS,
-        epsilon=epsilon,
-        seed=seed,
-        run_dir=run_dir,
-        layout=layout,
-        key=key,
-        device=device,
-        progress=progress,
-    )
+    settings = {"objective": objective, "target": target and asdict(target), **asdict(config)}
+
+    def remote_env() -> gym.Env:
+        env = build_env(make_env)
+        return PayForMisses(env, Aim(target, env.action_space)) if target else env
+
+    def make_trainer(bench: Workbench) -> SEBATrainer:
+        remote = None
+        if ray_collectors:
+            remote = stack.enter_context(ray_collection(remote_env, bench, ray_collectors))
+        return SEBATrainer(bench, config, objective, target, remote)
+
+    with ExitStack() as stack:
+        return launch(
+            SEBAAttack,
+            make_trainer,
+            make_env,
+            policy,
+            budget,
+            {**settings, "on_ray": ray_collectors > 0},
+            needs=Access.ACTIONS,
+            epsilon=epsilon,
+            seed=seed,
+            run_dir=run_dir,
+            layout=layout,
+            key=key,
+            device=device,
+            progress=progress,
+        )

@@ -1,5 +1,6 @@
 """One round of Algorithm 1: collect, fit the critic, fit the generator."""
 
+from copy import deepcopy
 from dataclasses import replace
 from typing import Any
 
@@ -7,24 +8,31 @@ from torch import Tensor
 
 from adversarial_gym.agents.attack_training.collection import Rollout, collect
 from adversarial_gym.agents.attack_training.loop import Metrics, Trainer, Workbench
+from adversarial_gym.agents.attack_training.ray_collection import RayCollection
 from adversarial_gym.agents.replay import Batch, Replay
 from adversarial_gym.agents.seba.config import SEBAConfig
-from adversarial_gym.agents.seba.exploration import vary
+from adversarial_gym.agents.seba.exploration import Explorer
 from adversarial_gym.agents.seba.imagination import Imagination
 from adversarial_gym.agents.seba.learner import Learner
 from adversarial_gym.agents.seba.misses import PayForMisses
 from adversarial_gym.agents.seba.stages import fit_critic, fit_generator, transitions
+from adversarial_gym.attacks.generator import Generator
 from adversarial_gym.core.seeding import derive_seed
 from adversarial_gym.core.target import Aim, Target
 
 
 class SEBATrainer(Trainer):
     def __init__(
-        self, bench: Workbench, config: SEBAConfig, objective: str, target: Target | None
+        self,
+        bench: Workbench,
+        config: SEBAConfig,
+        objective: str,
+        target: Target | None,
+        remote: RayCollection | None = None,
     ) -> None:
         self._aim = aim = Aim(target, bench.env.action_space) if target else None
         super().__init__(replace(bench, env=PayForMisses(bench.env, aim)) if aim else bench)
-        self._config, self._task = config, bench.task
+        self._config, self._task, self._remote = config, bench.task, remote
         self.networks = self._learner = Learner(bench.task, config, objective, aim).to(bench.device)
         self.actor, self.optimisers = self._learner.generator, self._learner.optimisers
         # A clean and an attacked image for each step, if no two steps share a frame.
@@ -38,7 +46,7 @@ class SEBATrainer(Trainer):
         self._learner.calibrate(rows)
 
     def attack(self, clean: Tensor, extras: Tensor) -> Tensor:
-        return self._task.deliver(clean, self._learner.perturbation(clean))
+        return Explorer(self._learner.generator, varied=False)(self._task, clean)
 
     def score(self, rollout: Rollout) -> float:
         # The share of misses: their sum would also fall if episodes only grew shorter.
@@ -47,8 +55,7 @@ class SEBATrainer(Trainer):
     def improve(self, index: int, judged: Rollout) -> Metrics:
         bench, learner, config = self.bench, self._learner, self._config
         share = bench.budget.share(index)
-        seed = derive_seed(bench.seed, "exploring", index)
-        explored = list(collect(bench.env, bench.task, self._explore, share.steps, seed))
+        explored = self._collect(share.steps, derive_seed(bench.seed, "exploring", index))
         latest = Rollout.join([judged, *explored])
         # The judged window is attacked from round 1 on, so the ablation keeps it from the critic.
         lessons = [latest] if config.perturb_stage_one or index == 0 else explored
@@ -85,9 +92,16 @@ class SEBATrainer(Trainer):
             if self._imagination is not None and "imagination" in state:
                 self._imagination.load_state_dict(state["imagination"])
 
+    def _collect(self, steps: int, seed: int) -> list[Rollout]:
+        if self._remote is None:
+            return list(collect(self.bench.env, self._task, self._explore, steps, seed))
+        explorer = self._explorer(deepcopy(self._learner.generator).cpu())
+        return self._remote.collect(explorer, steps, seed)
+
     def _explore(self, clean: Tensor, extras: Tensor) -> Tensor:
-        if not self._config.perturb_stage_one:
-            return clean
-        if not self._learner.uses_critic:  # only the critic needs variety
-            return self.attack(clean, extras)
-        return self._task.deliver(clean, vary(self._learner.perturbation(clean)))
+        return self._explorer(self._learner.generator)(self._task, clean)
+
+    def _explorer(self, generator: Generator) -> Explorer:
+        # Only the critic needs variety.
+        perturbs = self._config.perturb_stage_one
+        return Explorer(generator if perturbs else None, varied=self._learner.uses_critic)
