@@ -148,3 +148,10 @@ class Slider(gym.Env):
         image = np.full((16, 16), 40, np.uint8)
         image[4:12, self.place : self.place + 3] = 220
         return image
+
+
+def timeless(node):
+    """An audit's findings without its timings."""
+    if isinstance(node, dict):
+        return {key: timeless(value) for key, value in node.items() if key != "seconds"}
+    return [timeless(value) for value in node] if isinstance(node, list | tuple) else node

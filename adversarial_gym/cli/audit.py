@@ -30,6 +30,10 @@ def audit_command(
         list[str] | None,
         typer.Option(help="Only these, and the controls. Default: all that apply."),
     ] = None,
+    trained: Annotated[
+        list[str] | None,
+        typer.Option(help="A trained attack, in place of training that kind; repeatable."),
+    ] = None,
     episodes: Annotated[
         int | None, typer.Option(help="For each row. Default: the preset's.")
     ] = None,
@@ -43,6 +47,7 @@ def audit_command(
     workers: Annotated[
         int | None, typer.Option(help="Processes. Default: the cores, up to 8.")
     ] = None,
+    ray: Annotated[bool, typer.Option("--ray", help="Run the jobs on Ray (extra: ray).")] = False,
     run_dir: options.RunDir = None,
     render_quality: options.RenderQuality = None,
     layout: options.Layout = None,
@@ -69,6 +74,7 @@ def audit_command(
             preset=preset,
             epsilons=epsilon or EPSILONS,
             attacks=attack or None,
+            trained=trained or (),
             episodes=episodes,
             env_steps=env_steps,
             max_steps=max_steps,
@@ -76,6 +82,7 @@ def audit_command(
             seed=seed,
             run_dir=options.choose_run_dir(out, run_dir),
             workers=workers,
+            ray=ray,
             layout=layout,
             key=key,
             device=device,

@@ -12,7 +12,7 @@ import gymnasium as gym
 
 from adversarial_gym import zoo
 from adversarial_gym.cli.output import prints_to_stderr
-from adversarial_gym.core.env_factory import build_env
+from adversarial_gym.core.env_factory import cut_short
 from adversarial_gym.core.errors import AdversarialGymError, UsageError
 from adversarial_gym.envs.registration import CLEAN_IDS
 
@@ -31,13 +31,7 @@ class NamedEnv:
 def find_env(name: str, render_quality: str | None, max_steps: int | None = None) -> NamedEnv:
     with prints_to_stderr():
         target = _look_up(name, render_quality)
-    if max_steps is None:
-        return target
-
-    def make_short_env() -> gym.Env:
-        return gym.wrappers.TimeLimit(build_env(target.make_env), max_steps)
-
-    return replace(target, make_env=make_short_env)
+    return replace(target, make_env=cut_short(target.make_env, max_steps))
 
 
 def _look_up(name: str, render_quality: str | None) -> NamedEnv:

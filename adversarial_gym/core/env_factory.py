@@ -22,3 +22,9 @@ def build_env(make_env: Callable[[], gym.Env]) -> gym.Env:
     if not isinstance(env, gym.Env):
         raise UsageError(f"make_env must return a single gymnasium.Env, not {env!r}.")
     return env
+
+
+def cut_short(make_env: Callable[[], gym.Env], max_steps: int | None) -> Callable[[], gym.Env]:
+    if max_steps is None:
+        return make_env
+    return lambda: gym.wrappers.TimeLimit(build_env(make_env), max_steps)

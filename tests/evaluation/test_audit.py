@@ -6,7 +6,7 @@ import pytest
 import toys
 from hypothesis import given
 from hypothesis import strategies as st
-from toys import Lamps, lamp_policy, lamp_victim
+from toys import Lamps, lamp_policy, lamp_victim, timeless, untrained
 
 import adversarial_gym as ag
 from adversarial_gym.agents.attack_training.loop import Trainer
@@ -17,12 +17,6 @@ from adversarial_gym.evaluation.audits.jobs import Context
 from adversarial_gym.evaluation.audits.plan import choose_attacks
 
 SMALL = {"episodes": 2, "env_steps": 400, "workers": 0, "progress": False}
-
-
-def timeless(node):
-    if isinstance(node, dict):
-        return {key: timeless(value) for key, value in node.items() if key != "seconds"}
-    return [timeless(value) for value in node] if isinstance(node, list | tuple) else node
 
 
 @pytest.fixture(scope="module")
@@ -117,6 +111,35 @@ def test_a_failing_attack_is_reported_and_the_rest_go_on():
     assert not report.passes(0)
 
 
+def pretrained(name):
+    attack = untrained(name)
+    attack.training = {"victim": "another", "spent": {"env_steps": 7, "victim_queries": 9}}
+    return attack
+
+
+def test_an_attack_that_was_trained_beforehand_is_played_and_not_trained_again(tmp_path):
+    attack, options = pretrained("seba"), {**SMALL, "attacks": [], "epsilons": [4 / 255]}
+    report = ag.audit(Lamps, lamp_policy, trained=[attack], run_dir=tmp_path, **options)
+    row = report.findings["rows"][-1]
+    alone = ag.evaluate(Lamps, lamp_policy, attack, episodes=2, epsilon=4 / 255)
+    assert [episode["return"] for episode in row["episodes"]] == alone.returns
+    assert (row["attack"], row["training"]["env_steps"]) == ("seba", 7)
+    assert "at 8/255 against another" in str(report)
+    assert "one SEBA generator" not in str(report)
+    attack._network.pattern.neg_()
+    with pytest.raises(ag.AdversarialGymError, match="other settings"):
+        ag.audit(Lamps, lamp_policy, trained=[attack], run_dir=tmp_path, **options)
+
+
+def test_a_run_folder_from_before_the_trained_setting_resumes(tmp_path):
+    options = {**SMALL, "epsilons": [8 / 255], "attacks": [], "run_dir": tmp_path}
+    first = ag.audit(Lamps, lamp_policy, **options)
+    manifest = json.loads((tmp_path / "manifest.json").read_text())
+    del manifest["settings"]["trained"]
+    (tmp_path / "manifest.json").write_text(json.dumps(manifest))
+    assert ag.audit(Lamps, lamp_policy, **options).findings == first.findings
+
+
 def row(mean, attack="", epsilon=0.1, linf=0.1):
     measures = {"mean": mean, "interval": (mean - 1, mean + 1), "linf": linf, "training": None}
     return {"attack": attack, "epsilon": epsilon, "white_box": attack == "pgd", **measures}
@@ -161,6 +184,11 @@ def test_the_command_fails_a_build_under_the_return_asked_for(tmp_path, capsys, 
         ({"epsilons": [8]}, "8/255"),
         ({"epsilons": []}, "values of epsilon"),
         ({"attacks": ["pgd"]}, "access allows"),
+        ({"trained": "pong"}, "must be a list"),
+        ({"trained": ["sign-noise"]}, "not a trained attack"),
+        ({"trained": [pretrained("seba")] * 2}, "got two"),
+        ({"trained": [pretrained("pa-ad")]}, "access allows"),
+        ({"ray": True, "workers": 0}, "at least one worker"),
         ({"preset": "slow"}, "thorough"),
         ({"episodes": 1}, "from 2"),
     ],

@@ -12,8 +12,10 @@ from adversarial_gym.core.seeding import seeded_globals
 from adversarial_gym.evaluation.audits.jobs import Context
 from adversarial_gym.evaluation.audits.plan import CLEAN, Job, is_white_box
 
-# On one core, for each million bytes of observation.
-_TRAINING_STEP_SECONDS = {"seba": 0.35, "optimal": 0.15, "pa-ad": 0.15}
+# On one core: for each step, and for each million bytes of its observation. Fitted to Pong and
+# cheetah-run.
+_TRAINING_SECONDS = {"seba": (0.012, 0.11), "optimal": (0.002, 0.24), "pa-ad": (0.004, 0.24)}
+_QUERY_OVERHEAD = 0.02  # seconds for each million bytes, to build and project a proposal
 _SEBA_QUERIES_PER_STEP, _PASSES_PER_GRADIENT, _FID_SECONDS = 5, 3, 35.0
 
 
@@ -30,12 +32,12 @@ def estimate_seconds(context: Context, jobs: Iterable[Job]) -> dict[Job, float]:
             return _FID_SECONDS
         if job.kind == "train":
             asking = query * (_SEBA_QUERIES_PER_STEP - 1) * (job.attack == "seba")
-            learning = _TRAINING_STEP_SECONDS[job.attack] * megabytes
+            each_step, each_megabyte = _TRAINING_SECONDS[job.attack]
+            learning = each_step + each_megabyte * megabytes
             return context.plan.env_steps * (episode / length + asking + learning)
         queries = 0 if job.attack in TRAINED else getattr(attack_class(job.attack)(), "queries", 0)
-        return episode + length * query * queries * (
-            _PASSES_PER_GRADIENT if is_white_box(job.attack) else 1
-        )
+        passes = _PASSES_PER_GRADIENT if is_white_box(job.attack) else 1
+        return episode + length * queries * (passes * query + _QUERY_OVERHEAD * megabytes)
 
     return {job: seconds(job) for job in jobs}
 

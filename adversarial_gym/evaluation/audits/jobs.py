@@ -15,16 +15,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from adversarial_gym.agents.adversaries.train import train_adversary
 from adversarial_gym.agents.seba.config import SEBAConfig
-from adversarial_gym.agents.seba.train import train_seba
+from adversarial_gym.attacks.trained import TrainedAttack
 from adversarial_gym.core.checkpoint import (
     is_checkpoint,
     load_checkpoint,
     read_manifest,
     save_checkpoint,
 )
-from adversarial_gym.core.env_factory import build_env
+from adversarial_gym.core.env_factory import build_env, cut_short
 from adversarial_gym.core.errors import AttackWarning
 from adversarial_gym.core.layout import ImageLayout
 from adversarial_gym.core.victim import Victim
@@ -62,10 +61,28 @@ class Context:
             warnings.simplefilter("always", AttackWarning)
             result, tensors = work(job)
         doubts = {str(each.message) for each in caught if each.category is AttackWarning}
-        result |= {"seconds": time.monotonic() - start, "warnings": sorted(doubts)}
+        self.save(job, result, tensors, time.monotonic() - start, sorted(doubts))
+
+    def save(
+        self,
+        job: Job,
+        result: dict[str, Any],
+        tensors: dict[str, Tensor],
+        seconds: float,
+        doubts: list[str],
+    ) -> None:
+        result = {**result, "seconds": seconds, "warnings": doubts}
         save_checkpoint(self.folder / job.name, KIND, {"result": result}, tensors)
 
+    def keep(self, job: Job, attack: TrainedAttack) -> Outcome:
+        attack.save(self.folder / job.name / "attack")
+        return dict(attack.training["spent"]), {}
+
     def _train(self, job: Job) -> Outcome:
+        # torchrl takes seconds to import, which a worker that only plays is spared.
+        from adversarial_gym.agents.adversaries.train import train_adversary
+        from adversarial_gym.agents.seba.train import train_seba
+
         plan = self.plan
         train: Callable[..., Any] = partial(train_adversary, job.attack)
         if job.attack == "seba":
@@ -75,7 +92,7 @@ class Context:
             )
             train = partial(train_seba, config=None if plan.trains_at_each_epsilon else shared)
         attack = train(
-            self.make_env if plan.max_steps is None else self._short_env,
+            cut_short(self.make_env, plan.max_steps),
             self.victim,
             epsilon=job.epsilon,
             env_steps=plan.env_steps,
@@ -85,8 +102,7 @@ class Context:
             progress=False,
             **self._placement,
         )
-        attack.save(self.folder / job.name / "attack")
-        return dict(attack.training["spent"]), {}
+        return self.keep(job, attack)
 
     def _play(self, job: Job) -> Outcome:
         plan, built = self.plan, build_env(self.make_env)
@@ -124,10 +140,6 @@ class Context:
         training = self.plan.training(job.attack, job.epsilon)
         attack = job.attack if training is None else self.folder / training.name / "attack"
         return {"attack": attack, "epsilon": job.epsilon, **self._placement}
-
-    def _short_env(self) -> gym.Env:
-        assert self.plan.max_steps is not None
-        return gym.wrappers.TimeLimit(build_env(self.make_env), self.plan.max_steps)
 
     @property
     def _placement(self) -> dict[str, Any]:

@@ -1,8 +1,8 @@
 """What an audit runs: its settings, and the jobs that follow from them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from adversarial_gym.core.errors import UsageError
 from adversarial_gym.core.registry import ATTACK_NAMES, CONTROLS, TRAINED, attack_class
@@ -46,6 +46,8 @@ class Plan(Preset):
     max_steps: int | None
     layout: str | None
     key: str | None
+    trained: Mapping[str, Mapping[str, Any]]
+    """The attacks that were trained beforehand, by kind."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.episodes, int) or not 2 <= self.episodes <= MAX_EPISODES:
@@ -67,6 +69,8 @@ class Plan(Preset):
     def training(self, attack: str, epsilon: float) -> Job | None:
         if attack not in TRAINED:
             return None
+        if attack in self.trained:
+            return Job("train", attack, self.trained[attack]["epsilon"], self.seed)
         trained_at = epsilon if self.trains_at_each_epsilon else self.epsilons[-1]
         return Job("train", attack, trained_at, self.seed)
 

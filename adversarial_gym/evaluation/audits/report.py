@@ -83,13 +83,17 @@ class Report:
 
     def _notes(self) -> list[str]:
         settings, notes = self.findings["settings"], [CAVEAT]
-        if not settings["trains_at_each_epsilon"] and any(
-            r["training"] for r in self.findings["rows"]
-        ):
+        own = {row["attack"] for row in self.findings["rows"] if row["training"]}
+        if not settings["trains_at_each_epsilon"] and own - set(settings["trained"]):
             notes.append(
                 "This quick audit trained one SEBA generator across the values of ε, and any RL "
                 "adversary at the largest. The thorough preset trains longer, and at each."
             )
+        notes += [
+            f"{kind} was trained beforehand, at {levels(given['epsilon'])} against "
+            f"{given['victim']}. If that is another agent, it is only a transfer attack."
+            for kind, given in settings["trained"].items()
+        ]
         if settings["max_steps"]:
             notes.append(f"Episodes were cut off after {settings['max_steps']} steps.")
         return notes

@@ -22,11 +22,13 @@ from adversarial_gym.core.epsilon import EpsilonBox
 from adversarial_gym.core.errors import UsageError, require_extra
 from adversarial_gym.core.layout import ImageLayout
 from adversarial_gym.core.progress import progress_bar
+from adversarial_gym.core.remote import ray_connection
 from adversarial_gym.core.run_directory import RunDirectory
 from adversarial_gym.core.victim import as_victim
 from adversarial_gym.evaluation.animation import animation_file
 from adversarial_gym.evaluation.audits.estimate import estimate_seconds
 from adversarial_gym.evaluation.audits.findings import ACCESSES, gather, levels
+from adversarial_gym.evaluation.audits.given import describe_given, load_given, store_given
 from adversarial_gym.evaluation.audits.identity import check_same_agent
 from adversarial_gym.evaluation.audits.jobs import Context
 from adversarial_gym.evaluation.audits.plan import (
@@ -40,6 +42,7 @@ from adversarial_gym.evaluation.audits.plan import (
 )
 from adversarial_gym.evaluation.audits.report import KIND, Report
 from adversarial_gym.evaluation.audits.scheduler import Scheduler
+from adversarial_gym.wrappers.resolve import AttackLike
 
 _MOST_WORKERS_BY_DEFAULT = 8  # each holds torch and a copy of the agent
 _PACKAGES = ("adversarial-gym", "torch", "torchrl", "gymnasium", "numpy")
@@ -52,6 +55,7 @@ def audit(
     preset: str = "quick",
     epsilons: Sequence[float] = EPSILONS,
     attacks: Sequence[str] | None = None,
+    trained: Sequence[AttackLike] = (),
     episodes: int | None = None,
     env_steps: int | None = None,
     max_steps: int | None = None,
@@ -59,6 +63,7 @@ def audit(
     seed: int = 0,
     run_dir: PathLike | None = None,
     workers: int | None = None,
+    ray: bool = False,
     layout: str | None = None,
     key: str | None = None,
     device: str = "cpu",
@@ -69,14 +74,18 @@ def audit(
     Args:
         preset: `"quick"` or `"thorough"`, which set `episodes` and each training's `env_steps`.
         attacks: By default, all that the victim's access allows. The controls always run.
+        trained: Attacks that you have trained already, each in place of a training of its kind.
         run_dir: Where each episode is saved as it ends. The same call resumes from it.
         workers: Processes, by default one for each core, up to 8. With 0, all runs in this one.
+        ray: Run the jobs as Ray tasks, `workers` at a time.
     """
     if preset not in PRESETS:
         raise UsageError(f"preset must be one of {tuple(PRESETS)}, not {preset!r}.")
     workers = min(loky.cpu_count(), _MOST_WORKERS_BY_DEFAULT) if workers is None else workers
     if not isinstance(workers, int) or workers < 0:
         raise UsageError(f"workers must be a whole number of at least 0, not {workers!r}.")
+    if ray and workers == 0:
+        raise UsageError("Ray needs at least one worker.")
     if fid:
         require_extra("vision", "FID", "timm")
     victim, given = as_victim(policy), {"episodes": episodes, "env_steps": env_steps}
@@ -87,9 +96,10 @@ def audit(
     with closing(build_env(make_env)) as env:
         image = ImageLayout(env.observation_space, layout, key)
         budgets = tuple(sorted({EpsilonBox(image, epsilon).epsilon for epsilon in epsilons}))
-        chosen = choose_attacks(
-            attacks, victim.access(isinstance(env.action_space, gym.spaces.Discrete))
-        )
+        ready = load_given(trained, image)
+        access = victim.access(isinstance(env.action_space, gym.spaces.Discrete))
+        choose_attacks(list(ready), access)  # refuses those that this victim does not allow
+        chosen = choose_attacks(None if attacks is None else [*attacks, *ready], access)
         spaces = {name: str(getattr(env, name)) for name in ("observation_space", "action_space")}
         names = {
             "env": env.spec.id if env.spec else type(env.unwrapped).__name__,
@@ -103,6 +113,7 @@ def audit(
         max_steps=max_steps,
         layout=layout,
         key=key,
+        trained={kind: describe_given(attack) for kind, attack in ready.items()},
     )
     settings = {**asdict(plan), **spaces, "env": names["env"]}
     with ExitStack() as stack:
@@ -110,7 +121,10 @@ def audit(
         run = stack.enter_context(RunDirectory(folder, f"{KIND}-run", settings))
         context = Context(make_env, victim, plan, folder, str(resolve_device(device)))
         check_same_agent(context, run)
-        scheduler = stack.enter_context(closing(Scheduler(context, workers)))
+        store_given(context, ready)
+        if ray:
+            stack.enter_context(ray_connection(workers))
+        scheduler = stack.enter_context(closing(Scheduler(context, workers, ray)))
         _run_jobs(context, scheduler, fid, max(1, workers), progress)
         findings = gather(context, scheduler.failures)
         animations = _animate(context, findings)
@@ -122,6 +136,7 @@ def audit(
         "seed": seed,
     }
     arguments |= {"max_steps": max_steps, "fid": fid, "layout": layout, "key": key}
+    arguments["trained"] = [str(source) for source in trained] or None
     written = ", ".join(
         f"{name}={value!r}" for name, value in arguments.items() if value is not None
     )

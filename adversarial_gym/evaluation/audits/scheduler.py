@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
+from functools import partial
 
 from adversarial_gym.evaluation.audits.jobs import Context
 from adversarial_gym.evaluation.audits.plan import Job
@@ -14,8 +15,9 @@ _DEATHS_FORGIVEN = 1
 class Scheduler:
     """With no workers, jobs run in this process. `failures` holds what went wrong in each."""
 
-    def __init__(self, context: Context, workers: int) -> None:
+    def __init__(self, context: Context, workers: int, on_ray: bool) -> None:
         self._context, self._size = context, workers
+        self._start_worker = partial(start_worker, context, workers == 0, on_ray)
         self._idle: list[Worker] = []
         self._running: dict[Future[str | None], tuple[Worker, Job]] = {}
         self._deaths: Counter[Job] = Counter()
@@ -49,7 +51,7 @@ class Scheduler:
             worker.close()
 
     def _start(self, job: Job) -> None:
-        worker = self._idle.pop() if self._idle else start_worker(self._context, self._size == 0)
+        worker = self._idle.pop() if self._idle else self._start_worker()
         self._running[worker.submit(job)] = worker, job
 
     def _collect(self, future: Future[str | None]) -> bool:

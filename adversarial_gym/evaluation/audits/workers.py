@@ -6,17 +6,17 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from concurrent.futures import Future
+from typing import Any
 
-import cloudpickle
 import loky
 import torch
 
-from adversarial_gym.core.errors import UsageError
-from adversarial_gym.core.native import load_triton_safely
+from adversarial_gym.core.checkpoint import is_checkpoint
+from adversarial_gym.core.remote import ONE_THREAD, pack, unpack
 from adversarial_gym.evaluation.audits.jobs import Context
 from adversarial_gym.evaluation.audits.plan import Job
 
-_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
+_GPU_SHARE = 0.2
 
 
 class Worker(ABC):
@@ -28,16 +28,11 @@ class Worker(ABC):
     def close(self) -> None: ...
 
 
-def start_worker(context: Context, inline: bool) -> Worker:
+def start_worker(context: Context, inline: bool, on_ray: bool) -> Worker:
     if inline:
         return _Inline(context)
-    try:
-        payload = cloudpickle.dumps(context)
-    except Exception as error:  # pickling runs the user's code
-        raise UsageError(
-            f"The env or the agent cannot be sent to another process: {error}. Use workers=0."
-        ) from error
-    return _Process(payload)
+    payload = pack(context, "Use workers=0.")
+    return _RayTasks(payload, context.device) if on_ray else _Process(payload)
 
 
 def _attempt(context: Context, job: Job) -> str | None:
@@ -53,9 +48,11 @@ def _attempt(context: Context, job: Job) -> str | None:
 
 
 def _attempt_pickled(payload: bytes, job: Job) -> str | None:
-    load_triton_safely()
     # A fresh copy each time, so that no job sees what an earlier one left in the agent.
-    return _attempt(cloudpickle.loads(payload), job)
+    context = unpack(payload)
+    if not is_checkpoint(context.folder):
+        return f"This machine cannot see {context.folder}. Put run_dir where every node can."
+    return _attempt(context, job)
 
 
 class _Inline(Worker):
@@ -74,15 +71,38 @@ class _Inline(Worker):
 class _Process(Worker):
     def __init__(self, payload: bytes) -> None:
         self._payload = payload
+        self._latest: Future[str | None] | None = None
         self._executor = loky.ProcessPoolExecutor(
-            1, initializer=_serve, initargs=(os.getpid(),), env=_ONE_THREAD
+            1, initializer=_serve, initargs=(os.getpid(),), env=ONE_THREAD
         )
 
     def submit(self, job: Job) -> Future[str | None]:
-        return self._executor.submit(_attempt_pickled, self._payload, job)
+        self._latest = self._executor.submit(_attempt_pickled, self._payload, job)
+        return self._latest
 
     def close(self) -> None:
-        self._executor.shutdown(kill_workers=True)
+        # An idle worker is asked to leave: killed, it would leak the semaphores that torchrl made.
+        busy = self._latest is not None and not self._latest.done()
+        self._executor.shutdown(wait=busy, kill_workers=busy)
+
+
+class _RayTasks(Worker):
+    def __init__(self, payload: bytes, device: str) -> None:
+        import ray
+
+        self._ray, self._payload = ray, ray.put(payload)
+        # The scheduler retries, as it does for a local worker.
+        options: Any = {"max_retries": 0, "num_gpus": _GPU_SHARE * device.startswith("cuda")}
+        self._task = ray.remote(_attempt_pickled).options(**options)
+        self._latest: Any = None
+
+    def submit(self, job: Job) -> Future[str | None]:
+        self._latest = self._task.remote(self._payload, job)
+        return self._latest.future()
+
+    def close(self) -> None:
+        if self._latest is not None:
+            self._ray.cancel(self._latest, force=True)
 
 
 def _serve(parent: int) -> None:
