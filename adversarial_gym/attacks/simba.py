@@ -26,6 +26,7 @@ class SimBA(Attack):
         count, channels, height, width = images.shape
         basis = (channels, max(1, height // 3), max(1, width // 3))
         order = torch.randperm(math.prod(basis), generator=context.rng).to(images.device)
+        waves = torch.stack(torch.unravel_index(order, basis))  # (plane, u, v) for each
         rows, columns = _cosines(height).to(images), _cosines(width).to(images)
         planes = torch.eye(channels).to(images)
         clean = context.query(images)
@@ -33,7 +34,7 @@ class SimBA(Attack):
         best.scores = departure(clean, clean, context.discrete)
         tries = order.new_zeros(count)  # even: the next wave; odd: the same one, negated
         for _ in range(self.queries - 1):
-            plane, u, v = torch.unravel_index(order[tries // 2 % len(order)], basis)
+            plane, u, v = waves[:, tries // 2 % len(order)]
             signed = planes[plane] * (1 - 2 * (tries % 2))[:, None]
             wave = rows[u][:, None, :, None] * columns[v][:, None, None, :]
             candidate = best.candidates.addcmul(signed[:, :, None, None], wave)
