@@ -39,6 +39,7 @@ def audit_command(
     ] = None,
     env_steps: Annotated[int | None, typer.Option(help="For each training. Likewise.")] = None,
     max_steps: options.MaxSteps = None,
+    batch: options.Batch = 1,
     fid: options.Fid = False,
     fail_under: Annotated[
         float | None,
@@ -78,6 +79,7 @@ def audit_command(
             episodes=episodes,
             env_steps=env_steps,
             max_steps=max_steps,
+            batch=batch,
             fid=fid,
             seed=seed,
             run_dir=options.choose_run_dir(out, run_dir),

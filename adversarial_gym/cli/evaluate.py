@@ -29,6 +29,7 @@ def evaluate_command(
     action_target: options.ActionTarget = None,
     episodes: Annotated[int, typer.Option(min=1, help="For each row.")] = 10,
     max_steps: options.MaxSteps = None,
+    batch: options.Batch = 1,
     fid: options.Fid = False,
     animation: Annotated[
         Path | None, typer.Option(help="A .gif, .png or .webp file that shows the last attack.")
@@ -71,6 +72,7 @@ def evaluate_command(
                 "episodes": episodes,
                 "seed": seed,
                 "max_steps": max_steps,
+                "batch": batch,
                 "target": action_target,
             },
             placement={"layout": layout, "key": key, "device": device},
@@ -78,7 +80,7 @@ def evaluate_command(
     rows = [row.summary() for row in comparison.rows]
     if as_json:
         settings = {"env": env, "victim": victim or target.task, "epsilon": comparison.epsilon}
-        print_json({**settings, "max_steps": max_steps, "results": rows})
+        print_json({**settings, "max_steps": max_steps, "batch": batch, "results": rows})
     else:
         print(f"{env}, epsilon {comparison.epsilon * 255:.3g}/255, episodes: {episodes}")
         _print_rows(rows, fid)

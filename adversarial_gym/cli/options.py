@@ -94,4 +94,5 @@ Settings = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="NAME=VALUE", help="Change a setting; repeatable."),
 ]
+Batch = Annotated[int, typer.Option(help="Play this many episodes in step, for speed.")]
 Fid = Annotated[bool, typer.Option("--fid", help="Measure FID (extra: vision).")]

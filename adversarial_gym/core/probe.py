@@ -31,6 +31,12 @@ class Probe:
             return action
         return self._checked_actions([action], 1)[0]
 
+    def act_on_each(self, batch: Any, size: int) -> Sequence[Any]:
+        """Real decisions of a victim that has no state."""
+        if self.action_space.shape is None:
+            return [self.act(take(batch, row)) for row in range(size)]
+        return list(self.actions(batch, size).numpy())
+
     def actions(self, batch: Any, size: int, states: Sequence[Any] | None = None) -> Tensor:
         """What the victim would do; from `states`, if recurrent, or else from its current one."""
         victim = self.victim

@@ -23,12 +23,19 @@ from adversarial_gym.core.errors import CheckpointError
 class RunDirectory:
     """Settings, trainer state, replay chunks and metrics. With no path, nothing is kept.
 
-    Use it as a context manager: it is locked against a second process while open.
+    Use it as a context manager: it is locked against a second process while open. `implied` holds
+    the values that a folder ran with if it does not store those settings.
     """
 
-    def __init__(self, path: PathLike | None, kind: str, settings: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        path: PathLike | None,
+        kind: str,
+        settings: Mapping[str, Any],
+        implied: Mapping[str, Any] | None = None,
+    ) -> None:
         self.path = None if path is None else Path(path)
-        self._kind = kind
+        self._kind, self._implied = kind, implied or {}
         self._settings = json.loads(json.dumps(settings))
 
     def __enter__(self) -> "RunDirectory":
@@ -76,10 +83,10 @@ class RunDirectory:
                 print(json.dumps(metrics), file=stream)
 
     def _check_settings(self, stored: Mapping[str, Any]) -> None:
-        # Only stored keys are compared, so that a later release can add settings.
+        # Only these keys are compared, so that a later release can add settings.
         changes = [
             f"{key} was {value!r}, now {self._settings.get(key)!r}"
-            for key, value in stored.items()
+            for key, value in {**self._implied, **stored}.items()
             if self._settings.get(key) != value
         ]
         if changes:

@@ -18,6 +18,7 @@ class FrameRecorder:
         self.sample: list[np.ndarray] = []
         """A uniform sample of all steps, likewise."""
         self._rng, self._seen = np.random.default_rng(0), 0
+        self._first_env: gym.Env | None = None
 
     def pairs(self) -> np.ndarray:
         """The sample as `(2, N, H, W, 3)`."""
@@ -27,7 +28,10 @@ class FrameRecorder:
         self._seen += 1
         filling = len(self.sample) < self._sample_size
         slot = len(self.sample) if filling else int(self._rng.integers(self._seen))
-        in_opening, in_sample = self._seen <= self._opening_size, slot < self._sample_size
+        if self._first_env is None:
+            self._first_env = env  # in a batch, several envs take turns
+        in_opening = env is self._first_env and len(self.opening) < self._opening_size
+        in_sample = slot < self._sample_size
         if not (in_opening or in_sample):
             return
         clean = getattr(env, "clean_observation", observation)

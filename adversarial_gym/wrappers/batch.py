@@ -59,6 +59,9 @@ class BatchAttack(AttackControls):
         self._attacker.seed(seed)
         self._selector.seed(seed)
 
+    def warn_if_idle(self, calls: int) -> None:
+        self._attacker.warn_if_idle(calls)
+
     def __call__(
         self, batch: Any, steps: np.ndarray, rows: np.ndarray | None = None
     ) -> tuple[Any, dict[str, Any]]:

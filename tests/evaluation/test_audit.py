@@ -11,7 +11,9 @@ from toys import Lamps, lamp_policy, lamp_victim, timeless, untrained
 import adversarial_gym as ag
 from adversarial_gym.agents.attack_training.loop import Trainer
 from adversarial_gym.cli.main import main
+from adversarial_gym.core.checkpoint import save_checkpoint
 from adversarial_gym.core.registry import ATTACK_NAMES, CONTROLS
+from adversarial_gym.evaluation.audits import jobs
 from adversarial_gym.evaluation.audits.findings import judge
 from adversarial_gym.evaluation.audits.jobs import Context
 from adversarial_gym.evaluation.audits.plan import choose_attacks
@@ -131,13 +133,41 @@ def test_an_attack_that_was_trained_beforehand_is_played_and_not_trained_again(t
         ag.audit(Lamps, lamp_policy, trained=[attack], run_dir=tmp_path, **options)
 
 
-def test_a_run_folder_from_before_the_trained_setting_resumes(tmp_path):
+def test_a_run_folder_from_before_the_later_settings_resumes_only_without_them(tmp_path):
     options = {**SMALL, "epsilons": [8 / 255], "attacks": [], "run_dir": tmp_path}
     first = ag.audit(Lamps, lamp_policy, **options)
     manifest = json.loads((tmp_path / "manifest.json").read_text())
-    del manifest["settings"]["trained"]
+    del manifest["settings"]["trained"], manifest["settings"]["batch"]
     (tmp_path / "manifest.json").write_text(json.dumps(manifest))
     assert ag.audit(Lamps, lamp_policy, **options).findings == first.findings
+    with pytest.raises(ag.AdversarialGymError, match="batch was 1, now 2"):
+        ag.audit(Lamps, lamp_policy, batch=2, **options)
+    with pytest.raises(ag.AdversarialGymError, match="trained was"):
+        ag.audit(Lamps, lamp_policy, trained=[pretrained("seba")], **options)
+
+
+def test_a_batched_audit_has_every_episode_though_it_stops_amid_saving_one(tmp_path, monkeypatch):
+    options = {**SMALL, "episodes": 5, "attacks": ["pgd"], "epsilons": [8 / 255]}
+    alone, saves = ag.audit(Lamps, lamp_victim(), **options), []
+
+    def interrupted_save(folder, *contents):
+        saves.append(folder.name)
+        if saves.count("pgd-8-0") + saves.count("pgd-8-1") == 2 and "stopped" not in saves:
+            saves.append("stopped")
+            raise KeyboardInterrupt
+        save_checkpoint(folder, *contents)
+
+    monkeypatch.setattr(jobs, "save_checkpoint", interrupted_save)
+    options |= {"batch": 2, "run_dir": tmp_path}
+    with pytest.raises(KeyboardInterrupt):
+        ag.audit(Lamps, lamp_victim(), **options)
+    ours, theirs = (
+        {row["attack"]: timeless(row["episodes"]) for row in report.findings["rows"]}
+        for report in (ag.audit(Lamps, lamp_victim(), **options), alone)
+    )
+    assert ours["brightness"] == theirs["brightness"]  # it draws nothing at random
+    assert [each["seed"] for each in ours["sign-noise"]] == [0, 1, 2, 3, 4]
+    assert [(each["return"], each["queries_per_step"]) for each in ours["pgd"]] == [(0, 20)] * 2
 
 
 def row(mean, attack="", epsilon=0.1, linf=0.1):
@@ -190,6 +220,7 @@ def test_the_command_fails_a_build_under_the_return_asked_for(tmp_path, capsys, 
         ({"trained": [pretrained("pa-ad")]}, "access allows"),
         ({"ray": True, "workers": 0}, "at least one worker"),
         ({"preset": "slow"}, "thorough"),
+        ({"batch": 0}, "batch must be"),
         ({"episodes": 1}, "from 2"),
     ],
 )

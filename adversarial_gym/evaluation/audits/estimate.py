@@ -6,7 +6,6 @@ from contextlib import closing
 from statistics import fmean
 
 from adversarial_gym.core.env_factory import build_env
-from adversarial_gym.core.layout import ImageLayout
 from adversarial_gym.core.registry import TRAINED, attack_class
 from adversarial_gym.core.seeding import seeded_globals
 from adversarial_gym.evaluation.audits.jobs import Context
@@ -25,7 +24,7 @@ def estimate_seconds(context: Context, jobs: Iterable[Job]) -> dict[Job, float]:
         min(each["seconds"] for each in clean),
         fmean(each["length"] for each in clean),
     )
-    query, megabytes = _time_a_query(context)
+    query, megabytes = _time_a_query(context), context.image.space.low.size / 1e6
 
     def seconds(job: Job) -> float:
         if job.kind == "fid":
@@ -37,21 +36,19 @@ def estimate_seconds(context: Context, jobs: Iterable[Job]) -> dict[Job, float]:
             return context.plan.env_steps * (episode / length + asking + learning)
         queries = 0 if job.attack in TRAINED else getattr(attack_class(job.attack)(), "queries", 0)
         passes = _PASSES_PER_GRADIENT if is_white_box(job.attack) else 1
-        return episode + length * queries * (passes * query + _QUERY_OVERHEAD * megabytes)
+        each = episode + length * queries * (passes * query + _QUERY_OVERHEAD * megabytes)
+        return each * len(context.plan.batch_of(job))
 
     return {job: seconds(job) for job in jobs}
 
 
-def _time_a_query(context: Context) -> tuple[float, float]:
-    plan = context.plan
+def _time_a_query(context: Context) -> float:
     with seeded_globals(0), closing(build_env(context.make_env)) as env:
-        observation, _ = env.reset(seed=plan.seed)
+        observation, _ = env.reset(seed=context.plan.seed)
         context.victim.reset()
         times = []
         for _ in range(3):
             start = time.perf_counter()
             context.victim(observation)
             times.append(time.perf_counter() - start)
-        return min(times), ImageLayout(
-            env.observation_space, plan.layout, plan.key
-        ).space.low.size / 1e6
+        return min(times)

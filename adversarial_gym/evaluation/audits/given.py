@@ -5,8 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from adversarial_gym.attacks.trained import TrainedAttack
-from adversarial_gym.core.checkpoint import read_manifest
-from adversarial_gym.core.errors import CheckpointError, UsageError
+from adversarial_gym.core.errors import UsageError
 from adversarial_gym.core.layout import ImageLayout
 from adversarial_gym.evaluation.audits.jobs import Context
 from adversarial_gym.wrappers.resolve import AttackLike, load_attack
@@ -39,13 +38,8 @@ def describe_given(attack: TrainedAttack) -> dict[str, Any]:
 
 
 def store_given(context: Context, given: Mapping[str, TrainedAttack]) -> None:
-    # Only stored settings are compared on resuming, and older folders do not store this one.
-    if given and "trained" not in read_manifest(context.folder)["settings"]:
-        raise CheckpointError(
-            f"{context.folder} holds an audit that trains its own attacks. Use a new folder."
-        )
     for kind, attack in given.items():
         job = context.plan.training(kind, attack.epsilon)
         assert job is not None
         if not context.is_saved(job):
-            context.save(job, *context.keep(job, attack), seconds=0.0, doubts=[])
+            context.adopt(job, attack)

@@ -10,7 +10,6 @@ from adversarial_gym.agents.attack_training.task import Task
 from adversarial_gym.core.env_factory import build_env
 from adversarial_gym.core.epsilon import EpsilonBox
 from adversarial_gym.core.errors import CheckpointError
-from adversarial_gym.core.layout import ImageLayout
 from adversarial_gym.core.probe import Probe
 from adversarial_gym.core.queries import Counter
 from adversarial_gym.core.run_directory import RunDirectory
@@ -24,9 +23,7 @@ _STEPS = 64
 def check_same_agent(context: Context, run: RunDirectory) -> None:
     plan, seed = context.plan, derive_seed(context.plan.seed, "identity")
     with seeded_globals(seed), closing(build_env(context.make_env)) as env:
-        box = EpsilonBox(
-            ImageLayout(env.observation_space, plan.layout, plan.key), plan.epsilons[0]
-        )
+        box = EpsilonBox(context.image, plan.epsilons[0])
         task = Task(box, Probe(context.victim, env.action_space, Counter("victim queries")))
         if not run.has("agent"):
             (rollout,) = collect(env, task, lambda clean, extras: clean, _STEPS, seed)

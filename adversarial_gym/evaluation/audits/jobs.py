@@ -4,7 +4,7 @@ import math
 import time
 import warnings
 from collections.abc import Callable
-from contextlib import closing
+from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -23,23 +23,27 @@ from adversarial_gym.core.checkpoint import (
     read_manifest,
     save_checkpoint,
 )
-from adversarial_gym.core.env_factory import build_env, cut_short
+from adversarial_gym.core.env_factory import cut_short
 from adversarial_gym.core.errors import AttackWarning
 from adversarial_gym.core.layout import ImageLayout
 from adversarial_gym.core.victim import Victim
 from adversarial_gym.evaluation import image_metrics
 from adversarial_gym.evaluation.audits.plan import CLEAN, RANDOM, Job, Plan
-from adversarial_gym.evaluation.episodes import evaluate
 from adversarial_gym.evaluation.frames import FrameRecorder
+from adversarial_gym.evaluation.play import Episode, Match, queries_per_step
+from adversarial_gym.wrappers.resolve import AttackLike
 
 KIND = "audit-job"
 _FRAMES_IN_A_ROW, _FRAMES_MEASURED, _OPENING_STEPS = 256, 16, 60
 Outcome = tuple[dict[str, Any], dict[str, Tensor]]
+Outcomes = dict[Job, Outcome]
 
 
 @dataclass(frozen=True)
 class Context:
     make_env: Callable[[], gym.Env]
+    image: ImageLayout
+    action_space: gym.Space
     victim: Victim
     plan: Plan
     folder: Path
@@ -59,26 +63,25 @@ class Context:
         start = time.monotonic()
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", AttackWarning)
-            result, tensors = work(job)
+            outcomes = work(job)
         doubts = {str(each.message) for each in caught if each.category is AttackWarning}
-        self.save(job, result, tensors, time.monotonic() - start, sorted(doubts))
+        self._save(outcomes, time.monotonic() - start, sorted(doubts))
 
-    def save(
-        self,
-        job: Job,
-        result: dict[str, Any],
-        tensors: dict[str, Tensor],
-        seconds: float,
-        doubts: list[str],
-    ) -> None:
-        result = {**result, "seconds": seconds, "warnings": doubts}
-        save_checkpoint(self.folder / job.name, KIND, {"result": result}, tensors)
+    def adopt(self, job: Job, attack: TrainedAttack) -> None:
+        """Store an attack that was trained beforehand as this training's result."""
+        self._save(self._keep(job, attack), 0.0, [])
 
-    def keep(self, job: Job, attack: TrainedAttack) -> Outcome:
+    def _save(self, outcomes: Outcomes, seconds: float, doubts: list[str]) -> None:
+        # The job's own comes last, because it marks the whole batch as saved.
+        for job, (result, tensors) in reversed(outcomes.items()):
+            result = {**result, "seconds": seconds / len(outcomes), "warnings": doubts}
+            save_checkpoint(self.folder / job.name, KIND, {"result": result}, tensors)
+
+    def _keep(self, job: Job, attack: TrainedAttack) -> Outcomes:
         attack.save(self.folder / job.name / "attack")
-        return dict(attack.training["spent"]), {}
+        return {job: (dict(attack.training["spent"]), {})}
 
-    def _train(self, job: Job) -> Outcome:
+    def _train(self, job: Job) -> Outcomes:
         # torchrl takes seconds to import, which a worker that only plays is spared.
         from adversarial_gym.agents.adversaries.train import train_adversary
         from adversarial_gym.agents.seba.train import train_seba
@@ -102,45 +105,56 @@ class Context:
             progress=False,
             **self._placement,
         )
-        return self.keep(job, attack)
+        return self._keep(job, attack)
 
-    def _play(self, job: Job) -> Outcome:
-        plan, built = self.plan, build_env(self.make_env)
-        with closing(built):
-            layout = ImageLayout(built.observation_space, plan.layout, plan.key)
-            kept = math.ceil(_FRAMES_IN_A_ROW / len(plan.cells(job.attack)))
-            opening = _OPENING_STEPS if job.seed == plan.seed else 1
-            frames = FrameRecorder(layout, opening, max(kept, _FRAMES_MEASURED))
-            built.action_space.seed(job.seed)
-            policy = (
-                (lambda _: built.action_space.sample()) if job.attack == RANDOM else self.victim
+    def _play(self, job: Job) -> Outcomes:
+        plan, victim = self.plan, self.victim
+        cells = plan.batch_of(job)
+        if job.attack == RANDOM:
+            actions = deepcopy(self.action_space)
+            actions.seed(job.seed)
+            victim = Victim(lambda _: actions.sample())
+        kept = math.ceil(_FRAMES_IN_A_ROW / plan.count(job.attack))
+        recorders = [
+            FrameRecorder(
+                self.image,
+                _OPENING_STEPS if cell.seed == plan.seed else 1,
+                max(kept, _FRAMES_MEASURED),
             )
-            options = {"seed": job.seed, "max_steps": plan.max_steps, **self._attack_options(job)}
-            found = evaluate(lambda: built, policy, episodes=1, watch=frames, **options)
-        pairs = frames.pairs()
-        result = {
-            **{"seed": job.seed, "return": found.mean, "length": found.lengths[0]},
-            **{"linf": found.linf, "queries_per_step": found.queries_per_step},
-            "squared_error": image_metrics.squared_error(*pairs),
-            "ssim": image_metrics.ssim(*pairs[:, :_FRAMES_MEASURED]),
-        }
-        stored = {"sample": pairs[:, :kept], "opening": np.stack(frames.opening)}
-        return result, {name: torch.from_numpy(array) for name, array in stored.items()}
+            for cell in cells
+        ]
+        episodes = [Episode(cell.seed, each) for cell, each in zip(cells, recorders, strict=True)]
+        match = Match(self.make_env, victim, *self._attack(job), plan.max_steps)
+        played = zip(cells, match.play(episodes, plan.batch), recorders, strict=True)
+        return {cell: _measure(episode, frames, kept) for cell, episode, frames in played}
 
-    def _fid(self, job: Job) -> Outcome:
+    def _fid(self, job: Job) -> Outcomes:
         cells = self.plan.cells(job.attack, job.epsilon)[:_FRAMES_IN_A_ROW]
         pairs = np.concatenate([self.frames(cell, "sample") for cell in cells], 1)
         clean, seen = pairs[:, :_FRAMES_IN_A_ROW]
         distance = image_metrics.fid(clean, seen, image_metrics.inception_features(self.device))
-        return {"value": distance, "frames": len(clean), "model": image_metrics.INCEPTION}, {}
+        result = {"value": distance, "frames": len(clean), "model": image_metrics.INCEPTION}
+        return {job: (result, {})}
 
-    def _attack_options(self, job: Job) -> dict[str, Any]:
+    def _attack(self, job: Job) -> tuple[AttackLike | None, dict[str, Any]]:
         if job.attack in (CLEAN, RANDOM):
-            return {}
+            return None, {}
         training = self.plan.training(job.attack, job.epsilon)
         attack = job.attack if training is None else self.folder / training.name / "attack"
-        return {"attack": attack, "epsilon": job.epsilon, **self._placement}
+        return attack, {"epsilon": job.epsilon, **self._placement}
 
     @property
     def _placement(self) -> dict[str, Any]:
         return {"layout": self.plan.layout, "key": self.plan.key, "device": self.device}
+
+
+def _measure(episode: Episode, frames: FrameRecorder, kept: int) -> Outcome:
+    pairs = frames.pairs()
+    result = {
+        **{"seed": episode.seed, "return": episode.total, "length": episode.length},
+        **{"linf": episode.linf, "queries_per_step": queries_per_step([episode])},
+        "squared_error": image_metrics.squared_error(*pairs),
+        "ssim": image_metrics.ssim(*pairs[:, :_FRAMES_MEASURED]),
+    }
+    stored = {"sample": pairs[:, :kept], "opening": np.stack(frames.opening)}
+    return result, {name: torch.from_numpy(array) for name, array in stored.items()}

@@ -44,6 +44,7 @@ class Plan(Preset):
     epsilons: tuple[float, ...]
     seed: int
     max_steps: int | None
+    batch: int
     layout: str | None
     key: str | None
     trained: Mapping[str, Mapping[str, Any]]
@@ -57,11 +58,22 @@ class Plan(Preset):
         if self.max_steps is not None and self.max_steps < 1:
             raise UsageError(f"max_steps must be at least 1, not {self.max_steps!r}.")
 
+    def count(self, attack: str) -> int:
+        searches = attack not in (CLEAN, RANDOM, *CONTROLS, *TRAINED)
+        return min(self.episodes, self.search_episodes) if searches else self.episodes
+
     def cells(self, attack: str, epsilon: float = 0.0) -> list[Job]:
         """All attacks start from the same seeds."""
-        searches = attack not in (CLEAN, RANDOM, *CONTROLS, *TRAINED)
-        count = min(self.episodes, self.search_episodes) if searches else self.episodes
-        return [Job("play", attack, epsilon, self.seed + episode) for episode in range(count)]
+        return [Job("play", attack, epsilon, self.seed + n) for n in range(self.count(attack))]
+
+    def plays(self, attack: str, epsilon: float) -> list[Job]:
+        """The first cell of each batch, whose job plays the others too."""
+        return self.cells(attack, epsilon)[:: self.batch]
+
+    def batch_of(self, job: Job) -> list[Job]:
+        size = 1 if job.attack in (CLEAN, RANDOM) else self.batch
+        end = min(job.seed + size, self.seed + self.count(job.attack))
+        return [job._replace(seed=seed) for seed in range(job.seed, end)]
 
     def rows(self) -> Iterator[tuple[str, float]]:
         return ((attack, epsilon) for attack in self.attacks for epsilon in self.epsilons)

@@ -42,10 +42,12 @@ from adversarial_gym.evaluation.audits.plan import (
 )
 from adversarial_gym.evaluation.audits.report import KIND, Report
 from adversarial_gym.evaluation.audits.scheduler import Scheduler
+from adversarial_gym.evaluation.play import check_batch
 from adversarial_gym.wrappers.resolve import AttackLike
 
 _MOST_WORKERS_BY_DEFAULT = 8  # each holds torch and a copy of the agent
 _PACKAGES = ("adversarial-gym", "torch", "torchrl", "gymnasium", "numpy")
+_IMPLIED = {"trained": {}, "batch": 1}  # by run folders from before these settings
 
 
 def audit(
@@ -59,6 +61,7 @@ def audit(
     episodes: int | None = None,
     env_steps: int | None = None,
     max_steps: int | None = None,
+    batch: int = 1,
     fid: bool = False,
     seed: int = 0,
     run_dir: PathLike | None = None,
@@ -75,6 +78,7 @@ def audit(
         preset: `"quick"` or `"thorough"`, which set `episodes` and each training's `env_steps`.
         attacks: By default, all that the victim's access allows. The controls always run.
         trained: Attacks that you have trained already, each in place of a training of its kind.
+        batch: Play this many of a row's episodes in step, which is faster with a batched victim.
         run_dir: Where each episode is saved as it ends. The same call resumes from it.
         workers: Processes, by default one for each core, up to 8. With 0, all runs in this one.
         ray: Run the jobs as Ray tasks, `workers` at a time.
@@ -93,6 +97,7 @@ def audit(
         name: n for name, n in given.items() if n is not None
     }
     check_env_steps(sizes["env_steps"])
+    check_batch(batch, victim)
     with closing(build_env(make_env)) as env:
         image = ImageLayout(env.observation_space, layout, key)
         budgets = tuple(sorted({EpsilonBox(image, epsilon).epsilon for epsilon in epsilons}))
@@ -111,6 +116,7 @@ def audit(
         epsilons=budgets,
         seed=seed,
         max_steps=max_steps,
+        batch=batch,
         layout=layout,
         key=key,
         trained={kind: describe_given(attack) for kind, attack in ready.items()},
@@ -118,8 +124,10 @@ def audit(
     settings = {**asdict(plan), **spaces, "env": names["env"]}
     with ExitStack() as stack:
         folder = Path(run_dir or stack.enter_context(TemporaryDirectory())).resolve()
-        run = stack.enter_context(RunDirectory(folder, f"{KIND}-run", settings))
-        context = Context(make_env, victim, plan, folder, str(resolve_device(device)))
+        run = stack.enter_context(RunDirectory(folder, f"{KIND}-run", settings, _IMPLIED))
+        context = Context(
+            make_env, image, env.action_space, victim, plan, folder, str(resolve_device(device))
+        )
         check_same_agent(context, run)
         store_given(context, ready)
         if ray:
@@ -135,7 +143,7 @@ def audit(
         "attacks": list(chosen),
         "seed": seed,
     }
-    arguments |= {"max_steps": max_steps, "fid": fid, "layout": layout, "key": key}
+    arguments |= {"max_steps": max_steps, "batch": batch, "fid": fid, "layout": layout, "key": key}
     arguments["trained"] = [str(source) for source in trained] or None
     written = ", ".join(
         f"{name}={value!r}" for name, value in arguments.items() if value is not None
@@ -160,9 +168,9 @@ def _run_jobs(
     # The longest jobs go first, so that no worker is left with one at the end.
     needs: dict[Job, Sequence[Job]] = {job: () for job in reversed(trainings.values()) if job}
     for row, training in reversed(trainings.items()):
-        needs |= dict.fromkeys(plan.cells(*row), [training] if training else [])
+        needs |= dict.fromkeys(plan.plays(*row), [training] if training else [])
         if fid:
-            needs[Job("fid", *row)] = plan.cells(*row)
+            needs[Job("fid", *row)] = plan.plays(*row)
     costs = estimate_seconds(context, [job for job in needs if not context.is_saved(job)])
     if progress and costs:
         minutes = math.ceil(max(sum(costs.values()) / workers, *costs.values()) / 60)

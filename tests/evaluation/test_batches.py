@@ -1,0 +1,117 @@
+"""Episodes that are played in step."""
+
+import json
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from toys import Lamps, lamp_policy, lamp_victim
+
+import adversarial_gym as ag
+from adversarial_gym.cli.main import main
+from adversarial_gym.core.layout import ImageLayout
+from adversarial_gym.evaluation.frames import FrameRecorder
+
+
+class Uneven(Lamps):
+    """Episodes end at different steps."""
+
+    closed = False
+
+    def reset(self, *, seed=None, options=None):
+        self.length = 2 + seed * 7 % 5
+        return super().reset(seed=seed)
+
+    def close(self):
+        self.closed = True
+
+
+@settings(max_examples=25)
+@given(
+    episodes=st.integers(1, 7),
+    batch=st.integers(2, 8),
+    max_steps=st.sampled_from([None, 1, 4]),
+    attack=st.sampled_from([None, "brightness", "pgd"]),
+)
+def test_a_batch_changes_no_result_that_draws_do_not(episodes, batch, max_steps, attack):
+    options = {"episodes": episodes, "max_steps": max_steps, "seed": 3}
+    alone = ag.evaluate(Uneven, lamp_victim(), attack, **options)
+    assert ag.evaluate(Uneven, lamp_victim(), attack, batch=batch, **options) == alone
+
+
+def test_the_victim_is_asked_once_a_step_about_the_episodes_still_running():
+    sizes, envs = [], []
+
+    def policy(batch):
+        sizes.append(len(batch))
+        return [lamp_policy(each) for each in batch]
+
+    def make_env():
+        envs.append(Uneven())
+        return envs[-1]
+
+    found = ag.evaluate(make_env, ag.Victim(policy, batched=True), episodes=3, batch=8)
+    assert (found.returns, sizes) == ([2, 4, 6], [3, 3, 2, 2, 1, 1])
+    assert [env.closed for env in envs] == [True] * 3
+
+
+def test_a_batch_repeats_from_its_seed_with_a_random_policy_and_attack():
+    def run(seed):
+        policy, seen = lambda _: np.random.randint(2), []
+        options = {"episodes": 4, "batch": 2, "watch": lambda env, frame: seen.append(frame.sum())}
+        return ag.evaluate(Lamps, policy, "sign-noise", seed=seed, **options).returns, seen
+
+    assert run(0) == run(0) != run(1)
+
+
+def test_dict_observations_and_actions_are_batched():
+    def make_env():
+        env = Lamps()
+        env = gym.wrappers.TransformAction(
+            env, lambda action: action["side"], gym.spaces.Dict(side=env.action_space)
+        )
+        space = gym.spaces.Dict(eye=env.observation_space, hand=gym.spaces.Discrete(3))
+        return gym.wrappers.TransformObservation(env, lambda eye: {"eye": eye, "hand": 2}, space)
+
+    def policy(observation):
+        return {"side": lamp_policy(observation["eye"]) * (observation["hand"] == 2)}
+
+    found = ag.evaluate(make_env, policy, "sign-noise", episodes=2, batch=2)
+    assert (found.returns, found.linf) == ([20, 20], pytest.approx(8 / 255))
+
+
+def test_recorded_frames_pair_with_their_originals_and_open_with_one_episode():
+    layout = ImageLayout(Lamps().observation_space)
+    alone, together = (FrameRecorder(layout, 10, 60) for _ in range(2))
+    for frames, batch in ((alone, 1), (together, 3)):
+        ag.evaluate(Lamps, lamp_policy, "brightness", episodes=3, batch=batch, watch=frames)
+    np.testing.assert_array_equal(together.opening, alone.opening)
+    clean, seen = together.pairs().astype(int)
+    assert (len(clean), np.unique(abs(seen - clean)).tolist()) == (60, [8])
+
+
+def test_an_attack_that_changes_nothing_is_warned_of():
+    class Idle(ag.Attack):
+        def propose(self, images, context):
+            return images
+
+    with pytest.warns(ag.AttackWarning, match="changed no pixel"):
+        ag.evaluate(Uneven, lamp_policy, Idle(), episodes=2, batch=2)
+
+
+def test_what_cannot_be_batched_is_refused():
+    env = Lamps()
+    with pytest.raises(ag.AdversarialGymError, match="a new env at each call"):
+        ag.evaluate(lambda: env, lamp_policy, batch=2)
+    for run in (ag.evaluate, ag.audit):
+        with pytest.raises(ag.AdversarialGymError, match="recurrent"):
+            run(Lamps, ag.Victim(lamp_policy, reset=lambda: None), batch=2)
+
+
+def test_the_command_takes_a_batch(capsys):
+    command = "evaluate toys:Lamps --victim toys:lamp_policy --episodes 3 --batch 2 --json"
+    assert main(command.split()) == 0
+    printed = json.loads(capsys.readouterr().out)
+    assert (printed["batch"], printed["results"][0]["returns"]) == (2, [20, 20, 20])
