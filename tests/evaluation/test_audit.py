@@ -81,7 +81,7 @@ def test_an_interrupted_audit_resumes_to_the_same_results(tmp_path, monkeypatch)
             ag.audit(Lamps, lamp_policy, **options)
     assert timeless(ag.audit(Lamps, lamp_policy, **options).findings) == timeless(whole.findings)
     assert len(started) == len(set(started)) + 3
-    assert "one SEBA generator across" in str(whole)
+    assert "generator across the values of ε, and optimal at the largest ε only" in str(whole)
     with pytest.raises(ag.AdversarialGymError, match="other settings"):
         ag.audit(Lamps, lamp_policy, **options | {"episodes": 3})
     with pytest.raises(ag.AdversarialGymError, match="another agent"):

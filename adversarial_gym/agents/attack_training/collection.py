@@ -20,6 +20,10 @@ Perturb = Callable[[Tensor, Tensor], Tensor]
 """A batch of clean planes, and its extras, to the planes that are delivered."""
 
 
+def unchanged(clean: Tensor, extras: Tensor) -> Tensor:
+    return clean
+
+
 @dataclass(frozen=True)
 class Rollout:
     rows: Batch

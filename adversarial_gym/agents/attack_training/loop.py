@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from adversarial_gym.agents.attack_training.budget import Budget
 from adversarial_gym.agents.attack_training.champion import Champion
-from adversarial_gym.agents.attack_training.collection import Rollout, collect
+from adversarial_gym.agents.attack_training.collection import Rollout, collect, unchanged
 from adversarial_gym.agents.attack_training.fingerprint import matches_fingerprint, take_fingerprint
 from adversarial_gym.agents.attack_training.task import Task
 from adversarial_gym.agents.replay import Batch
@@ -119,7 +119,7 @@ class Trainer(ABC):
 
         Round 0 is unattacked.
         """
-        bench, perturb = self.bench, self.attack if index else _unchanged
+        bench, perturb = self.bench, self.attack if index else unchanged
         seed = derive_seed(bench.seed, "judging", index)
         (rollout,) = collect(bench.env, bench.task, perturb, bench.budget.window, seed)
         if index:
@@ -141,7 +141,3 @@ class Trainer(ABC):
                 f"{task.probe.victim.name} acts differently on the frames stored there. "
                 "Use a new folder."
             )
-
-
-def _unchanged(clean: Tensor, extras: Tensor) -> Tensor:
-    return clean

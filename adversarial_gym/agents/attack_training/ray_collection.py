@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torchrl.collectors import Collector
 
-from adversarial_gym.agents.attack_training.collection import Player, Rollout
+from adversarial_gym.agents.attack_training.collection import Player, Rollout, unchanged
 from adversarial_gym.agents.attack_training.loop import Workbench
 from adversarial_gym.agents.attack_training.task import Task
 from adversarial_gym.core.env_factory import build_env
@@ -86,7 +86,7 @@ class _PieceCollector(Collector):
         make_env, victim, box = load()
         env = build_env(make_env)
         self._task = Task(box, Probe(victim, env.action_space, Counter("victim queries")))
-        self._player = Player(env, self._task, lambda clean, extras: clean, seed=0)
+        self._player = Player(env, self._task, unchanged, seed=0)
         super().__init__(**self._player.collector_arguments(), frames_per_batch=frames_per_batch)
 
     def piece(self, payload: bytes, seed: int) -> Rollout:

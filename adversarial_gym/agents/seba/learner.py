@@ -171,12 +171,12 @@ class Learner(nn.Module):
         With a target, it is the direction that misses.
         """
         config, discrete = self.config, self.task.codec.discrete
+        if self._aim is not None and discrete:
+            return self._aim.away(actions)
+        with torch.no_grad():
+            usual = self._run(self.policy, batch["scene"], batch["extras"])
         if self._aim is not None:
             miss = self._aim.away(actions)
-            if discrete:
-                return miss
-            with torch.no_grad():
-                usual = self._run(self.policy, batch["scene"], batch["extras"])
             # An agent that has been stopped sees few scenes, and is far easier to steer in those.
             back = harm.within_bounds(
                 harm.towards_usual(actions, usual, self.habit, False), actions
@@ -185,7 +185,6 @@ class Learner(nn.Module):
             return harm.unit(miss) + config.deviation_weight * (1 - self.progress) * harm.unit(back)
         with torch.no_grad():
             features = self._run(self.critic.encoder, batch["scene"], batch["extras"])
-            usual = self._run(self.policy, batch["scene"], batch["extras"])
         possible = actions.clamp(-1, 1).requires_grad_()
         (value,) = torch.autograd.grad(self.critic.value(features, possible).sum(), possible)
         if discrete:

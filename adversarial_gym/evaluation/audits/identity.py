@@ -4,7 +4,7 @@ from contextlib import closing
 
 import torch
 
-from adversarial_gym.agents.attack_training.collection import collect
+from adversarial_gym.agents.attack_training.collection import collect, unchanged
 from adversarial_gym.agents.attack_training.fingerprint import matches_fingerprint, take_fingerprint
 from adversarial_gym.agents.attack_training.task import Task
 from adversarial_gym.core.env_factory import build_env
@@ -26,7 +26,7 @@ def check_same_agent(context: Context, run: RunDirectory) -> None:
         box = EpsilonBox(context.image, plan.epsilons[0])
         task = Task(box, Probe(context.victim, env.action_space, Counter("victim queries")))
         if not run.has("agent"):
-            (rollout,) = collect(env, task, lambda clean, extras: clean, _STEPS, seed)
+            (rollout,) = collect(env, task, unchanged, _STEPS, seed)
             run.save("agent", take_fingerprint(task, rollout.rows))
         elif (stored := run.load("agent")) and not matches_fingerprint(task, stored):
             raise CheckpointError(

@@ -14,6 +14,7 @@ from adversarial_gym.evaluation.pages import write_page
 
 KIND, PAGE, DOCUMENT = "audit", "report.html", "report.json"
 CAVEAT = "Surviving these attacks is no proof of robustness: a stronger one may exist."
+_SHORTCUTS = {"seba": "one SEBA generator across the values of ε"}
 
 
 @dataclass(frozen=True)
@@ -83,12 +84,14 @@ class Report:
 
     def _notes(self) -> list[str]:
         settings, notes = self.findings["settings"], [CAVEAT]
-        own = {row["attack"] for row in self.findings["rows"] if row["training"]}
-        if not settings["trains_at_each_epsilon"] and own - set(settings["trained"]):
-            notes.append(
-                "This quick audit trained one SEBA generator across the values of ε, and any RL "
-                "adversary at the largest. The thorough preset trains longer, and at each."
-            )
+        if not settings["trains_at_each_epsilon"]:
+            trained = {row["attack"] for row in self.findings["rows"] if row["training"]}
+            if own := sorted(trained - set(settings["trained"]), reverse=True):
+                ways = (_SHORTCUTS.get(kind, f"{kind} at the largest ε only") for kind in own)
+                notes.append(
+                    f"This quick audit trained {', and '.join(ways)}. The thorough preset trains "
+                    "longer, and at each."
+                )
         notes += [
             f"{kind} was trained beforehand, at {levels(given['epsilon'])} against "
             f"{given['victim']}. If that is another agent, it is only a transfer attack."
