@@ -1,11 +1,14 @@
 """Roughly how long an audit's jobs will take, from its clean episodes."""
 
-import time
 from collections.abc import Iterable
 from contextlib import closing
 from statistics import fmean
+from timeit import repeat
 
+from adversarial_gym.core.batches import stack
 from adversarial_gym.core.env_factory import build_env
+from adversarial_gym.core.probe import Probe
+from adversarial_gym.core.queries import Counter
 from adversarial_gym.core.registry import TRAINED, attack_class
 from adversarial_gym.core.seeding import seeded_globals
 from adversarial_gym.evaluation.audits.jobs import Context
@@ -16,6 +19,7 @@ from adversarial_gym.evaluation.audits.plan import CLEAN, Job, is_white_box
 _TRAINING_SECONDS = {"seba": (0.012, 0.11), "optimal": (0.002, 0.24), "pa-ad": (0.004, 0.24)}
 _QUERY_OVERHEAD = 0.02  # seconds for each million bytes, to build and project a proposal
 _SEBA_QUERIES_PER_STEP, _PASSES_PER_GRADIENT, _FID_SECONDS = 5, 3, 35.0
+_TIMINGS = 10
 
 
 def estimate_seconds(context: Context, jobs: Iterable[Job]) -> dict[Job, float]:
@@ -43,12 +47,12 @@ def estimate_seconds(context: Context, jobs: Iterable[Job]) -> dict[Job, float]:
 
 
 def _time_a_query(context: Context) -> float:
+    """For each observation, in the batch that a search asks about."""
+    plan, victim = context.plan, context.victim
+    size = min(plan.batch, plan.episodes, plan.search_episodes)
+    probe = Probe(victim, context.action_space, Counter("victim queries"))
     with seeded_globals(0), closing(build_env(context.make_env)) as env:
-        observation, _ = env.reset(seed=context.plan.seed)
-        context.victim.reset()
-        times = []
-        for _ in range(3):
-            start = time.perf_counter()
-            context.victim(observation)
-            times.append(time.perf_counter() - start)
-        return min(times)
+        batch = stack([env.reset(seed=plan.seed)[0]] * size)
+        victim.reset()
+        # The first calls are slow, so the fastest counts.
+        return min(repeat(lambda: probe.actions(batch, size), number=1, repeat=_TIMINGS)) / size
