@@ -17,6 +17,8 @@ from adversarial_gym.evaluation.audits.jobs import Context
 from adversarial_gym.evaluation.audits.plan import Job
 
 _GPU_SHARE = 0.2
+# loky takes 300 MB of growth since the first job for a leak, and a batch of envs needs more.
+_VARIABLES = {**ONE_THREAD, "LOKY_MAX_MEMORY_LEAK_SIZE": "4e9"}
 
 
 class Worker(ABC):
@@ -73,7 +75,7 @@ class _Process(Worker):
         self._payload = payload
         self._latest: Future[str | None] | None = None
         self._executor = loky.ProcessPoolExecutor(
-            1, initializer=_serve, initargs=(os.getpid(),), env=ONE_THREAD
+            1, initializer=_serve, initargs=(os.getpid(),), env=_VARIABLES
         )
 
     def submit(self, job: Job) -> Future[str | None]:
