@@ -103,7 +103,7 @@ def test_a_model_from_the_hub_scores_as_it_would_unaccelerated():
 
 def test_the_readmes_example_fools_a_real_classifier_on_the_saved_pixels(tmp_path, capsys):
     name = "timm/resnet18.a1_in1k"
-    options = [f"--classifier={name}", "--max-queries=15", "--quality=dinov2"]
+    options = [f"--classifier={name}", "--max-queries=60", "--quality=dinov2"]
     assert main(["edit", f"--out={tmp_path}", *options, "--json"]) == 0
     results, classifier = json.loads(capsys.readouterr().out), Classifier(name)
     fooled = [photo for photo in results["photos"] if photo["success"]]

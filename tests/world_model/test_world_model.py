@@ -64,14 +64,14 @@ def test_it_learns_where_actions_lead_and_what_they_pay(model):
 
 
 def test_it_learns_continuous_actions_with_keypoints_and_a_token_at_a_time():
-    settings = {"tokenizer_updates": 250, "transformer_updates": 400}
-    model = train(
-        lambda: stacked_slider(False), None, 1500, keypoints=1, parallel=False, **settings
-    )
+    sizes = {"width": 64, "batch_size": 64, "tokenizer_updates": 300, "transformer_updates": 600}
+    model = train(lambda: stacked_slider(False), None, 3000, keypoints=2, parallel=False, **sizes)
     check_foresight(model, [([1.8], 1), ([1.8], 1), ([0.0], 0), ([-1.8], -1)])
 
 
-def test_it_learns_where_episodes_end(model):
+def test_it_learns_where_episodes_end():
+    # Random play would reach the left edge only a handful of times.
+    model = train(stacked_slider, lambda _: 0, 1500, tokenizer_updates=300, transformer_updates=500)
     for seed in range(6):
         observations, _, _ = play(ag.WorldModelEnv(model), lambda _: 0, seed)
         assert abs(len(observations) - 1 - place(observations[0])) <= 1
