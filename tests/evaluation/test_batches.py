@@ -110,6 +110,12 @@ def test_what_cannot_be_batched_is_refused():
             run(Lamps, ag.Victim(lamp_policy, reset=lambda: None), batch=2)
 
 
+@pytest.mark.parametrize("batch", [1, 2])
+def test_a_fractional_step_limit_is_refused_and_not_ignored(batch):
+    with pytest.raises(TypeError, match="integer"):
+        ag.evaluate(Lamps, lamp_policy, max_steps=2.5, batch=batch)
+
+
 def test_the_command_takes_a_batch(capsys):
     command = "evaluate toys:Lamps --victim toys:lamp_policy --episodes 3 --batch 2 --json"
     assert main(command.split()) == 0
