@@ -8,7 +8,7 @@ demo: .venv/installed egl
 		--attack sign-noise --attack seba --animation demo.gif
 
 test: .venv/installed-dev egl
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

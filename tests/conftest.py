@@ -1,3 +1,6 @@
+import gc
+import os
+
 import torch
 from hypothesis import settings
 
@@ -5,5 +8,7 @@ from adversarial_gym.core.native import load_triton_safely
 
 load_triton_safely()
 torch.set_num_threads(1)
+os.environ["OMP_NUM_THREADS"] = "1"  # for the processes that tests start, as both cores are busy
+gc.set_threshold(100_000)  # with torch loaded, the default spends a tenth of the time collecting
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")

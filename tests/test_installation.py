@@ -14,13 +14,15 @@ ROOT = Path(__file__).parents[1]
 TRAIN = """
 import adversarial_gym, os
 assert adversarial_gym.__file__.startswith(os.environ["PYTHONPATH"])
-make_env = lambda: gym.make("AdvDMC/CheetahRun-v0", render_quality="fast")
+make_env = lambda: gym.make("AdvDMC/CheetahRun-v0", render_quality="fast", size={size})
 attack = ag.train_seba(make_env, victim, env_steps=200, victim_queries=400)
 print("trained", attack.training["spent"]["env_steps"])
 """
-FIRST_STEP = """
+DM_CONTROL_FIRST = """
+from dm_control import suite
 import gymnasium as gym, adversarial_gym as ag
-victim = ag.load_victim("cheetah-run")
+ag.load_victim("cheetah-run")
+victim = lambda image: image[:6, 8, 8] / 255  # for small frames: only the order of imports matters
 """
 
 
@@ -90,7 +92,7 @@ def test_importing_loads_no_torch(site):
 
 def test_the_readme_example_runs_and_training_follows(site):
     example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
-    result = python(example + TRAIN, site)
+    result = python(example + TRAIN.format(size=84), site)
     assert result.stdout.endswith("trained 200\n")
     assert "Traceback" not in result.stderr
 
@@ -98,5 +100,5 @@ def test_the_readme_example_runs_and_training_follows(site):
 @pytest.mark.skipif(sys.platform != "linux", reason="the crash is Mesa's, on Linux")
 @pytest.mark.parametrize("variables", [{}, {"MUJOCO_GL": "egl"}], ids=["unset", "egl"])
 def test_training_works_when_dm_control_came_first(site, variables):
-    script = "from dm_control import suite" + FIRST_STEP + TRAIN
+    script = DM_CONTROL_FIRST + TRAIN.format(size=16)
     assert python(script, site, **variables).stdout.endswith("trained 200\n")
