@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from adversarial_gym.attacks.best import Best
-from adversarial_gym.attacks.objectives import departure, margin, require_at_least, slope, spread
+from adversarial_gym.attacks.objectives import departure, margin, slope, spread
 from adversarial_gym.core.attack import Attack, AttackContext
+from adversarial_gym.core.errors import require_at_least
 from adversarial_gym.core.victim import Access
 
 

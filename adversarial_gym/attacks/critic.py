@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from adversarial_gym.attacks.ascent import sign_ascent
-from adversarial_gym.attacks.objectives import as_executed, require_at_least, spread
+from adversarial_gym.attacks.objectives import as_executed, spread
 from adversarial_gym.attacks.steering import steer
 from adversarial_gym.core.attack import Attack, AttackContext
+from adversarial_gym.core.errors import require_at_least
 from adversarial_gym.core.target import Target
 from adversarial_gym.core.victim import Access
 

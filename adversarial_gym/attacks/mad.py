@@ -7,8 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from adversarial_gym.attacks.ascent import sign_ascent
-from adversarial_gym.attacks.objectives import departure, require_at_least, slope, spread
+from adversarial_gym.attacks.objectives import departure, slope, spread
 from adversarial_gym.core.attack import Attack, AttackContext
+from adversarial_gym.core.errors import require_at_least
 from adversarial_gym.core.victim import Access
 
 _TEMPERATURE = 0.1  # of the Langevin noise, relative to the gradient

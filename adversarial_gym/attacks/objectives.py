@@ -4,8 +4,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from adversarial_gym.core.errors import UsageError
-
 
 def departure(outputs: Tensor, clean: Tensor, discrete: bool) -> Tensor:
     """Cross-entropy against the clean action, or the squared distance from it."""
@@ -39,12 +37,6 @@ def as_executed(actions: Tensor) -> Tensor:
 def slope(objective: Tensor, images: Tensor) -> Tensor:
     """The gradient for the images alone, which leaves the victim's own `.grad` as it was."""
     return torch.autograd.grad(objective.sum(), images)[0]
-
-
-def require_at_least(minimum: int, **counts: object) -> None:
-    for name, count in counts.items():
-        if not isinstance(count, int) or count < minimum:
-            raise UsageError(f"{name} must be a whole number of at least {minimum}, not {count!r}.")
 
 
 def _split(outputs: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:

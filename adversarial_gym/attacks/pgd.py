@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from adversarial_gym.attacks.ascent import sign_ascent
-from adversarial_gym.attacks.objectives import departure, margin, require_at_least, slope
+from adversarial_gym.attacks.objectives import departure, margin, slope
 from adversarial_gym.attacks.steering import steer
 from adversarial_gym.core.attack import Attack, AttackContext
+from adversarial_gym.core.errors import require_at_least
 from adversarial_gym.core.target import Target
 from adversarial_gym.core.victim import Access
 

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from adversarial_gym.attacks.best import Best
-from adversarial_gym.attacks.objectives import departure, require_at_least
+from adversarial_gym.attacks.objectives import departure
 from adversarial_gym.core.attack import Attack, AttackContext
+from adversarial_gym.core.errors import require_at_least
 from adversarial_gym.core.victim import Access
 
 _FIRST_AREA, _LAST_AREA = 0.4, 0.02  # shares of the image

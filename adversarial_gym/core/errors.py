@@ -1,6 +1,7 @@
 """Errors that a user can act on. The command line prints them as one line."""
 
 import importlib.util
+from numbers import Integral
 
 
 class AdversarialGymError(Exception):
@@ -29,6 +30,12 @@ class MissingDependencyError(AdversarialGymError, ImportError):
 
 class AttackWarning(UserWarning):
     """The attack ran, but its result may understate how fragile the agent is."""
+
+
+def require_at_least(minimum: int, **counts: object) -> None:
+    for name, count in counts.items():
+        if not isinstance(count, Integral) or int(count) < minimum:
+            raise UsageError(f"{name} must be a whole number of at least {minimum}, not {count!r}.")
 
 
 def require_extra(extra: str, feature: str, *modules: str) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import gymnasium as gym
 
-from adversarial_gym.core.errors import UsageError
+from adversarial_gym.core.errors import UsageError, require_at_least
 from adversarial_gym.core.progress import progress_bar
 from adversarial_gym.core.registry import AIMED
 from adversarial_gym.core.target import Target
@@ -69,8 +69,10 @@ def evaluate(
         target: Measures `on_target`. An attack given by name that can aim is aimed at it.
         watch: Called with the env and each observation that the agent acts on.
     """
-    if episodes < 1 or seed < 0 or (max_steps is not None and max_steps < 1):
-        raise UsageError("episodes and max_steps must be at least 1, and seed at least 0.")
+    require_at_least(0, seed=seed)
+    require_at_least(1, episodes=episodes)
+    if max_steps is not None:
+        require_at_least(1, max_steps=max_steps)
     if attack is None and options:
         raise UsageError(f"{sorted(options)} configure an attack, and none was given.")
     if target is not None and isinstance(attack, str) and attack in AIMED:

@@ -1,6 +1,5 @@
 """Playing episodes, one after another or several in step."""
 
-import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
@@ -83,8 +82,7 @@ class _Table:
         self._probe = Probe(match.victim, env.action_space, Counter("decisions"))
         self._aim = None if match.target is None else Aim(match.target, env.action_space)
         self._options = {"victim": match.victim, **match.options}
-        # A fraction would never equal an episode's length.
-        self._max_steps = None if match.max_steps is None else operator.index(match.max_steps)
+        self._max_steps = match.max_steps
 
     def _step(
         self, episode: Episode, env: gym.Env, action: Any, info: Mapping[str, Any]

@@ -110,10 +110,16 @@ def test_what_cannot_be_batched_is_refused():
             run(Lamps, ag.Victim(lamp_policy, reset=lambda: None), batch=2)
 
 
-@pytest.mark.parametrize("batch", [1, 2])
-def test_a_fractional_step_limit_is_refused_and_not_ignored(batch):
-    with pytest.raises(TypeError, match="integer"):
-        ag.evaluate(Lamps, lamp_policy, max_steps=2.5, batch=batch)
+@pytest.mark.parametrize("run", [ag.evaluate, ag.audit])
+@pytest.mark.parametrize("name", ["episodes", "seed", "max_steps", "batch"])
+def test_a_fractional_count_is_refused_by_name(run, name):
+    with pytest.raises(ag.AdversarialGymError, match=f"{name} must be"):
+        run(Lamps, lamp_policy, **{name: 2.5})
+
+
+def test_numpy_integers_are_counts():
+    found = ag.evaluate(Lamps, lamp_policy, episodes=np.int64(2), max_steps=np.int64(3))
+    assert found.lengths == [3, 3]
 
 
 def test_the_command_takes_a_batch(capsys):

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from adversarial_gym.core.errors import UsageError
+from adversarial_gym.core.errors import UsageError, require_at_least
 from adversarial_gym.core.registry import ATTACK_NAMES, CONTROLS, TRAINED, attack_class
 from adversarial_gym.core.victim import Access
 
@@ -55,8 +55,9 @@ class Plan(Preset):
             raise UsageError(f"episodes must be from 2 to {MAX_EPISODES}, not {self.episodes!r}.")
         if not 1 <= len(self.epsilons) <= MAX_EPSILONS:
             raise UsageError(f"An audit takes from 1 to {MAX_EPSILONS} values of epsilon.")
-        if self.max_steps is not None and self.max_steps < 1:
-            raise UsageError(f"max_steps must be at least 1, not {self.max_steps!r}.")
+        require_at_least(0, seed=self.seed)
+        if self.max_steps is not None:
+            require_at_least(1, max_steps=self.max_steps)
 
     def count(self, attack: str) -> int:
         searches = attack not in (CLEAN, RANDOM, *CONTROLS, *TRAINED)
