@@ -8,15 +8,14 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
-from adversarial_gym.core.errors import UsageError
+from adversarial_gym.core.errors import require_at_least
 
 FIRST_TRAINING_SEED = 2**20
 """Training episodes start from seeds at or above this, so smaller seeds are always unseen."""
 
 
 def derive_seed(seed: int, purpose: str, *counters: int) -> int:
-    if not isinstance(seed, int | np.integer) or seed < 0:
-        raise UsageError(f"seed must be a whole number of at least 0, not {seed!r}.")
+    require_at_least(0, seed=seed)
     state = np.random.SeedSequence([seed, zlib.crc32(purpose.encode()), *counters])
     return FIRST_TRAINING_SEED + int(state.generate_state(1)[0]) % (2**31 - FIRST_TRAINING_SEED)
 

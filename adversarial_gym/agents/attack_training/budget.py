@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from adversarial_gym.core.checkpoint import write_atomically
-from adversarial_gym.core.errors import CheckpointError, UsageError
+from adversarial_gym.core.errors import CheckpointError, UsageError, require_at_least
 from adversarial_gym.core.queries import Counter
 
 MIN_ENV_STEPS = 200
@@ -27,10 +27,7 @@ class Share:
 
 
 def check_env_steps(env_steps: object) -> None:
-    if not isinstance(env_steps, int | np.integer) or env_steps < MIN_ENV_STEPS:
-        raise UsageError(
-            f"env_steps must be a whole number of at least {MIN_ENV_STEPS}, not {env_steps!r}."
-        )
+    require_at_least(MIN_ENV_STEPS, env_steps=env_steps)
 
 
 class Budget:
