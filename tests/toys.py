@@ -150,6 +150,33 @@ class Slider(gym.Env):
         return image
 
 
+class Dial(gym.Env):
+    """Match the action to a number, shown as a state or as the brightness of an image."""
+
+    action_space = spaces.Box(-1, 1, (1,), np.float32)
+
+    def __init__(self, pixels):
+        self.pixels = pixels
+        image = spaces.Box(0, 255, (3, 20, 20), np.uint8)
+        self.observation_space = image if pixels else self.action_space
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.time = 0
+        return self._draw(), {}
+
+    def step(self, action):
+        self.time += 1
+        reward = 1 - float(abs(action - self.state)[0])
+        return self._draw(), reward, False, self.time == 40, {}
+
+    def _draw(self):
+        self.state = self.np_random.uniform(-1, 1, 1).astype(np.float32)
+        return (
+            np.full((3, 20, 20), 128 + 100 * self.state[0], np.uint8) if self.pixels else self.state
+        )
+
+
 def timeless(node):
     """An audit's findings without its timings."""
     if isinstance(node, dict):

@@ -1,10 +1,10 @@
 from dataclasses import replace
 from pathlib import Path
 
-import gymnasium as gym
 import numpy as np
 import pytest
 import torch
+from toys import Dial
 
 import adversarial_gym as ag
 from adversarial_gym.agents.victims.coaching import View
@@ -16,33 +16,6 @@ from adversarial_gym.agents.victims.storage import save_victim
 from adversarial_gym.agents.victims.teacher import Teacher, TeacherConfig, train_teacher
 
 RECIPE = Path(__file__).parents[2] / "agents/cheetah-run/victim.toml"
-
-
-class Dial(gym.Env):
-    """Match the action to a number, shown as a state or as the brightness of an image."""
-
-    action_space = gym.spaces.Box(-1, 1, (1,), np.float32)
-
-    def __init__(self, pixels):
-        self.pixels = pixels
-        image = gym.spaces.Box(0, 255, (3, 20, 20), np.uint8)
-        self.observation_space = image if pixels else self.action_space
-
-    def reset(self, *, seed=None, options=None):
-        super().reset(seed=seed)
-        self.time = 0
-        return self._draw(), {}
-
-    def step(self, action):
-        self.time += 1
-        reward = 1 - float(abs(action - self.state)[0])
-        return self._draw(), reward, False, self.time == 40, {}
-
-    def _draw(self):
-        self.state = self.np_random.uniform(-1, 1, 1).astype(np.float32)
-        return (
-            np.full((3, 20, 20), 128 + 100 * self.state[0], np.uint8) if self.pixels else self.state
-        )
 
 
 def test_a_teacher_learns_and_its_student_and_critic_follow(tmp_path):

@@ -1,0 +1,72 @@
+"""The Python examples of the README and the docs run as written, on toys and at small sizes."""
+
+import re
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+
+import gymnasium as gym
+import pytest
+from photo_toys import accept, fog_for_all, fooled_by_any_edit, stamp, write_photos
+from stable_baselines3 import PPO
+from toys import Lamps, lamp_policy, lamp_victim
+
+import adversarial_gym as ag
+
+ROOT = Path(__file__).parents[2]
+PAGES = {
+    page.name: examples
+    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+    if (examples := re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+}
+del PAGES["README.md"][0]  # test_installation.py runs that one, from a wheel
+TINY_MODEL = ag.WorldModelConfig(channels=4, layers=1, tokenizer_updates=1, transformer_updates=1)
+SMALL = {
+    "train_seba": {"env_steps": 200, "victim_queries": 300},
+    "train_adversary": {"env_steps": 200},
+    "train_world_model": {"env_steps": 100, "config": TINY_MODEL},
+    "evaluate": {"episodes": 2, "max_steps": 1},
+    "audit": {"attacks": ["brightness"], "episodes": 2, "max_steps": 2, "workers": 0},
+    "SemanticEditWrapper": {
+        **{"classifier": fooled_by_any_edit, "editor": stamp},
+        **{"proposer": fog_for_all, "verifier": accept},
+    },
+}
+
+
+def shrunk(function, sizes, *arguments, **options):
+    return function(*arguments, **options | sizes)
+
+
+def what_the_reader_has(page):
+    """The names that a page's examples take as given."""
+    if page == "attacks.md":  # its target is an interval of the fourth dimension
+        env = partial(gym.wrappers.TransformAction, func=lambda action: action[:1])
+        reader = lamp_victim(discrete=False)
+        return {
+            "make_env": lambda: env(Lamps(False), action_space=gym.spaces.Box(-1, 1, (4,))),
+            "victim": ag.Victim(
+                lambda observation: reader(observation).repeat(4),
+                network=lambda batch: reader.network(batch).expand(-1, 4),
+                critic=reader.critic,
+            ),
+        }
+    model = PPO("MlpPolicy", Lamps(), n_steps=64, seed=0)
+    model.save("agent.zip")
+    write_photos(Path(), "a.png").joinpath("labels.csv").write_text("file,label\na.png,0")
+    memory = {"reset": lambda: None, "get_state": lambda: 0, "set_state": lambda state: None}
+    agent = SimpleNamespace(act=lamp_policy, **memory)
+    return {"make_env": Lamps, "policy": lamp_policy, "sb3_model": model, "agent": agent}
+
+
+@pytest.mark.filterwarnings("ignore::adversarial_gym.AttackWarning")
+@pytest.mark.parametrize("page", PAGES)
+def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, sizes in SMALL.items():
+        monkeypatch.setattr(ag, name, partial(shrunk, getattr(ag, name), sizes))
+    given = {"ag": ag, "gym": gym, "PPO": PPO, **what_the_reader_has(page)}
+    namespace = dict(given)
+    for example in PAGES[page]:
+        exec(example, namespace)
+    assert namespace.keys() - given.keys() - {"__builtins__"}
