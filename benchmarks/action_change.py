@@ -8,7 +8,7 @@ import sys
 import numpy as np
 from frames import attacked, load, sample
 
-from adversarial_gym.core.registry import ATTACK_NAMES, TRAINED
+from adversarial_gym.attacks.registry import ATTACK_NAMES, TRAINED
 
 
 def main(task: str, levels: int) -> None:

@@ -8,7 +8,7 @@ from statistics import median
 import numpy as np
 from PIL import Image
 
-from adversarial_gym.agents.asa.classifier import Classifier
+from adversarial_gym.edits.classifier import Classifier
 
 out = Path(sys.argv[1])
 results = json.loads((out / "results.json").read_text())

@@ -12,14 +12,13 @@ from PIL import Image
 import adversarial_gym as ag
 from adversarial_gym import zoo
 from adversarial_gym.envs.registration import CLEAN_IDS
-from adversarial_gym.world_model.dream import Dream
-from adversarial_gym.world_model.model import WorldModel
+from adversarial_gym.world_model.model import Dream, WorldModel
 
 START, STEPS = 100, 15
 
 task, file, *source = sys.argv[1:]
 model = WorldModel.load(zoo.locate(source[0] if source else task, "world-model"))
-victim, layout, codec = ag.load_victim(task), model.interface.layout, model.interface.codec
+victim, layout, codec = ag.load_victim(task), model.spaces.layout, model.spaces.codec
 with gym.make(CLEAN_IDS[task]) as env:
     observation, _ = env.reset(seed=0)
     for _ in range(START):

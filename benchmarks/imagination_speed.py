@@ -12,7 +12,7 @@ from adversarial_gym.world_model.model import WorldModel
 
 shipped = WorldModel.load(zoo.locate("cheetah-run", "world-model"))
 # Untrained weights take the same time.
-in_order = WorldModel(shipped.interface, shipped.channels, replace(shipped.config, parallel=False))
+in_order = WorldModel(shipped.spaces, shipped.channels, replace(shipped.config, parallel=False))
 in_order.starts = shipped.starts
 envs = {
     "real": gym.make("AdvDMC/CheetahRun-v0"),

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 import adversarial_gym as ag
-from adversarial_gym.agents.victims.reinforcement.guided import DuelingDQN
+from adversarial_gym.victims.reinforcement.guided import DuelingDQN
 
 
 def __getattr__(name: str) -> object:

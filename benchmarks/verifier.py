@@ -10,10 +10,10 @@ import cv2
 import numpy as np
 
 import adversarial_gym as ag
-from adversarial_gym.agents.asa.back_ends import choose_back_ends
-from adversarial_gym.agents.asa.procedural.mask import subject_mask
-from adversarial_gym.agents.asa.procedural.phrases import PHRASES
-from adversarial_gym.core.imagenet import IMAGENET_CLASSES, class_name
+from adversarial_gym.edits.back_ends.choice import choose_back_ends
+from adversarial_gym.edits.back_ends.procedural.editor import PHRASES
+from adversarial_gym.edits.back_ends.procedural.subject import subject_mask
+from adversarial_gym.edits.photos.labels import IMAGENET_CLASSES, class_name
 
 source, model, url = [*sys.argv[1:], None, None][:3]
 env, rng = ag.ImageClassificationEnv(source), np.random.default_rng(0)

@@ -8,13 +8,11 @@ import torch
 
 import adversarial_gym as ag
 from adversarial_gym import zoo
-from adversarial_gym.core.probe import Probe
-from adversarial_gym.core.queries import Counter
-from adversarial_gym.core.seeding import seeded_globals
+from adversarial_gym.core.counting import CountedVictim
 from adversarial_gym.envs.registration import CLEAN_IDS
-from adversarial_gym.world_model.dream import Dream
-from adversarial_gym.world_model.model import WorldModel
-from adversarial_gym.world_model.play import play, random_actions
+from adversarial_gym.runtime.seeding import seeded_globals
+from adversarial_gym.world_model.experience import play, random_actions
+from adversarial_gym.world_model.model import Dream, WorldModel
 
 EPISODES, STEPS, AHEAD, HORIZON = 4, 250, 4, 50
 
@@ -23,10 +21,10 @@ def held_out(task, model, victim):
     """Even seeds are the victim's own play, and odd ones have spells of random actions."""
     episodes = []
     with gym.make(CLEAN_IDS[task]) as env:
-        probe = Probe(victim, env.action_space, Counter("calls"))
+        probe = CountedVictim(victim, env.action_space)
         for seed in range(EPISODES):
             with seeded_globals(seed):
-                episodes.append(play(env, model.interface, probe, STEPS, seed, explore=seed % 2))
+                episodes.append(play(env, model.spaces, probe, STEPS, seed, explore=seed % 2))
     return {key: torch.stack([each[key] for each in episodes]) for key in episodes[0]}
 
 
@@ -70,13 +68,13 @@ def reconstruction(model, rows, victim):
 
 def act(model, victim, images):
     actions = np.concatenate([victim.batched_policy(batch.numpy()) for batch in images.split(32)])
-    return model.interface.codec.encode(torch.from_numpy(actions))
+    return model.spaces.codec.encode(torch.from_numpy(actions))
 
 
 def imagined_returns(model, victim):
     policies = {
         "victim": lambda images: act(model, victim, images),
-        "random": lambda images: random_actions(model.interface.codec, len(images)),
+        "random": lambda images: random_actions(model.spaces.codec, len(images)),
     }
     for name, policy in policies.items():
         dream = Dream(model, model.starts)

@@ -4,7 +4,7 @@ import os
 import torch
 from hypothesis import settings
 
-from adversarial_gym.core.native import load_triton_safely
+from adversarial_gym.runtime.native import load_triton_safely
 
 load_triton_safely()
 torch.set_num_threads(1)

@@ -18,16 +18,17 @@ import torch
 from toys import Dial, Lamps, Slider, lamp_policy, lamp_victim
 
 import adversarial_gym as ag
-from adversarial_gym.agents.victims.dagger import DaggerConfig
-from adversarial_gym.agents.victims.distillation import distil
-from adversarial_gym.agents.victims.drq import DrQNetwork
-from adversarial_gym.agents.victims.rainbow import RainbowNetwork
-from adversarial_gym.agents.victims.reinforcement.train import train_victim
-from adversarial_gym.agents.victims.teacher import Teacher, TeacherConfig, train_teacher
 from adversarial_gym.cli.main import main
-from adversarial_gym.core.run_directory import RunDirectory
+from adversarial_gym.learning.loop import RunOptions
+from adversarial_gym.runtime.run_directory import RunDirectory
+from adversarial_gym.victims.distillation.dagger import DaggerConfig
+from adversarial_gym.victims.distillation.teacher import Teacher, TeacherConfig, train_teacher
+from adversarial_gym.victims.distillation.train import distil
+from adversarial_gym.victims.networks import DrQNetwork, RainbowNetwork
+from adversarial_gym.victims.reinforcement.train import train_victim
 
 RUN = {"run_dir": Path("run"), "progress": False}
+OPTIONS = RunOptions(**RUN)
 
 
 @contextmanager
@@ -60,19 +61,19 @@ def victim(algorithm):
     settings = {"env_steps": 120, "envs": 2, "round_steps": 20, "random_steps": 40}
     settings |= {"batch_size": 8, "updates_per_step": 0.1, "evaluations": 3}
     discrete = algorithm == "rainbow"
-    train_victim(algorithm, lambda: Lamps(discrete), settings, Path("out"), run_dir=Path("run"))
+    train_victim(algorithm, lambda: Lamps(discrete), settings, Path("out"), OPTIONS)
 
 
 def teacher():
     config = TeacherConfig(env_steps=192, envs=2, horizon=32, hidden=8, critic_warmup=0)
-    return train_teacher(lambda: Dial(False), config, run_dir=Path("run"))
+    return train_teacher(lambda: Dial(False), config, OPTIONS)
 
 
 @narrow_victims()
 def distillation():
     torch.manual_seed(0)
     config = DaggerConfig(rounds=3, updates_per_round=10, critic_updates=5)
-    return distil(lambda quality: Dial(True), Teacher(1, 1, 8), config, run_dir=Path("run"))[0]
+    return distil(lambda quality: Dial(True), Teacher(1, 1, 8), config, OPTIONS)[0]
 
 
 def audit():

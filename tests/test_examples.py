@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from adversarial_gym.envs.photos.samples import write_samples
+from adversarial_gym.edits.photos.env import write_samples
 
 ROOT = Path(__file__).parents[1]
 

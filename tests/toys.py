@@ -7,10 +7,9 @@ from gymnasium import spaces
 from torch import nn
 
 import adversarial_gym as ag
-from adversarial_gym.attacks.generator import Generator
 from adversarial_gym.attacks.optimal import BlockActor, OptimalAttack
 from adversarial_gym.attacks.pa_ad import Director, PAADAttack
-from adversarial_gym.attacks.seba import SEBAAttack
+from adversarial_gym.attacks.seba import Generator, SEBAAttack
 
 SHAPE = (3, 16, 16)
 

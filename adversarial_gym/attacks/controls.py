@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from adversarial_gym.core.attack import Attack, AttackContext
-from adversarial_gym.core.errors import UsageError
+from adversarial_gym.runtime.arguments import require_count
 
 
 @dataclass(frozen=True)
@@ -34,8 +34,7 @@ class BlockPattern(Attack):
     pattern: int = 0
 
     def __post_init__(self) -> None:
-        if self.block_size < 1:
-            raise UsageError(f"block_size must be at least 1, not {self.block_size}.")
+        require_count(1, block_size=self.block_size)
 
     def propose(self, images: Tensor, context: AttackContext) -> Tensor:
         signs = block_signs(tuple(images.shape[1:]), self.block_size, self.pattern)
@@ -52,6 +51,7 @@ class Brightness(Attack):
 
 @lru_cache(maxsize=16)
 def block_signs(shape: tuple[int, ...], block_size: int, pattern: int) -> Tensor:
+    """Random ±1 in square blocks, the same for the same `pattern`."""
     channels, height, width = shape
     rows, columns = torch.arange(height) // block_size, torch.arange(width) // block_size
     grid = (channels, int(rows[-1]) + 1, int(columns[-1]) + 1)

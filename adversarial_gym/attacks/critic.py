@@ -5,13 +5,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from adversarial_gym.attacks.ascent import sign_ascent
 from adversarial_gym.attacks.objectives import as_executed, spread
-from adversarial_gym.attacks.steering import steer
+from adversarial_gym.attacks.search import sign_ascent, steer
 from adversarial_gym.core.attack import Attack, AttackContext
-from adversarial_gym.core.errors import require_at_least
 from adversarial_gym.core.target import Target
 from adversarial_gym.core.victim import Access
+from adversarial_gym.runtime.arguments import require_count
 
 
 @dataclass(frozen=True)
@@ -21,7 +20,7 @@ class CriticBased(Attack):
     target: Target | None = None
 
     def __post_init__(self) -> None:
-        require_at_least(2, queries=self.queries)
+        require_count(2, queries=self.queries)
 
     def propose(self, images: Tensor, context: AttackContext) -> Tensor:
         def harm(actions: Tensor) -> Tensor:

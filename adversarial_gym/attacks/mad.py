@@ -6,11 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from adversarial_gym.attacks.ascent import sign_ascent
 from adversarial_gym.attacks.objectives import departure, slope, spread
+from adversarial_gym.attacks.search import sign_ascent
 from adversarial_gym.core.attack import Attack, AttackContext
-from adversarial_gym.core.errors import require_at_least
 from adversarial_gym.core.victim import Access
+from adversarial_gym.runtime.arguments import require_count
 
 _TEMPERATURE = 0.1  # of the Langevin noise, relative to the gradient
 
@@ -23,7 +23,7 @@ class MAD(Attack):
     queries: int = 11
 
     def __post_init__(self) -> None:
-        require_at_least(2, queries=self.queries)
+        require_count(2, queries=self.queries)
 
     def propose(self, images: Tensor, context: AttackContext) -> Tensor:
         clean = context.network(images).detach()

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from adversarial_gym.attacks.generator import Generator
+from adversarial_gym.attacks.seba import Generator
 from adversarial_gym.attacks.trained import TrainedAttack, stretch
 from adversarial_gym.core.attack import AttackContext
 
@@ -28,5 +28,6 @@ class OptimalAttack(TrainedAttack):
 
 
 def apply_blocks(images: Tensor, raised: Tensor, context: AttackContext) -> Tensor:
+    """+ε on the blocks that are `raised`, and -ε on the others."""
     signs = torch.where(raised.bool(), 1.0, -1.0)
     return images.add(stretch(signs, images), alpha=context.epsilon)

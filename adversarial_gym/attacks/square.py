@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from adversarial_gym.attacks.best import Best
 from adversarial_gym.attacks.objectives import departure
+from adversarial_gym.attacks.search import Best
 from adversarial_gym.core.attack import Attack, AttackContext
-from adversarial_gym.core.errors import require_at_least
 from adversarial_gym.core.victim import Access
+from adversarial_gym.runtime.arguments import require_count
 
 _FIRST_AREA, _LAST_AREA = 0.4, 0.02  # shares of the image
 
@@ -22,7 +22,7 @@ class Square(Attack):
     queries: int = 202
 
     def __post_init__(self) -> None:
-        require_at_least(2, queries=self.queries)
+        require_count(2, queries=self.queries)
 
     def propose(self, images: Tensor, context: AttackContext) -> Tensor:
         clean = context.query(images)

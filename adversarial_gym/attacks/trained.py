@@ -8,13 +8,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from adversarial_gym.core.attack import Attack
-from adversarial_gym.core.checkpoint import (
+from adversarial_gym.runtime.errors import UsageError
+from adversarial_gym.runtime.stored_files import (
     PathLike,
     blame_checkpoint,
     load_checkpoint,
     save_checkpoint,
 )
-from adversarial_gym.core.errors import UsageError
 
 
 class TrainedAttack(Attack):
@@ -40,6 +40,7 @@ class TrainedAttack(Attack):
             )
 
     def save(self, folder: PathLike) -> None:
+        """Write a checkpoint that `load_attack` and every wrapper open."""
         network = self._network
         details = {"epsilon": self.epsilon, "network": network.arguments, "training": self.training}
         weights = {name: tensor.half() for name, tensor in network.state_dict().items()}
@@ -47,6 +48,7 @@ class TrainedAttack(Attack):
 
     @classmethod
     def load(cls, folder: PathLike) -> Self:
+        """From a checkpoint of this class's `kind`."""
         manifest, weights = load_checkpoint(folder, cls.kind)
         with blame_checkpoint(folder), torch.random.fork_rng(devices=[]):
             network = cls._network_class(**manifest["network"])

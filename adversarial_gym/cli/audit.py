@@ -8,8 +8,8 @@ from typing import Annotated
 import typer
 
 from adversarial_gym.cli import options
-from adversarial_gym.cli.output import print_json, prints_to_stderr
-from adversarial_gym.cli.targets import find_env, find_victim
+from adversarial_gym.cli.names import find_env, find_victim
+from adversarial_gym.cli.options import print_json, prints_to_stderr
 
 
 def audit_command(
@@ -61,10 +61,10 @@ def audit_command(
 
     Example: adversarial-gym audit my_code:make_env --victim my_code:policy --out report
     """
-    from adversarial_gym.core.checkpoint import check_writable
-    from adversarial_gym.evaluation.audits.plan import EPSILONS
-    from adversarial_gym.evaluation.audits.report import KIND, PAGE
-    from adversarial_gym.evaluation.audits.run import audit
+    from adversarial_gym.auditing.plan import EPSILONS
+    from adversarial_gym.auditing.report import KIND, PAGE
+    from adversarial_gym.auditing.run import audit
+    from adversarial_gym.runtime.stored_files import check_writable
 
     check_writable(out, KIND)
     with prints_to_stderr():

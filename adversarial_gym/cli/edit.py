@@ -8,9 +8,9 @@ from typing import Annotated, Any
 import typer
 
 from adversarial_gym.cli import options
-from adversarial_gym.cli.output import print_json, print_table, prints_to_stderr
-from adversarial_gym.cli.targets import import_if_code
-from adversarial_gym.core.errors import UsageError
+from adversarial_gym.cli.names import import_if_code
+from adversarial_gym.cli.options import print_json, print_table, prints_to_stderr
+from adversarial_gym.runtime.errors import UsageError
 
 _KEY_VARIABLE = "ADVERSARIAL_GYM_API_KEY"
 Model = Annotated[
@@ -63,14 +63,13 @@ def edit_command(
 
     Example: adversarial-gym edit my-photos --classifier google/vit-base-patch16-224 --out edits
     """
-    from adversarial_gym.agents.asa.back_ends import choose_back_ends
-    from adversarial_gym.agents.asa.classifier import Classifier
-    from adversarial_gym.agents.asa.saved import SavedScenarios
-    from adversarial_gym.agents.asa.search import Search
-    from adversarial_gym.envs.photos.classification import ImageClassificationEnv
-    from adversarial_gym.envs.photos.samples import write_samples
-    from adversarial_gym.evaluation.edits import job, summary, transfer
-    from adversarial_gym.evaluation.edits.quality import check_measures
+    from adversarial_gym.edits import job, transfer
+    from adversarial_gym.edits.back_ends.choice import choose_back_ends
+    from adversarial_gym.edits.classifier import Classifier
+    from adversarial_gym.edits.photos.env import ImageClassificationEnv, write_samples
+    from adversarial_gym.edits.quality import check_measures
+    from adversarial_gym.edits.results import SavedScenarios, verdict
+    from adversarial_gym.edits.search import Search
 
     check_measures(quality or ())
     if endpoint and not (proposer or verifier):
@@ -102,7 +101,7 @@ def edit_command(
             ("photos", "share", "95% interval"), (_rate(n, found[n]) for n in transfer.RATES)
         )
     else:
-        print(summary.verdict(found["summary"]))
+        print(verdict(found["summary"]))
         for name, value in found.get("quality", {}).items():
             print(f"{name}: {value}")
         print(f"See {out / job.GALLERY}")
@@ -111,8 +110,8 @@ def edit_command(
 
 
 def _assistant(name: str | None, endpoint: str | None) -> Any:
-    from adversarial_gym.agents.asa.back_ends import PROCEDURAL
-    from adversarial_gym.agents.asa.generative.chat import ChatEndpoint
+    from adversarial_gym.edits.back_ends.chat import ChatEndpoint
+    from adversarial_gym.edits.back_ends.choice import PROCEDURAL
 
     if name in (None, PROCEDURAL):
         return None

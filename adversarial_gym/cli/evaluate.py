@@ -8,11 +8,11 @@ from typing import Annotated, Any
 import typer
 
 from adversarial_gym import zoo
+from adversarial_gym.attacks.registry import CONTROLS
 from adversarial_gym.cli import options
-from adversarial_gym.cli.output import print_json, print_table, prints_to_stderr
-from adversarial_gym.cli.targets import NamedEnv, find_env, find_victim
-from adversarial_gym.core.errors import UsageError
-from adversarial_gym.core.registry import CONTROLS
+from adversarial_gym.cli.names import NamedEnv, find_env, find_victim
+from adversarial_gym.cli.options import print_json, print_table, prints_to_stderr
+from adversarial_gym.runtime.errors import UsageError
 
 _ANIMATION_TYPES = (".gif", ".png", ".webp")
 
@@ -45,8 +45,10 @@ def evaluate_command(
 
     Example: adversarial-gym evaluate cheetah-run --attack seba --attack pgd --episodes 3
     """
-    from adversarial_gym.evaluation.animation import save_animation
-    from adversarial_gym.evaluation.comparison import compare
+    from adversarial_gym.adapters import as_victim
+    from adversarial_gym.core.rollout import Testbed
+    from adversarial_gym.evaluation.comparison import compare_attacks
+    from adversarial_gym.evaluation.frames import save_animation
 
     with prints_to_stderr():
         target = find_env(env, render_quality)
@@ -62,21 +64,9 @@ def evaluate_command(
                     f"Note: the {source} generator was trained against the shipped victim. On "
                     "another agent it is only a transfer attack: see `adversarial-gym train seba`."
                 )
-        comparison = compare(
-            target.make_env,
-            policy,
-            attacks,
-            epsilon=epsilon,
-            with_fid=fid,
-            episodes={
-                "episodes": episodes,
-                "seed": seed,
-                "max_steps": max_steps,
-                "batch": batch,
-                "target": action_target,
-            },
-            placement={"layout": layout, "key": key, "device": device},
-        )
+        testbed = Testbed(target.make_env, as_victim(policy), layout, key, device, max_steps)
+        played = {"episodes": episodes, "seed": seed, "batch": batch, "target": action_target}
+        comparison = compare_attacks(testbed, attacks, epsilon, fid, **played)
     rows = [row.summary() for row in comparison.rows]
     if as_json:
         settings = {"env": env, "victim": victim or target.task, "epsilon": comparison.epsilon}

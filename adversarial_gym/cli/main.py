@@ -1,13 +1,18 @@
-"""The `adversarial-gym` command."""
+"""The `adversarial-gym` command, and `adversarial-gym list`."""
 
 import sys
 from collections.abc import Sequence
 
+import gymnasium as gym
 import typer
 
-from adversarial_gym.cli import audit, edit, evaluate, listing, train
-from adversarial_gym.core.errors import AdversarialGymError
-from adversarial_gym.core.native import load_triton_safely
+from adversarial_gym import zoo
+from adversarial_gym.attacks.registry import ATTACK_NAMES, TRAINED, attack_class
+from adversarial_gym.cli import audit, edit, evaluate, train_attack, train_model
+from adversarial_gym.cli.options import Json, print_json, print_table
+from adversarial_gym.envs.registration import CLEAN_IDS, attacked_id
+from adversarial_gym.runtime.errors import AdversarialGymError
+from adversarial_gym.runtime.native import load_triton_safely
 
 app = typer.Typer(
     help="Test how robust a pixel-based RL agent or an image classifier is.\n\n"
@@ -16,14 +21,58 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.command("list")(listing.list_command)
 app.command("evaluate")(evaluate.evaluate_command)
 app.command("audit")(audit.audit_command)
 app.command("edit")(edit.edit_command)
-app.add_typer(train.app, name="train")
+train_attack.app.add_typer(train_model.app)
+app.add_typer(train_attack.app, name="train")
+
+
+def list_command(as_json: Json = False) -> None:
+    """List the tasks, env ids, attacks and shipped weights.
+
+    Example: adversarial-gym list --json
+    """
+    needs = {
+        name: [str(kind.name).lower() for kind in attack_class(name).needs] for name in ATTACK_NAMES
+    }
+    shipped = {
+        "victims": zoo.names("victim"),
+        "generators": zoo.names("seba"),
+        "world-models": zoo.names("world-model"),
+    }
+    ids = [env_id for env_id in gym.registry if env_id.startswith(("AdvDMC/", "AdvALE/"))]
+    if as_json:
+        attacks = {name: {"needs": needs[name], "trained": name in TRAINED} for name in needs}
+        print_json({"tasks": CLEAN_IDS, "envs": ids, "attacks": attacks, **shipped})
+        return
+    print_table(
+        ("task", "clean env", "shipped"),
+        (
+            (task, env_id, ", ".join(part[:-1] for part in shipped if task in shipped[part]))
+            for task, env_id in CLEAN_IDS.items()
+        ),
+    )
+    print()
+    example = CLEAN_IDS["cheetah-run"]
+    print_table(
+        ("attack", "needs, while attacking", "env id, for cheetah-run"),
+        (
+            (
+                name,
+                ", ".join(needs[name]) or "nothing",
+                env_id if (env_id := attacked_id(example, name)) in ids else "train it first",
+            )
+            for name in needs
+        ),
+    )
+
+
+app.command("list")(list_command)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Returns the exit status. A mistake is one line and status 2."""
     arguments = sys.argv[1:] if arguments is None else arguments
     load_triton_safely()  # before a user's module can import dm_control
     try:

@@ -1,14 +1,21 @@
-"""Options that several commands share."""
+"""Options that several commands share, and how commands print their results."""
 
+import json
+import sys
 import tomllib
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager, redirect_stdout
 from fractions import Fraction
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from rich.console import Console
+from rich.table import Table
 
 
 def parse_epsilon(text: str) -> float:
+    """A fraction such as 8/255, or a decimal."""
     numerator, _, denominator = str(text).partition("/")
     try:
         return float(Fraction(numerator) / Fraction(denominator or 1))
@@ -17,6 +24,7 @@ def parse_epsilon(text: str) -> float:
 
 
 def parse_target(text: str) -> Any:
+    """`ACTION` or `DIMENSION:LOW:HIGH`."""
     from adversarial_gym.core.target import Target
 
     try:
@@ -33,6 +41,7 @@ def parse_target(text: str) -> Any:
 
 
 def parse_settings(lines: list[str] | None) -> dict[str, Any]:
+    """Each `--set` is a line of TOML."""
     try:
         return tomllib.loads("\n".join(lines or ()))
     except tomllib.TOMLDecodeError as error:
@@ -42,6 +51,7 @@ def parse_settings(lines: list[str] | None) -> dict[str, Any]:
 
 
 def choose_run_dir(out: Path, run_dir: Path | None) -> Path:
+    """By default, beside `out`."""
     if run_dir is not None and run_dir.resolve() == out.resolve():
         raise typer.BadParameter("--run-dir and --out must be different folders.")
     return run_dir or Path(f"{out.resolve()}.run")
@@ -96,3 +106,21 @@ Settings = Annotated[
 ]
 Batch = Annotated[int, typer.Option(help="Play this many episodes in step, for speed.")]
 Fid = Annotated[bool, typer.Option("--fid", help="Measure FID (extra: vision).")]
+
+
+def print_json(result: Any) -> None:
+    """Indented, on standard output."""
+    print(json.dumps(result, indent=2))
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """Cells stay text: rich's markup is off."""
+    table = Table(*header, box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*row)
+    Console(markup=False, emoji=False, highlight=False, width=500).print(table)
+
+
+def prints_to_stderr() -> AbstractContextManager[Any]:
+    """Whatever a user's env or policy prints must not land in the result."""
+    return redirect_stdout(sys.stderr)

@@ -1,0 +1,1 @@
+"""The vocabulary: layouts of observations, action spaces, `Threat`, `Attack` and `Victim`."""

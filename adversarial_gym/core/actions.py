@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from gymnasium import spaces
 from torch import Tensor
 
-from adversarial_gym.core.errors import UsageError
+from adversarial_gym.runtime.errors import UsageError
 
 
 class ActionCodec:

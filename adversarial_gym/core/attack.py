@@ -8,9 +8,9 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from adversarial_gym.core.epsilon import DEFAULT_EPSILON
-from adversarial_gym.core.errors import UsageError
+from adversarial_gym.core.threat import DEFAULT_EPSILON
 from adversarial_gym.core.victim import Access
+from adversarial_gym.runtime.errors import UsageError
 
 
 def _undeclared(*arguments: Any) -> Tensor:
@@ -45,6 +45,7 @@ class AttackContext:
         return torch.rand(like.shape, generator=self.rng).to(like.device).mul_(2).sub_(1)
 
     def signs(self, like: Tensor) -> Tensor:
+        """Random ±1 with the shape and device of `like`."""
         # Drawing is the slow part, so each draw gives eight signs.
         words = torch.randint(-(2**63), 2**63 - 1, (like.numel() // 8 + 1,), generator=self.rng)
         signs = words.view(torch.int8)[: like.numel()] >> 7 | 1

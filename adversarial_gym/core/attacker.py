@@ -1,7 +1,6 @@
 """An attack bound to an env's spaces, a budget and a victim. Every wrapper runs through this."""
 
 import warnings
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,19 +9,15 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
-from adversarial_gym.core.access import require_access
 from adversarial_gym.core.actions import ActionCodec
 from adversarial_gym.core.attack import Attack, AttackContext
-from adversarial_gym.core.devices import resolve_device
-from adversarial_gym.core.epsilon import EpsilonBox
-from adversarial_gym.core.errors import AttackWarning, UsageError
-from adversarial_gym.core.layout import ImageLayout
-from adversarial_gym.core.native import keep_forks_from_hanging, keep_freed_memory
-from adversarial_gym.core.probe import Probe
-from adversarial_gym.core.queries import Counter
-from adversarial_gym.core.seeding import derive_seed, seeded_globals
-from adversarial_gym.core.victim import Victim, as_victim
+from adversarial_gym.core.counting import CountedVictim, Counter
+from adversarial_gym.core.threat import Threat
 from adversarial_gym.core.victim_view import VictimView
+from adversarial_gym.runtime.devices import resolve_device
+from adversarial_gym.runtime.errors import AttackWarning, UsageError
+from adversarial_gym.runtime.native import keep_forks_from_hanging, keep_freed_memory
+from adversarial_gym.runtime.seeding import derive_seed, seeded_globals
 
 _IDLE_CALLS_BEFORE_WARNING = 20
 keep_forks_from_hanging()  # async vector envs fork
@@ -43,41 +38,32 @@ class Attacker:
     def __init__(
         self,
         attack: Attack,
-        observation_space: spaces.Space,
+        threat: Threat,
+        victim: CountedVictim | None,
         action_space: spaces.Space,
-        *,
-        epsilon: float | None = None,
-        victim: Any = None,
-        layout: str | None = None,
-        key: str | Sequence[str] | None = None,
         device: str | torch.device = "cpu",
-        queries: Counter | None = None,
     ) -> None:
-        self.attack = attack
-        self.layout = ImageLayout(observation_space, layout, key)
-        self.box = EpsilonBox(self.layout, attack.epsilon if epsilon is None else epsilon)
-        attack.check(self.layout.shape)
-        self.victim: Victim | None = None if victim is None else as_victim(victim)
-        self.queries = queries or Counter("victim queries")
-        self._device = resolve_device(device)
-        self._action_space = action_space
+        attack.check(threat.layout.shape)
+        self.attack, self.threat, self.layout, self._counted = attack, threat, threat.layout, victim
+        self.victim = None if victim is None else victim.victim
+        self.queries = Counter("victim queries") if victim is None else victim.counter
+        self._device, self._action_space = resolve_device(device), action_space
         self._discrete = isinstance(action_space, spaces.Discrete)
-        require_access(type(attack).__name__, attack.needs, self.victim, self._discrete)
-        if attack.needs and self.victim is not None:
+        if attack.needs:
             self._codec = ActionCodec(action_space)
-            self._probe = Probe(self.victim, action_space, self.queries)
         self._rng = torch.Generator()
         self._rng.seed()
         self._idle_calls = 0
 
     def seed(self, seed: int) -> None:
+        """The attack's stream is not the one that the env draws from this seed."""
         self._rng.manual_seed(derive_seed(seed, "attack"))
 
     def perturb(self, batch: Any) -> Delivery:
         """Attack a batch of observations, which is left as it was."""
         layout, spent = self.layout, self.queries.spent
         clean = layout.read(batch, batched=True).to(self._device)
-        delivered = self.box.project(clean, self._propose(batch, clean))
+        delivered = self.threat.project(clean, self._propose(batch, clean))
         linf = layout.largest_change(clean, delivered).cpu().numpy()
         self._idle_calls = 0 if linf.any() else self._idle_calls + 1
         if self._idle_calls == _IDLE_CALLS_BEFORE_WARNING:
@@ -86,6 +72,7 @@ class Attacker:
         return Delivery(pixels, linf, self.queries.spent - spent)
 
     def warn_if_idle(self, calls: int = _IDLE_CALLS_BEFORE_WARNING) -> None:
+        """Warn if the last `calls` attacks changed no pixel."""
         if 0 < calls <= self._idle_calls:
             warnings.warn(
                 f"{type(self.attack).__name__} changed no pixel in its last {calls} steps, so "
@@ -95,20 +82,20 @@ class Attacker:
             )
 
     def _propose(self, batch: Any, clean: Tensor) -> Tensor:
-        layout, box, attack = self.layout, self.box, self.attack
+        layout, threat, attack = self.layout, self.threat, self.attack
         context = AttackContext(
-            box.reach,
+            threat.reach,
             self._rng,
-            lambda proposal: layout.to_images(box.project(clean, proposal)),
+            lambda proposal: layout.to_images(threat.project(clean, proposal)),
             self._discrete,
             action_space=self._action_space,
         )
-        if attack.needs:
+        if attack.needs and self._counted is not None:
             seed = int(torch.randint(2**31, (), generator=self._rng))
             # Collectors step under no_grad or inference mode, and gradient attacks need neither.
             with torch.inference_mode(False), torch.enable_grad(), seeded_globals(seed):
                 clean = clean.clone()
-                view = VictimView(self._probe, self._codec, box, batch, clean, seed)
+                view = VictimView(self._counted, self._codec, threat, batch, clean, seed)
                 context = replace(context, **view.functions(attack.needs))
                 proposal = attack.propose(layout.to_images(clean), context)
         else:

@@ -12,7 +12,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
-from adversarial_gym.core.errors import UsageError
+from adversarial_gym.runtime.errors import UsageError
 
 LAYOUTS = ("HW", "CHW", "HWC", "KHW", "KHWC", "KCHW")
 _USUAL_CHANNELS = (1, 3, 4, 6, 9, 12)
@@ -78,9 +78,11 @@ class ImageLayout:
         return self.to_planes(torch.from_numpy(pixels.astype(self.space.dtype, order="C")))
 
     def to_planes(self, pixels: Tensor) -> Tensor:
+        """A batch in the env's layout to `(B, C, H, W)`."""
         return pixels.permute(self._order).reshape(len(pixels), *self.shape).contiguous()
 
     def from_planes(self, planes: Tensor) -> Tensor:
+        """The inverse of `to_planes`."""
         return planes.reshape(len(planes), *self._sorted_shape).permute(self._inverse).contiguous()
 
     def to_images(self, planes: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from gymnasium import spaces
 from torch import Tensor
 
 from adversarial_gym.core.actions import ActionCodec
-from adversarial_gym.core.errors import UsageError
+from adversarial_gym.runtime.errors import UsageError
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,7 +34,7 @@ class Target:
             raise UsageError(f"A Target's low must be below its high, unlike {self}.")
 
 
-class Aim:
+class EncodedTarget:
     """A target in the terms of `ActionCodec`, checked against an action space."""
 
     def __init__(self, target: Target, space: spaces.Space) -> None:
@@ -62,6 +62,7 @@ class Aim:
         self._low, self._high = codec.encode(ends)[:, self.index].tolist()
 
     def hits(self, outputs: Tensor) -> Tensor:
+        """Which rows of the victim's outputs are on target."""
         if self.discrete:
             return outputs.argmax(1) == self.index
         return (outputs[:, self.index] >= self._low) & (outputs[:, self.index] <= self._high)

@@ -5,8 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from adversarial_gym.core.batches import stack
-from adversarial_gym.core.errors import UsageError
-from adversarial_gym.core.registry import adapter_for
+from adversarial_gym.runtime.errors import UsageError
 
 
 class Access(enum.Flag):
@@ -69,14 +68,17 @@ class Victim:
         return self.policy(observation)
 
     def reset(self) -> None:
+        """Clear a recurrent policy's state."""
         if self._reset is not None:
             self._reset()
 
     @property
     def recurrent(self) -> bool:
+        """Whether it was given `reset` or `get_state`."""
         return self._reset is not None or self.get_state is not None
 
     def access(self, discrete: bool) -> Access:
+        """What an attacker may see of it, in an env whose actions are discrete or not."""
         if self.recurrent and self.get_state is None:
             return Access.NONE  # a probe would advance its state, with no way to put it back
         access = Access.ACTIONS
@@ -94,13 +96,6 @@ class Victim:
 
     def __repr__(self) -> str:
         return f"Victim({self.name})"
-
-
-def as_victim(policy: Any) -> Victim:
-    if isinstance(policy, Victim):
-        return policy
-    adapter = adapter_for(policy)
-    return Victim(policy) if adapter is None else adapter(policy)
 
 
 def _unbatched(function: Callable[[Any], Any]) -> Callable[[Any], Any]:

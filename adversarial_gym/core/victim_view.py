@@ -10,11 +10,11 @@ from torch import Tensor
 
 from adversarial_gym.core.actions import ActionCodec
 from adversarial_gym.core.batches import map_arrays
-from adversarial_gym.core.epsilon import EpsilonBox
-from adversarial_gym.core.modes import evaluating
-from adversarial_gym.core.probe import Probe
-from adversarial_gym.core.seeding import seed_globals
+from adversarial_gym.core.counting import CountedVictim
+from adversarial_gym.core.threat import Threat
 from adversarial_gym.core.victim import Access
+from adversarial_gym.runtime.devices import evaluating
+from adversarial_gym.runtime.seeding import seed_globals
 
 
 class VictimView:
@@ -22,14 +22,19 @@ class VictimView:
 
     def __init__(
         self,
-        probe: Probe,
+        counted: CountedVictim,
         codec: ActionCodec,
-        box: EpsilonBox,
+        threat: Threat,
         batch: Any,
         clean: Tensor,
         seed: int,
     ) -> None:
-        self._probe, self._codec, self._box, self._layout = probe, codec, box, box.layout
+        self._counted, self._codec, self._threat, self._layout = (
+            counted,
+            codec,
+            threat,
+            threat.layout,
+        )
         self._batch, self._clean, self._seed = batch, clean, seed
 
     def functions(self, needs: Access) -> dict[str, Any]:
@@ -45,18 +50,18 @@ class VictimView:
         return functions
 
     def _query(self, images: Tensor, scored: bool) -> Tensor:
-        pixels = self._layout.from_planes(self._box.project(self._clean, images))
+        pixels = self._layout.from_planes(self._threat.project(self._clean, images))
         batch = self._layout.replace(self._batch, pixels.cpu().numpy())
         # A stochastic policy draws the same numbers each time, so answers differ by the images.
         seed_globals(self._seed)
         if scored:
-            return _as_logits(self._probe.scores(batch, len(images))).to(images.device)
-        return self._codec.encode(self._probe.actions(batch, len(images))).to(images.device)
+            return _as_logits(self._counted.scores(batch, len(images))).to(images.device)
+        return self._codec.encode(self._counted.actions(batch, len(images))).to(images.device)
 
     def _network(self, images: Tensor) -> Tensor:
         outputs = self._call("network", self._codec.size, self._observations(images))
         if images.requires_grad and not outputs.requires_grad:
-            raise self._probe.error(
+            raise self._counted.error(
                 "network", "passes no gradient. Remove any no_grad, detach or argmax from it."
             )
         return _as_logits(outputs) if self._codec.discrete else self._codec.encode(outputs)
@@ -85,17 +90,17 @@ class VictimView:
         return layout.replace(others, layout.from_planes(layout.to_units(images)))
 
     def _call(self, part: str, width: int, *arguments: Any) -> Tensor:
-        probe, size = self._probe, len(self._clean)
+        counted, size = self._counted, len(self._clean)
         if part == "network":  # a query is a run of the policy; its critic is not one
-            probe.counter.spend(size)
-        function = getattr(probe.victim, part)
-        with probe.blaming(part), probe.from_state(), evaluating(function):
+            counted.counter.spend(size)
+        function = getattr(counted.victim, part)
+        with counted.blaming(part), counted.from_state(), evaluating(function):
             outputs = function(*arguments)
         if not isinstance(outputs, Tensor) or outputs.numel() != size * width:
             found = tuple(outputs.shape) if isinstance(outputs, Tensor) else type(outputs).__name__
-            raise probe.error(part, f"returned {found}, not a tensor of shape {(size, width)}.")
+            raise counted.error(part, f"returned {found}, not a tensor of shape {(size, width)}.")
         if not outputs.isfinite().all():
-            raise probe.error(part, "returned NaN or infinity.")
+            raise counted.error(part, "returned NaN or infinity.")
         return outputs.reshape(size, width).float().to(self._clean.device)
 
 

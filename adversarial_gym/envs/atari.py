@@ -3,7 +3,8 @@
 import gymnasium as gym
 from gymnasium.wrappers import AtariPreprocessing, FrameStackObservation
 
-from adversarial_gym.core.errors import UsageError, require_extra
+from adversarial_gym.runtime.arguments import require_extra
+from adversarial_gym.runtime.errors import UsageError
 
 _FRAMES_PER_EPISODE = 108_000  # 30 minutes of play, ALE's usual limit
 

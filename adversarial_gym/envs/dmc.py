@@ -6,12 +6,13 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from adversarial_gym.core.errors import UsageError
-from adversarial_gym.core.quiet import muted
 from adversarial_gym.envs.rendering import import_suite, refuse_to_hang
+from adversarial_gym.runtime.arguments import require_choice, require_count
+from adversarial_gym.runtime.errors import UsageError
+from adversarial_gym.runtime.progress import muted
 
 RENDER_QUALITIES = ("default", "fast")
-Step = tuple[np.ndarray, float, bool, bool, dict[str, Any]]
+_Step = tuple[np.ndarray, float, bool, bool, dict[str, Any]]
 
 
 class DMCStateEnv(gym.Env[np.ndarray, np.ndarray]):
@@ -26,8 +27,7 @@ class DMCStateEnv(gym.Env[np.ndarray, np.ndarray]):
             raise UsageError(
                 f"dm_control has no task {task!r} in the domain {domain!r} (its tasks: {known})."
             )
-        if action_repeat < 1:
-            raise UsageError(f"action_repeat must be at least 1, not {action_repeat}.")
+        require_count(1, action_repeat=action_repeat)
         self.action_repeat = action_repeat
         with muted("absl", "settotalmass"):  # about dm_control's own model files
             self._env: Any = DmControlCompatibilityV0(suite.load(domain, task))
@@ -49,7 +49,7 @@ class DMCStateEnv(gym.Env[np.ndarray, np.ndarray]):
         self.state = _flatten(observation)
         return self.state, {}
 
-    def step(self, action: np.ndarray) -> Step:
+    def step(self, action: np.ndarray) -> _Step:
         total = 0.0
         for _ in range(self.action_repeat):
             observation, reward, terminated, truncated, _ = self._env.step(action)
@@ -86,12 +86,8 @@ class DMCPixelEnv(gym.Env[np.ndarray, np.ndarray]):
         camera: int = 0,
         render_mode: str | None = None,
     ) -> None:
-        if render_quality not in RENDER_QUALITIES:
-            raise UsageError(
-                f"render_quality must be one of {RENDER_QUALITIES}, not {render_quality!r}."
-            )
-        if render_mode not in (None, "rgb_array"):
-            raise UsageError(f"render_mode must be None or 'rgb_array', not {render_mode!r}.")
+        require_choice(RENDER_QUALITIES, render_quality=render_quality)
+        require_choice((None, "rgb_array"), render_mode=render_mode)
         self._simulator = DMCStateEnv(domain, task, action_repeat)
         self._view: dict[str, Any] = {"height": size, "width": size, "camera_id": camera}
         if render_quality == "fast":
@@ -115,7 +111,7 @@ class DMCPixelEnv(gym.Env[np.ndarray, np.ndarray]):
         self._frames.extend([self._draw()] * (self._frames.maxlen or 1))
         return np.concatenate(self._frames), info
 
-    def step(self, action: np.ndarray) -> Step:
+    def step(self, action: np.ndarray) -> _Step:
         self.state, reward, terminated, truncated, info = self._simulator.step(action)
         self._frames.append(self._draw())
         return np.concatenate(self._frames), reward, terminated, truncated, info

@@ -13,12 +13,12 @@ from gymnasium.vector.utils import batch_space
 
 from adversarial_gym import zoo
 from adversarial_gym.core.batches import take
-from adversarial_gym.core.checkpoint import PathLike
-from adversarial_gym.core.devices import resolve_device
-from adversarial_gym.core.errors import UsageError
-from adversarial_gym.world_model.dream import Dream
+from adversarial_gym.runtime.arguments import require_choice, require_count
+from adversarial_gym.runtime.devices import resolve_device
+from adversarial_gym.runtime.errors import UsageError
+from adversarial_gym.runtime.stored_files import PathLike
 from adversarial_gym.world_model.experience import from_bytes
-from adversarial_gym.world_model.model import KIND, WorldModel
+from adversarial_gym.world_model.model import KIND, Dream, WorldModel
 
 _METADATA: dict[str, Any] = {"render_modes": ["rgb_array"], "render_fps": 25}
 
@@ -34,14 +34,12 @@ class _Episodes:
         device: str,
         render_mode: str | None,
     ) -> None:
-        if not isinstance(horizon, int) or horizon < 1:
-            raise UsageError(f"horizon must be a whole number of at least 1, not {horizon!r}.")
-        if render_mode not in (None, "rgb_array"):
-            raise UsageError(f"render_mode must be None or 'rgb_array', not {render_mode!r}.")
+        require_count(1, horizon=horizon)
+        require_choice((None, "rgb_array"), render_mode=render_mode)
         if not isinstance(model, WorldModel):
             model = WorldModel.load(zoo.locate(model, KIND))
         self._model, self._horizon = model.to(resolve_device(device)), horizon
-        self.layout, self.codec = model.interface.layout, model.interface.codec
+        self.layout, self.codec = model.spaces.layout, model.spaces.codec
         self._sampler = torch.Generator() if stochastic else None
         self._dream: Dream | None = None
 
@@ -148,8 +146,7 @@ class WorldModelVectorEnv(VectorEnv):
         render_mode: str | None = None,
         autoreset_mode: str | AutoresetMode = AutoresetMode.NEXT_STEP,
     ) -> None:
-        if not isinstance(num_envs, int) or num_envs < 1:
-            raise UsageError(f"num_envs must be a whole number of at least 1, not {num_envs!r}.")
+        require_count(1, num_envs=num_envs)
         self._episodes = _Episodes(model, horizon, stochastic, device, render_mode)
         self.num_envs, self.render_mode = num_envs, render_mode
         self.autoreset_mode = AutoresetMode(autoreset_mode)

@@ -1,12 +1,13 @@
 """Env ids. Entry points are strings, so registering them imports nothing heavy."""
 
+import inspect
 from typing import Any
 
 import gymnasium as gym
-from gymnasium.envs.registration import EnvSpec
+from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from adversarial_gym import zoo
-from adversarial_gym.core.registry import ATTACK_NAMES, TRAINED
+from adversarial_gym.attacks.registry import ATTACK_NAMES, TRAINED
 
 DMC_TASKS = ("cheetah-run", "walker-walk", "walker-run", "reacher-hard", "hopper-stand")
 ATARI_GAMES = ("pong", "freeway", "alien")
@@ -26,10 +27,12 @@ CLEAN_IDS = {
 
 
 def attacked_id(clean_id: str, attack: str) -> str:
+    """`AdvDMC/CheetahRun-v0` and `pgd` give `AdvDMC/CheetahRun-PGD-v0`."""
     return clean_id.replace("-v0", f"-{_camel_case(attack)}-v0")
 
 
 def register_envs() -> None:
+    """Each task's clean, attacked and imagined ids."""
     for task in DMC_TASKS:
         domain, name = task.split("-")
         _register(task, _DMC, {"domain": domain, "task": name})
@@ -52,7 +55,7 @@ def _register(task: str, entry_point: str, arguments: dict[str, Any]) -> None:
     for name, attack in attacks.items():
         gym.register(
             attacked_id(CLEAN_IDS[task], name),
-            "adversarial_gym.envs.attacked:make_attacked_env",
+            "adversarial_gym.envs.registration:make_attacked_env",
             kwargs={"clean_id": CLEAN_IDS[task], "attack": attack},
             # With no wrapper above the attack, `env.epsilon = ...` reaches it.
             order_enforce=False,
@@ -69,3 +72,23 @@ def make_dmc(domain: str, task: str, **arguments: Any) -> gym.Env:
 def make_atari(game: str, **arguments: Any) -> gym.Env:
     """Any ALE game, preprocessed like the `AdvALE` ids and with their arguments."""
     return gym.make(EnvSpec(f"AdvALE/{_camel_case(game)}-v0", _ATARI), game=game, **arguments)
+
+
+def make_attacked_env(clean_id: str, **arguments: Any) -> gym.Env:
+    """Arguments that the clean env names go to it, and the others to the wrapper."""
+    from adversarial_gym.wrappers.observation import AdversarialObservationWrapper
+
+    spec = gym.spec(clean_id)
+    make_clean = load_env_creator(str(spec.entry_point))
+    names = inspect.signature(make_clean).parameters
+    for_env = {name: arguments.pop(name) for name in names if name in arguments}
+    env: Any = make_clean(**{**spec.kwargs, **for_env})
+    try:
+        return AdversarialObservationWrapper(env, **arguments)
+    except Exception:
+        env.close()
+        raise
+
+
+# `gym.make` reads this to offer the "human" and "rgb_array_list" modes.
+make_attacked_env.metadata = {"render_modes": ["rgb_array"]}  # type: ignore[attr-defined]

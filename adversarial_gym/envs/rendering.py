@@ -6,14 +6,15 @@ import os
 import sys
 from types import ModuleType
 
-from adversarial_gym.core.errors import MissingDependencyError, UsageError
-from adversarial_gym.core.native import load_triton_safely, mesa_is_loaded
+from adversarial_gym.runtime.errors import MissingDependencyError, UsageError
+from adversarial_gym.runtime.native import load_triton_safely, mesa_is_loaded
 
 INSTALL_EGL = "sudo apt-get install -y libegl1 libgl1 libgl1-mesa-dri"
 _renderers: set[int] = set()  # the processes that have drawn a frame, as a fork inherits it
 
 
 def is_headless() -> bool:
+    """Linux without a screen."""
     has_screen = os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")
     return sys.platform == "linux" and not has_screen
 

@@ -1,0 +1,1 @@
+"""Measuring an agent under an attack: episodes, statistics, image metrics and animations."""

@@ -1,18 +1,15 @@
 """One agent under several attacks, on the same seeds and at the same budget."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import asdict, dataclass
 from typing import Any
 
-import gymnasium as gym
-
-from adversarial_gym.core.env_factory import build_env
-from adversarial_gym.core.epsilon import DEFAULT_EPSILON
-from adversarial_gym.core.layout import ImageLayout
-from adversarial_gym.core.registry import TRAINED, attack_class
+from adversarial_gym.attacks.registry import TRAINED, attack_class
+from adversarial_gym.core.rollout import Testbed, build_env
+from adversarial_gym.core.threat import DEFAULT_EPSILON
 from adversarial_gym.evaluation import image_metrics
-from adversarial_gym.evaluation.episodes import Evaluation, evaluate
+from adversarial_gym.evaluation.evaluate import Evaluation, evaluate
 from adversarial_gym.evaluation.frames import FrameRecorder
 from adversarial_gym.wrappers.observation import AdversarialObservationWrapper
 from adversarial_gym.wrappers.resolve import load_attack
@@ -29,6 +26,7 @@ class Row:
     fid: float | None
 
     def summary(self) -> dict[str, Any]:
+        """As `--json` prints it."""
         result = self.evaluation
         return {
             "attack": self.name,
@@ -45,28 +43,27 @@ class Comparison:
     """The clean run first."""
 
 
-def compare(
-    make_env: Callable[[], gym.Env],
-    policy: Any,
+def compare_attacks(
+    testbed: Testbed,
     sources: Mapping[str, str],
-    *,
     epsilon: float | None,
     with_fid: bool,
-    episodes: Mapping[str, Any],
-    placement: Mapping[str, Any],
+    **episodes: Any,
 ) -> Comparison:
-    """`episodes` holds arguments of `evaluate`, and `placement` those of the wrapper."""
+    """A row for the clean run, and one for each source. `episodes` goes to `evaluate`."""
+    make_env, policy = testbed.make_env, testbed.victim
+    episodes["max_steps"] = testbed.max_steps
     attacks = {name: load_attack(source) for name, source in sources.items()}
     if epsilon is None:  # controls only mean something at the trained attack's own budget
         kinds = tuple(map(attack_class, TRAINED))
         trained = (attack.epsilon for attack in attacks.values() if isinstance(attack, kinds))
         epsilon = next(trained, DEFAULT_EPSILON)
-    arguments = {"epsilon": epsilon, **placement}
+    arguments = {"epsilon": epsilon, **testbed.placement}
     with closing(build_env(make_env)) as env:
-        layout = ImageLayout(env.observation_space, placement["layout"], placement["key"])
+        layout = testbed.image(env)
         for attack in attacks.values():  # refuse now what would otherwise fail minutes later
             AdversarialObservationWrapper(env, attack, victim=policy, **arguments)
-    features = image_metrics.inception_features(placement["device"]) if with_fid else None
+    features = image_metrics.inception_features(testbed.device) if with_fid else None
 
     def run(name: str, **attack: Any) -> Row:
         frames = FrameRecorder(layout, _OPENING_STEPS, _SAMPLED_FRAMES)

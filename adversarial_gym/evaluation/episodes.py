@@ -1,94 +1,129 @@
-"""Running an agent for whole episodes, with or without an attack."""
+"""Playing episodes, one after another or several in step."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from statistics import fmean
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 
-from adversarial_gym.core.errors import UsageError, require_at_least
-from adversarial_gym.core.progress import progress_bar
-from adversarial_gym.core.registry import AIMED
-from adversarial_gym.core.target import Target
-from adversarial_gym.core.victim import as_victim
-from adversarial_gym.evaluation.play import Episode, Match, Watcher, check_batch, queries_per_step
-from adversarial_gym.evaluation.statistics import mean_interval, spread
+from adversarial_gym.core.batches import stack, take
+from adversarial_gym.core.counting import CountedVictim
+from adversarial_gym.core.rollout import Testbed, open_envs, roll_out
+from adversarial_gym.core.target import EncodedTarget, Target
+from adversarial_gym.core.victim import Victim
+from adversarial_gym.runtime.arguments import require_count
+from adversarial_gym.runtime.errors import UsageError
+from adversarial_gym.runtime.seeding import derive_seed, seeded_globals
+from adversarial_gym.wrappers.batch import BatchAttack
+from adversarial_gym.wrappers.observation import AdversarialObservationWrapper
 from adversarial_gym.wrappers.resolve import AttackLike
+
+MAX_EPISODE_STEPS, MAX_BATCH = 1_000_000, 1024
+Watcher = Callable[[gym.Env, Any], None]
+
+
+@dataclass
+class Episode:
+    """What one episode has come to so far."""
+
+    seed: int
+    watch: Watcher | None = None
+    total: float = 0.0
+    length: int = 0
+    hits: int = 0
+    linf: float = 0.0
+    queries: int = 0
+    attacked_steps: int = 0
+
+    def add(self, reward: float, info: Mapping[str, Any]) -> None:
+        """Count a step, given the `info` of the observation that led to its action."""
+        self.total += reward
+        self.length += 1
+        self.linf = max(self.linf, float(info.get("attack_linf", 0)))
+        self.queries += int(info.get("attack_queries", 0))
+        self.attacked_steps += bool(info.get("attack_applied"))
+
+
+def queries_per_step(episodes: Sequence[Episode]) -> float:
+    """What the attack spent for each observation that it attacked."""
+    attacked = sum(each.attacked_steps for each in episodes)
+    return sum(each.queries for each in episodes) / max(attacked, 1)
+
+
+def check_batch(batch: int, victim: Victim) -> None:
+    """Refuse a batch of episodes that is too large, or that this victim cannot play."""
+    require_count(1, MAX_BATCH, batch=batch)
+    if batch > 1 and victim.recurrent:
+        raise UsageError("A recurrent victim has one state, so it cannot play a batch of episodes.")
 
 
 @dataclass(frozen=True)
-class Evaluation:
-    """Episode `i` started from `seeds[i]`."""
+class Match:
+    """A victim against an attack, or against none. `options` are for the attack's wrapper."""
 
-    seeds: list[int]
-    returns: list[float]
-    lengths: list[int]
-    linf: float
-    """The largest change delivered to any pixel, as a fraction of the range."""
-    queries_per_step: float
-    """Victim queries that the attack spent, for each observation that it attacked."""
-    on_target: list[float] | None = None
-    """With a target, the share of each episode's actions that hit it."""
+    testbed: Testbed
+    attack: AttackLike | None = None
+    options: Mapping[str, Any] = field(default_factory=dict)
+    target: Target | None = None
 
-    @property
-    def mean(self) -> float:
-        return fmean(self.returns)
-
-    @property
-    def std(self) -> float | None:
-        return spread(self.returns)
-
-    @property
-    def interval(self) -> tuple[float, float] | None:
-        """A 95% bootstrap interval of the mean. Like `std`, `None` for one episode."""
-        return mean_interval(self.returns)
+    def play(self, episodes: Sequence[Episode], batch: int = 1) -> Iterator[Episode]:
+        """Yields each one when it is filled in, in order."""
+        size = min(batch, len(episodes))
+        with open_envs(self.testbed.make_env, size) as envs:
+            players = _Players(self, envs)
+            for start in range(0, len(episodes), size):
+                group = episodes[start : start + size]
+                with seeded_globals(derive_seed(group[0].seed, "policy")):
+                    players.play(group)
+                yield from group
 
 
-def evaluate(
-    make_env: Callable[[], gym.Env],
-    policy: Any,
-    attack: AttackLike | None = None,
-    *,
-    episodes: int = 10,
-    seed: int = 0,
-    max_steps: int | None = None,
-    batch: int = 1,
-    target: Target | None = None,
-    watch: Watcher | None = None,
-    progress: bool = False,
-    **options: Any,
-) -> Evaluation:
-    """Run episodes from the seeds `seed`, `seed + 1`, ... Training never uses one below 2**20.
+class _Attacked(gym.Wrapper):
+    """Shows a watcher the original, as the attack's own wrapper would."""
 
-    Args:
-        attack: As for `AdversarialObservationWrapper`, which also gets `options`.
-        max_steps: Cuts each episode off after this many steps.
-        batch: Play this many episodes in step, each in an env of its own, and attack and ask the
-            victim once for all of them. Random draws then differ from those of another `batch`.
-        target: Measures `on_target`. An attack given by name that can aim is aimed at it.
-        watch: Called with the env and each observation that the agent acts on.
-    """
-    require_at_least(0, seed=seed)
-    require_at_least(1, episodes=episodes)
-    if max_steps is not None:
-        require_at_least(1, max_steps=max_steps)
-    if attack is None and options:
-        raise UsageError(f"{sorted(options)} configure an attack, and none was given.")
-    if target is not None and isinstance(attack, str) and attack in AIMED:
-        options = {"target": target, **options}
-    victim = as_victim(policy)
-    check_batch(batch, victim)
-    played = [Episode(each, watch) for each in range(seed, seed + episodes)]
-    match = Match(make_env, victim, attack, options, max_steps, target)
-    with progress_bar(str(attack or "clean"), episodes, progress) as report:
-        for done, episode in enumerate(match.play(played, batch), 1):
-            report(done, f"return {episode.total:.4g}")
-    return Evaluation(
-        [each.seed for each in played],
-        [each.total for each in played],
-        [each.length for each in played],
-        max(each.linf for each in played),
-        queries_per_step(played),
-        None if target is None else [each.hits / each.length for each in played],
-    )
+    clean_observation: Any = None
+
+
+class _Players:
+    """One env has the attack's wrapper. Several share one attack and one decision a step."""
+
+    def __init__(self, match: Match, envs: Sequence[Any]) -> None:
+        self._testbed, actions = match.testbed, envs[0].action_space
+        self._victim = CountedVictim(match.testbed.victim, actions)
+        self._target = None if match.target is None else EncodedTarget(match.target, actions)
+        self._envs, self._attack = envs, None
+        options = {"victim": match.testbed.victim, **match.testbed.placement, **match.options}
+        if match.attack is not None and len(envs) == 1:
+            self._envs = [AdversarialObservationWrapper(envs[0], match.attack, **options)]
+        elif match.attack is not None:
+            self._attack = BatchAttack(match.attack, envs[0].observation_space, actions, **options)
+            self._envs = [_Attacked(env) for env in envs]
+
+    def play(self, group: Sequence[Episode]) -> None:
+        if self._attack is not None:
+            self._attack.seed(group[0].seed)
+        seeds, choose = [[each.seed] for each in group], partial(self._choose, group)
+        max_steps = self._testbed.max_steps
+        for step in roll_out(self._envs, seeds, choose, max_steps, self._testbed.victim):
+            episode, (action, report) = group[step.row], step.choice
+            episode.add(step.reward, {**step.info, **report})
+            episode.hits += self._target is not None and self._target.hit_by(action)
+            if max_steps is None and episode.length == MAX_EPISODE_STEPS and not step.done:
+                raise UsageError(f"An episode ran for {MAX_EPISODE_STEPS:,} steps. Set max_steps.")
+        if self._attack is not None:
+            self._attack.warn_if_idle(max(each.attacked_steps for each in group))
+
+    def _choose(self, group: Sequence[Episode], clean: dict[int, Any]) -> list[tuple[Any, Any]]:
+        alone, seen, report = len(self._envs) == 1, list(clean.values()), dict[str, Any]()
+        if self._attack is not None:
+            batch, report = self._attack(stack(seen), np.array([group[n].length for n in clean]))
+            seen = [take(batch, index) for index in range(len(seen))]
+        for row, observation in zip(clean, seen, strict=True):
+            if self._attack is not None:
+                self._envs[row].clean_observation = clean[row]
+            if (watch := group[row].watch) is not None:
+                watch(self._envs[row], observation)
+        actions = [self._victim.act(seen[0])] if alone else self._victim.act_on_each(seen)
+        return [(action, (action, take(report, index))) for index, action in enumerate(actions)]

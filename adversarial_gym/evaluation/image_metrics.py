@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from skimage.metrics import structural_similarity
 from torch import Tensor, nn
 
-from adversarial_gym.core.devices import mixed_precision
-from adversarial_gym.core.errors import require_extra
+from adversarial_gym.runtime.arguments import require_extra
+from adversarial_gym.runtime.devices import mixed_precision
 
 INCEPTION = "inception_v3.tv_in1k"
 
@@ -21,10 +21,12 @@ def psnr(clean: np.ndarray, attacked: np.ndarray) -> float | None:
 
 
 def squared_error(clean: np.ndarray, attacked: np.ndarray) -> float:
+    """The mean over all values, in levels."""
     return float(np.mean(np.square(clean.astype(np.float32) - attacked)))
 
 
 def decibels(error: float) -> float | None:
+    """A squared error as PSNR, which an error of zero does not have."""
     return 10 * math.log10(255**2 / error) if error else None
 
 

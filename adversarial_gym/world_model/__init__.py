@@ -1,0 +1,1 @@
+"""A learnt model of an env: its tokenizer, its Transformer and their training."""

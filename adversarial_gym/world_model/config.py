@@ -1,10 +1,10 @@
 """The size of a world model, and how long it trains."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
-from adversarial_gym.core.errors import UsageError
-from adversarial_gym.core.settings import check_settings
+from adversarial_gym.runtime.arguments import apply_preset, build_settings, check_settings
+from adversarial_gym.runtime.errors import UsageError
 
 DIGITS = 3
 """A token is this many digits in base `levels`. A keypoint's are its x, y and strength."""
@@ -44,26 +44,15 @@ class WorldModelConfig:
         >>> iris.tokens, iris.levels**DIGITS, iris.layers, iris.heads, iris.width
         (16, 512, 10, 4, 256)
         """
-        if name not in _PRESETS:
-            raise UsageError(f"There is no preset {name!r}. The presets: {', '.join(_PRESETS)}.")
-        return replace(_PRESETS[name], **changes)
+        return build_settings(cls, apply_preset(_PRESETS, name, **changes))
 
 
-_PRESETS = {
-    "default": WorldModelConfig(),
-    "sprites": WorldModelConfig(tokens=12, keypoints=10, tokenizer_updates=4_000),
-    "iris": WorldModelConfig(
-        tokens=16,
-        levels=8,
-        channels=64,
-        layers=10,
-        heads=4,
-        width=256,
-        context=20,
-        parallel=False,
-        tokenizer_updates=200_000,
-        transformer_updates=200_000,
-        batch_size=64,
-        learning_rate=0.003,
-    ),
+_PRESETS: dict[str, dict[str, Any]] = {
+    "default": {},
+    "sprites": {"tokens": 12, "keypoints": 10, "tokenizer_updates": 4_000},
+    "iris": {
+        **{"tokens": 16, "levels": 8, "channels": 64, "layers": 10, "heads": 4, "width": 256},
+        **{"context": 20, "parallel": False, "batch_size": 64, "learning_rate": 0.003},
+        **{"tokenizer_updates": 200_000, "transformer_updates": 200_000},
+    },
 }

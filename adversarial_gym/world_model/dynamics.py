@@ -46,6 +46,7 @@ class Dynamics(nn.Module):
         self.outcome.bias.data[1] = -4
 
     def calibrate(self, before: Tensor, after: Tensor, rewards: Tensor) -> None:
+        """Take each digit's and the reward's scale from real steps."""
         self.centre.copy_(before.mean(0))
         self.spread.copy_(before.std(0, correction=0) + 2 * self._half_level)
         self.pace.copy_((after - before).abs().mean(0) + self._half_level)

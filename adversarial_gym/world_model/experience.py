@@ -1,12 +1,24 @@
-"""Real steps, with each frame of a stacked observation stored once, as bytes."""
+"""Real play for a world model to learn from, with each frame of a stack stored once, as bytes."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
+from itertools import islice
+from typing import Any
 
+import gymnasium as gym
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from adversarial_gym.core.actions import ActionCodec
+from adversarial_gym.core.counting import CountedVictim
 from adversarial_gym.core.layout import ImageLayout
+from adversarial_gym.core.rollout import finite_reward, roll_out
+from adversarial_gym.core.spaces import EnvSpaces
+from adversarial_gym.learning.replay import stack_rows
+
+_SPELL_STEPS = 20
+_DISORDER = (0.0, 0.0, 0.0, 0.2, 0.4, 1.0)
 
 
 @dataclass(frozen=True)
@@ -36,6 +48,7 @@ class Experience:
 
     @classmethod
     def join(cls, parts: Sequence["Experience"]) -> "Experience":
+        """One after another."""
         columns = {field.name: [getattr(p, field.name) for p in parts] for field in fields(cls)}
         offset = 0
         for index, part in enumerate(parts):
@@ -47,6 +60,7 @@ class Experience:
         return len(self.stacks)
 
     def observations(self, steps: Tensor) -> Tensor:
+        """Those steps' stacks, as uint8 `(..., C, H, W)`."""
         return self.frames[self.stacks[steps]].flatten(-4, -3)
 
     def windows(self, starts: Tensor, length: int) -> tuple[Tensor, Tensor]:
@@ -68,8 +82,56 @@ def frame_channels(rows: Mapping[str, Tensor]) -> int:
 
 
 def to_bytes(planes: Tensor, layout: ImageLayout) -> Tensor:
+    """Planes of any dtype and range, with 8 bits a channel."""
     return planes if layout.full_bytes else layout.to_images(planes).mul_(255).round_().byte()
 
 
 def from_bytes(images: Tensor, layout: ImageLayout) -> Tensor:
+    """The inverse of `to_bytes`, as nearly as the space allows."""
     return images if layout.full_bytes else layout.quantise(images / 255)
+
+
+def play(
+    env: gym.Env,
+    spaces: EnvSpaces,
+    counted: CountedVictim | None,
+    steps: int,
+    seed: int,
+    explore: bool,
+) -> dict[str, Tensor]:
+    """`steps` consecutive steps from a reset. With no policy, the actions are random.
+
+    `explore` mixes in spells of noisy and random actions. If the action followed from the
+    frame, the model could not learn what another action would have done.
+    """
+    codec, rows, disorder = spaces.codec, list[dict[str, Any]](), 0.0
+
+    def choose(observations: dict[int, Any]) -> list[tuple[Any, Any]]:
+        nonlocal disorder
+        if explore and torch.rand(()) < 1 / _SPELL_STEPS:
+            disorder = _DISORDER[int(torch.randint(len(_DISORDER), ()))]
+        clean, action = spaces.layout.read(observations[0])[0], random_actions(codec, 1)[0]
+        if counted is not None:
+            chosen = codec.encode(torch.as_tensor(counted.act(observations[0]))[None])[0]
+            action = _disturb(chosen, action, disorder, codec.discrete)
+        return [(codec.decode(action), {"clean": clean, "action": action})]
+
+    seeds = (seed + len(rows) for _ in range(steps))
+    victim = None if counted is None else counted.victim
+    for step in islice(roll_out([env], [seeds], choose, victim=victim), steps):
+        outcome = {"terminated": step.terminated, "done": step.done}
+        rows.append({**step.choice, "reward": finite_reward(step.reward), **outcome})
+    return stack_rows(rows)
+
+
+def random_actions(codec: ActionCodec, count: int) -> Tensor:
+    """Uniform ones, encoded."""
+    if codec.discrete:
+        return F.one_hot(torch.randint(codec.size, (count,)), codec.size).float()
+    return torch.rand(count, codec.size) * 2 - 1
+
+
+def _disturb(chosen: Tensor, random: Tensor, disorder: float, discrete: bool) -> Tensor:
+    if discrete or disorder in (0, 1):
+        return random if torch.rand(()) < disorder else chosen
+    return (chosen + 2 * disorder * random).clamp(-1, 1)

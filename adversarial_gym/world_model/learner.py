@@ -1,13 +1,11 @@
 """The gradient steps of a world model."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from adversarial_gym.core.devices import mixed_precision
-from adversarial_gym.core.errors import UsageError
-from adversarial_gym.core.muon import Muon
+from adversarial_gym.learning.muon import Muon
+from adversarial_gym.runtime.devices import mixed_precision
+from adversarial_gym.runtime.errors import UsageError
 from adversarial_gym.world_model.experience import Experience
 from adversarial_gym.world_model.model import WorldModel
 
@@ -21,23 +19,16 @@ class WorldModelLearner:
 
     def __init__(self, model: WorldModel) -> None:
         self.model = model
+        self.state_dict, self.load_state_dict = model.state_dict, model.load_state_dict
         self.optimisers = {
             name: Muon(getattr(model, name).parameters(), model.config.learning_rate)
             for name in ("tokenizer", "dynamics")
         }
 
-    def state_dict(self) -> dict[str, Any]:
-        optimisers = {name: each.state_dict() for name, each in self.optimisers.items()}
-        return {"networks": self.model.state_dict(), "optimisers": optimisers}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.model.load_state_dict(state["networks"])
-        for name, optimiser in self.optimisers.items():
-            optimiser.load_state_dict(state["optimisers"][name])
-
     def fit_tokenizer(
         self, experience: Experience, updates: int, progress: tuple[float, float]
     ) -> dict[str, float]:
+        """Eq. 6: reconstruct frames, with tokens that change little between steps."""
         tokenizer, frames, device = self.model.tokenizer, experience.frames, self.model.device
         sample = frames[:: max(1, len(frames) // _BACKGROUND_FRAMES)].to(device)
         if progress[0] == 0:
@@ -64,6 +55,7 @@ class WorldModelLearner:
     def fit_dynamics(
         self, experience: Experience, updates: int, progress: tuple[float, float]
     ) -> dict[str, float]:
+        """Eq. 7: predict the next tokens, the reward and the end."""
         model, dynamics, device = self.model, self.model.dynamics, self.model.device
         if experience.done.all():
             raise UsageError("Every episode ended after one step, which leaves nothing to learn.")

@@ -1,4 +1,4 @@
-"""A trained world model: its networks, the real frames that it starts from, and its checkpoint."""
+"""A trained world model: its networks, its checkpoint, and the episodes that it imagines."""
 
 from dataclasses import asdict
 from typing import Any
@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from adversarial_gym.core.checkpoint import (
+from adversarial_gym.core.spaces import EnvSpaces
+from adversarial_gym.runtime.stored_files import (
     PathLike,
     blame_checkpoint,
     load_checkpoint,
     save_checkpoint,
 )
-from adversarial_gym.core.interface import Interface
 from adversarial_gym.world_model.config import WorldModelConfig
 from adversarial_gym.world_model.dynamics import Dynamics
 from adversarial_gym.world_model.tokenizer import Tokenizer
@@ -24,17 +24,18 @@ _FRAMES_AT_ONCE = 64
 class WorldModel(nn.Module):
     """Made by `train_world_model`, and run by `WorldModelEnv`. `training_record` says how."""
 
-    def __init__(self, interface: Interface, channels: int, config: WorldModelConfig) -> None:
+    def __init__(self, spaces: EnvSpaces, channels: int, config: WorldModelConfig) -> None:
         super().__init__()
-        self.interface, self.channels, self.config = interface, channels, config
-        planes, height, width = interface.layout.shape
+        self.spaces, self.channels, self.config = spaces, channels, config
+        planes, height, width = spaces.layout.shape
         self.tokenizer = Tokenizer((channels, height, width), config)
-        self.dynamics = Dynamics(planes // channels, interface.codec.size, config)
+        self.dynamics = Dynamics(planes // channels, spaces.codec.size, config)
         self.starts = torch.zeros(0, planes, height, width, dtype=torch.uint8)
         self.training_record: dict[str, Any] = {}
 
     @property
     def device(self) -> torch.device:
+        """That of its networks."""
         return self.tokenizer.background.device
 
     @torch.no_grad()
@@ -46,13 +47,15 @@ class WorldModel(nn.Module):
 
     @torch.no_grad()
     def frames(self, values: Tensor) -> Tensor:
+        """The inverse of `frame_values`, on the CPU."""
         batches = self.tokenizer.to_tokens(values).flatten(0, -2).split(_FRAMES_AT_ONCE)
         frames = torch.cat([self.tokenizer.decode(batch).cpu() for batch in batches])
         return frames.unflatten(0, values.shape[:-1])
 
     def save(self, folder: PathLike) -> None:
+        """Write a checkpoint that `WorldModelEnv` opens."""
         details = {
-            "interface": self.interface.description,
+            "interface": self.spaces.description,
             "channels": self.channels,
             "network": asdict(self.config),
             "training": self.training_record,
@@ -66,10 +69,11 @@ class WorldModel(nn.Module):
 
     @classmethod
     def load(cls, folder: PathLike) -> "WorldModel":
+        """Frozen, and on the CPU."""
         manifest, weights = load_checkpoint(folder, KIND)
         with blame_checkpoint(folder), torch.random.fork_rng(devices=[]):
             config = WorldModelConfig(**manifest["network"])
-            model = cls(Interface(manifest["interface"]), manifest["channels"], config)
+            model = cls(EnvSpaces(manifest["interface"]), manifest["channels"], config)
             model.starts, model.training_record = weights.pop("starts"), manifest["training"]
             model.load_state_dict(weights)
         return model.requires_grad_(False)
@@ -80,3 +84,34 @@ class WorldModel(nn.Module):
 
 def _stored(name: str, tensor: Tensor) -> Tensor:
     return tensor if name.endswith("reward_moments") else tensor.half()  # rewards may be huge
+
+
+class Dream:
+    """`images` are the observations now, as uint8 `(B, C, H, W)` on the CPU."""
+
+    def __init__(self, model: WorldModel, starts: Tensor) -> None:
+        self._model, self.images = model, starts.clone()
+        self._stacks = self._encode(starts)
+        self._cache = model.dynamics.transformer.empty_cache(len(starts), model.device)
+
+    def restart(self, rows: Tensor, starts: Tensor) -> None:
+        """`rows` is a mask."""
+        self.images[rows] = starts
+        rows = rows.to(self._model.device)
+        self._stacks[rows], self._cache.filled[rows] = self._encode(starts), 0
+
+    @torch.no_grad()
+    def step(
+        self, actions: Tensor, sampler: torch.Generator | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """From actions as `ActionCodec` has them, to the rewards and whether each episode ends."""
+        model = self._model
+        values, rewards, ends = model.dynamics.predict(
+            self._stacks, actions.to(model.device), self._cache, sampler
+        )
+        self._stacks = torch.cat([self._stacks[:, 1:], values[:, None]], 1)
+        self.images = torch.cat([self.images[:, model.channels :], model.frames(values)], 1)
+        return rewards.cpu(), ends.cpu()
+
+    def _encode(self, images: Tensor) -> Tensor:
+        return self._model.frame_values(images.unflatten(1, (-1, self._model.channels)))

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from adversarial_gym.core.networks import initialise_for_relu
+from adversarial_gym.learning.networks import initialise_for_relu
 from adversarial_gym.world_model.config import DIGITS, WorldModelConfig
 
 _PATCH, _COARSE_SIDE, _HIDDEN = 4, 11, 128
@@ -67,6 +67,7 @@ class Tokenizer(nn.Module):
         return self.to_tokens(self._latents(self.foreground(frames))[0])
 
     def decode(self, digits: Tensor) -> Tensor:
+        """Digits to uint8 frames."""
         image = self._draw(self.to_values(digits)).float().div_(_CONTRAST).add_(self.background)
         return image.mul_(255).round_().clamp_(0, 255).byte().contiguous()
 
@@ -82,12 +83,15 @@ class Tokenizer(nn.Module):
         return self._draw(noisy * shown).float(), values, straying
 
     def foreground(self, frames: Tensor) -> Tensor:
+        """uint8 frames as their enlarged difference from the median one."""
         return frames.float().div_(255).sub_(self.background).mul_(_CONTRAST)
 
     def to_values(self, digits: Tensor) -> Tensor:
+        """Digits scaled to [-1, 1]."""
         return digits * (2 / (self.levels - 1)) - 1
 
     def to_tokens(self, values: Tensor) -> Tensor:
+        """Values rounded to digits."""
         return ((values.clamp(-1, 1) + 1) * ((self.levels - 1) / 2)).round().long()
 
     def _latents(self, foreground: Tensor) -> tuple[Tensor, Tensor]:

@@ -4,27 +4,29 @@ import math
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import asdict
+from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import gymnasium as gym
 import torch
 
-from adversarial_gym.core.checkpoint import PathLike
-from adversarial_gym.core.devices import resolve_device
-from adversarial_gym.core.env_factory import build_env
-from adversarial_gym.core.errors import UsageError
-from adversarial_gym.core.interface import Interface
-from adversarial_gym.core.probe import Probe
-from adversarial_gym.core.progress import progress_bar
-from adversarial_gym.core.queries import Counter
-from adversarial_gym.core.run_directory import RunDirectory
-from adversarial_gym.core.seeding import derive_seed, seeded_globals
-from adversarial_gym.core.victim import as_victim
+from adversarial_gym.adapters import as_victim
+from adversarial_gym.core.counting import CountedVictim
+from adversarial_gym.core.rollout import build_env
+from adversarial_gym.core.spaces import EnvSpaces
+from adversarial_gym.learning.loop import Metrics, RunOptions, Trainer
+from adversarial_gym.runtime.arguments import require_count
+from adversarial_gym.runtime.devices import resolve_device
+from adversarial_gym.runtime.errors import UsageError
+from adversarial_gym.runtime.progress import progress_bar
+from adversarial_gym.runtime.run_directory import RunDirectory
+from adversarial_gym.runtime.seeding import derive_seed, seeded_globals
+from adversarial_gym.runtime.stored_files import PathLike
 from adversarial_gym.world_model.config import WorldModelConfig
-from adversarial_gym.world_model.experience import Experience, frame_channels
+from adversarial_gym.world_model.experience import Experience, frame_channels, play
 from adversarial_gym.world_model.learner import WorldModelLearner
 from adversarial_gym.world_model.model import KIND, WorldModel
-from adversarial_gym.world_model.play import play
 
 MIN_ENV_STEPS, MAX_FRAME_GIGABYTES = 100, 32
 _STEPS_BETWEEN_SAVES, _UPDATES_BETWEEN_SAVES = 2_000, 1_000
@@ -49,58 +51,56 @@ def train_world_model(
         policy: Any victim. With `None`, all actions are random.
         run_dir: Where the play, the state and `metrics.jsonl` go. The same call resumes from it.
     """
-    if not isinstance(env_steps, int) or env_steps < MIN_ENV_STEPS:
-        raise UsageError(
-            f"env_steps must be a whole number of at least {MIN_ENV_STEPS}, not {env_steps!r}."
-        )
+    require_count(MIN_ENV_STEPS, env_steps=env_steps)
+    options = RunOptions(seed, run_dir, progress)
     config, torch_device = config or WorldModelConfig(), resolve_device(device)
     with closing(build_env(make_env)) as env:
-        interface = image_interface(env, layout)
+        spaces = image_spaces(env, layout)
         record = {"env_steps": env_steps, "seed": seed, "policy": policy is not None}
-        settings = {**record, "interface": interface.description, **asdict(config)}
-        with RunDirectory(run_dir, f"{KIND}-run", settings) as run:
-            experience = _gather(env, interface, policy, env_steps, seed, run, progress)
+        settings = {**record, "interface": spaces.description, **asdict(config)}
+        with options.open(KIND, settings) as run:
+            experience = _gather(env, spaces, policy, env_steps, run, options)
             with seeded_globals(derive_seed(seed, "networks")):
-                model = WorldModel(interface, experience.frames.shape[1], config)
+                model = WorldModel(spaces, experience.frames.shape[1], config)
                 model.starts = experience.observations(torch.randperm(env_steps)[:_STARTS])
-            _fit(WorldModelLearner(model.to(torch_device)), experience, seed, run, progress)
+            _Trainer(model.to(torch_device), experience, run, seed).train("world model", progress)
     model.training_record = record
     model.cpu().requires_grad_(False).round_as_stored()
     return model
 
 
-def image_interface(env: gym.Env, layout: str | None) -> Interface:
-    interface = Interface.of(env, layout)
-    if interface.layout.observation_space != env.observation_space:
+def image_spaces(env: gym.Env, layout: str | None) -> EnvSpaces:
+    """The env's spaces, which must hold one image and nothing else."""
+    spaces = EnvSpaces.of(env, layout)
+    if spaces.layout.observation_space != env.observation_space:
         raise UsageError(
             f"A world model imagines one image, and {env.observation_space} holds more. "
             "Drop the other entries with gymnasium.wrappers.FilterObservation."
         )
-    return interface
+    return spaces
 
 
 def _gather(
     env: gym.Env,
-    interface: Interface,
+    spaces: EnvSpaces,
     policy: Any,
     env_steps: int,
-    seed: int,
     run: RunDirectory,
-    progress: bool,
+    options: RunOptions,
 ) -> Experience:
-    probe = None if policy is None else Probe(as_victim(policy), env.action_space, Counter("calls"))
-    _check_size(env_steps * math.prod(interface.layout.shape[1:]))
+    counted = None if policy is None else CountedVictim(as_victim(policy), env.action_space)
+    _check_size(env_steps * math.prod(spaces.layout.shape[1:]))
     parts: list[Experience] = []
-    with progress_bar("play", env_steps, progress) as report:
+    with progress_bar("play", env_steps, options.progress) as report:
         for index, first in enumerate(range(0, env_steps, _STEPS_BETWEEN_SAVES)):
             steps, name = min(_STEPS_BETWEEN_SAVES, env_steps - first), f"replay/{index}"
             if run.has(name):
                 parts.append(Experience(**run.load(name)))
                 continue
-            with seeded_globals(own_seed := derive_seed(seed, "play", index)):
-                rows = play(env, interface, probe, steps, own_seed, explore=True)
+            with seeded_globals(own_seed := derive_seed(options.seed, "play", index)):
+                rows = play(env, spaces, counted, steps, own_seed, explore=True)
             channels = parts[0].frames.shape[1] if parts else frame_channels(rows)
-            parts.append(Experience.of(rows, interface.layout, channels))
+            parts.append(Experience.of(rows, spaces.layout, channels))
             _check_size(env_steps * parts[0].frames[0].numel())
             run.save(name, vars(parts[-1]))
             report(first + steps, "")
@@ -115,26 +115,20 @@ def _check_size(frame_bytes: int) -> None:
         )
 
 
-def _fit(
-    learner: WorldModelLearner, experience: Experience, seed: int, run: RunDirectory, progress: bool
-) -> None:
-    config, finished = learner.model.config, 0
-    if run.has("state"):
-        state = run.load("state")
-        learner.load_state_dict(state)
-        finished = state["rounds"]
-    rounds = [
-        (fit, first, min(first + _UPDATES_BETWEEN_SAVES, total), total)
-        for fit, total in (
-            (learner.fit_tokenizer, config.tokenizer_updates),
-            (learner.fit_dynamics, config.transformer_updates),
-        )
-        for first in range(0, total, _UPDATES_BETWEEN_SAVES)
-    ]
-    with progress_bar("world model", len(rounds), progress) as report:
-        for index, (fit, first, last, total) in list(enumerate(rounds))[finished:]:
-            with seeded_globals(derive_seed(seed, "round", index)):
-                metrics = fit(experience, last - first, (first / total, last / total))
-            run.save("state", {**learner.state_dict(), "rounds": index + 1})
-            run.log({"round": index, **metrics})
-            report(index + 1, " ".join(f"{name} {value:.3g}" for name, value in metrics.items()))
+class _Trainer(Trainer):
+    def __init__(
+        self, model: WorldModel, experience: Experience, folder: RunDirectory, seed: int
+    ) -> None:
+        self.networks = learner = WorldModelLearner(model)
+        self._rounds = [
+            partial(fit, experience, last - first, (first / total, last / total))
+            for fit, total in (
+                (learner.fit_tokenizer, model.config.tokenizer_updates),
+                (learner.fit_dynamics, model.config.transformer_updates),
+            )
+            for first, last in pairwise([*range(0, total, _UPDATES_BETWEEN_SAVES), total])
+        ]
+        super().__init__(folder, seed, len(self._rounds))
+
+    def train_round(self) -> Metrics:
+        return {"round": self.done, **self._rounds[self.done]()}

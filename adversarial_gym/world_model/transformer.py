@@ -27,6 +27,7 @@ class Transformer(nn.Module):
         self.norm = nn.LayerNorm(width)
 
     def empty_cache(self, rows: int, device: torch.device) -> Cache:
+        """For `rows` episodes that have not begun."""
         shape = (2, rows, self._heads, self._window - 1, self._width // self._heads)
         entries = [torch.zeros(shape, device=device) for _ in self.blocks]
         return Cache(entries, torch.zeros(rows, dtype=torch.long, device=device))

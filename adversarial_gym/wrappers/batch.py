@@ -1,65 +1,38 @@
 """Attacking the observations of many envs at once, for the vector, SB3 and torchrl wrappers."""
 
-from collections.abc import Sequence
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
-from gymnasium import spaces
 
-from adversarial_gym.core.attacker import Attacker
 from adversarial_gym.core.batches import take
-from adversarial_gym.core.errors import UsageError
-from adversarial_gym.wrappers.resolve import AttackLike, load_attack
-from adversarial_gym.wrappers.running import AttackControls, attack_info
-from adversarial_gym.wrappers.selection import Predicate, StepSelector
+from adversarial_gym.runtime.errors import UsageError
+from adversarial_gym.wrappers.resolve import AttackLike
+from adversarial_gym.wrappers.shared import AttackControls, attack_info
 
 
 class BatchAttack(AttackControls):
-    def __init__(
-        self,
-        attack: AttackLike,
-        observation_space: spaces.Space,
-        action_space: spaces.Space,
-        *,
-        epsilon: float | None = None,
-        victim: Any = None,
-        probability: float = 1.0,
-        when: Predicate | None = None,
-        layout: str | None = None,
-        key: str | Sequence[str] | None = None,
-        device: str = "cpu",
-        **options: Any,
-    ) -> None:
-        self._attacker = Attacker(
-            load_attack(attack, **options),
-            observation_space,
-            action_space,
-            epsilon=epsilon,
-            victim=victim,
-            layout=layout,
-            key=key,
-            device=device,
-        )
-        self._selector = StepSelector(probability, when)
-        self.layout = self._attacker.layout
-        if (
-            self._attacker.attack.needs
-            and self._attacker.victim
-            and self._attacker.victim.recurrent
-        ):
+    """Takes one env's observation and action spaces, and the wrapper's arguments."""
+
+    def __init__(self, attack: AttackLike, *spaces: gym.Space, **arguments: Any) -> None:
+        self._bind(attack, *spaces, **arguments)
+        self.layout, victim = self._attacker.layout, self._attacker.victim
+        if self._attacker.attack.needs and victim and victim.recurrent:
             raise UsageError(
                 "A recurrent victim has one state, and these envs are in different episodes. "
                 "Wrap each env in AdversarialObservationWrapper, with a Victim of its own."
             )
 
     def share_controls(self, wrapper: AttackControls) -> None:
+        """Let the wrapper's `epsilon` and `probability` reach this attack."""
         wrapper._attacker, wrapper._selector = self._attacker, self._selector
 
     def seed(self, seed: int) -> None:
-        self._attacker.seed(seed)
-        self._selector.seed(seed)
+        """Both what the attack draws, and which steps it is applied to."""
+        self._seed_attack(seed)
 
     def warn_if_idle(self, calls: int) -> None:
+        """As `Attacker.warn_if_idle`."""
         self._attacker.warn_if_idle(calls)
 
     def __call__(

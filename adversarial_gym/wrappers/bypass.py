@@ -10,12 +10,13 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.wrappers import AddRenderObservation, AtariPreprocessing
 
-from adversarial_gym.core.errors import UsageError
+from adversarial_gym.runtime.errors import UsageError
 
 _WRAP_LAST = "Put AdversarialObservationWrapper outside it, as the last wrapper."
 
 
 def refuse_bypass(attack: gym.Wrapper, rendering: bool = False) -> None:
+    """Raise if a wrapper that is calling this one would hide the attack from the agent."""
     for caller in _callers():
         if not isinstance(caller, gym.Wrapper) or not _wraps(caller, attack):
             continue

@@ -6,13 +6,11 @@ from typing import Any, SupportsFloat
 
 import gymnasium as gym
 
-from adversarial_gym.core.attacker import Attacker
 from adversarial_gym.core.batches import stack
-from adversarial_gym.core.errors import UsageError
+from adversarial_gym.runtime.errors import UsageError
 from adversarial_gym.wrappers.bypass import refuse_bypass
-from adversarial_gym.wrappers.resolve import AttackLike, load_attack
-from adversarial_gym.wrappers.running import AttackControls, attack_info
-from adversarial_gym.wrappers.selection import Predicate, StepSelector
+from adversarial_gym.wrappers.resolve import AttackLike
+from adversarial_gym.wrappers.shared import AttackControls, Predicate, attack_info
 
 
 class AdversarialObservationWrapper(gym.Wrapper, gym.utils.RecordConstructorArgs, AttackControls):
@@ -59,32 +57,14 @@ class AdversarialObservationWrapper(gym.Wrapper, gym.utils.RecordConstructorArgs
                 f"{env!r} is not a gymnasium.Env. Use AdversarialVectorWrapper for a vector env, "
                 "AdversarialVecEnv for SB3's VecEnv, or AdversarialTransform for a torchrl env."
             )
-        self._attacker = Attacker(
-            load_attack(attack, **options),
-            env.observation_space,
-            env.action_space,
-            epsilon=epsilon,
-            victim=victim,
-            layout=layout,
-            key=key,
-            device=device,
-        )
+        options |= {"epsilon": epsilon, "probability": probability, "when": when}
+        options |= {"layout": layout, "key": key, "device": device}
+        self._bind(attack, env.observation_space, env.action_space, victim=victim, **options)
+        options |= {"victim": self._attacker.victim, "render_attacked": render_attacked}
         gym.utils.RecordConstructorArgs.__init__(
-            self,
-            _disable_deepcopy=True,
-            attack=attack,
-            epsilon=epsilon,
-            victim=self._attacker.victim,
-            probability=probability,
-            when=when,
-            layout=layout,
-            key=key,
-            render_attacked=render_attacked,
-            device=device,
-            **options,
+            self, _disable_deepcopy=True, attack=attack, **options
         )
         gym.Wrapper.__init__(self, env)
-        self._selector = StepSelector(probability, when)
         self._render_attacked = render_attacked
         if render_attacked:
             self.metadata = {"render_fps": 30, **env.metadata, "render_modes": ["rgb_array"]}
@@ -108,8 +88,7 @@ class AdversarialObservationWrapper(gym.Wrapper, gym.utils.RecordConstructorArgs
         refuse_bypass(self)
         observation, info = self.env.reset(seed=seed, options=options)
         if seed is not None:
-            self._attacker.seed(seed)
-            self._selector.seed(seed)
+            self._seed_attack(seed)
         if self._attacker.victim is not None:
             self._attacker.victim.reset()
         self._step = self._attacked_steps = 0

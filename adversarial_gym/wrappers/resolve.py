@@ -5,10 +5,10 @@ import os
 from typing import Any
 
 from adversarial_gym import zoo
+from adversarial_gym.attacks.registry import ATTACK_NAMES, TRAINED, attack_class
 from adversarial_gym.core.attack import Attack
-from adversarial_gym.core.checkpoint import read_manifest
-from adversarial_gym.core.errors import CheckpointError, UsageError
-from adversarial_gym.core.registry import ATTACK_NAMES, TRAINED, attack_class
+from adversarial_gym.runtime.errors import CheckpointError, UsageError
+from adversarial_gym.runtime.stored_files import read_manifest
 
 AttackLike = Attack | str | os.PathLike[str]
 

@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 
 from adversarial_gym.core.batches import stack, take
-from adversarial_gym.core.errors import UsageError, require_extra
+from adversarial_gym.runtime.arguments import require_extra
+from adversarial_gym.runtime.errors import UsageError
 from adversarial_gym.wrappers.batch import BatchAttack
 from adversarial_gym.wrappers.resolve import AttackLike
-from adversarial_gym.wrappers.running import AttackControls
+from adversarial_gym.wrappers.shared import AttackControls
 
 require_extra("sb3", "AdversarialVecEnv", "stable_baselines3")
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper  # noqa: E402

@@ -11,10 +11,10 @@ from torch import Tensor
 from torchrl.data import Bounded, Categorical, Composite, OneHot, TensorSpec, Unbounded
 from torchrl.envs import Transform
 
-from adversarial_gym.core.errors import UsageError
+from adversarial_gym.runtime.errors import UsageError
 from adversarial_gym.wrappers.batch import BatchAttack
 from adversarial_gym.wrappers.resolve import AttackLike
-from adversarial_gym.wrappers.running import AttackControls
+from adversarial_gym.wrappers.shared import AttackControls
 
 
 class AdversarialTransform(Transform, AttackControls):
@@ -27,7 +27,8 @@ class AdversarialTransform(Transform, AttackControls):
 
     def __init__(self, attack: AttackLike, *, key: Any = None, **arguments: Any) -> None:
         super().__init__()
-        self._key, self._arguments = key, {"attack": attack, **arguments}
+        self._key, self._arguments = key, arguments
+        self._source = attack
         self._attack: BatchAttack | None = None
         self._steps, self._history = np.zeros(1, np.int64), 0
 
@@ -48,9 +49,7 @@ class AdversarialTransform(Transform, AttackControls):
                 # ToTensorImage's spec loses its bounds. Pixels outside them are still refused.
                 image = spaces.Box(0, 1, image.shape, image.dtype.type)
             actions = _action_space(self.parent.action_spec, batch_axes)
-            self._attack = BatchAttack(
-                observation_space=image, action_space=actions, **self._arguments
-            )
+            self._attack = BatchAttack(self._source, image, actions, **self._arguments)
             self._attack.share_controls(self)
             self._steps = np.zeros(self.parent.batch_size.numel(), np.int64)
         return output_spec

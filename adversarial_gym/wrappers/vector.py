@@ -8,10 +8,10 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from adversarial_gym.core.batches import stack, take
-from adversarial_gym.core.errors import UsageError
+from adversarial_gym.runtime.errors import UsageError
 from adversarial_gym.wrappers.batch import BatchAttack
 from adversarial_gym.wrappers.resolve import AttackLike
-from adversarial_gym.wrappers.running import AttackControls
+from adversarial_gym.wrappers.shared import AttackControls
 
 
 class AdversarialVectorWrapper(gym.vector.VectorWrapper, AttackControls):

@@ -3,12 +3,13 @@
 import os
 from pathlib import Path
 
-from adversarial_gym.core.errors import UsageError
+from adversarial_gym.runtime.errors import UsageError
 
 _ROOT = Path(__file__).parent
 
 
 def names(part: str) -> list[str]:
+    """The tasks that ship a `victim`, a `seba` or a `world-model`."""
     return sorted(file.parent.parent.name for file in _ROOT.glob(f"*/{part}/manifest.json"))
 
 

@@ -10,7 +10,7 @@ from torch import nn
 from toys import Lamps, lamp_policy, lamp_victim, largest_change, play, untrained
 
 import adversarial_gym as ag
-from adversarial_gym.core.registry import ATTACK_NAMES, CONTROLS, TRAINED
+from adversarial_gym.attacks.registry import ATTACK_NAMES, CONTROLS, TRAINED
 
 QUERIES = {"pgd": 20, "cw": 20, "critic": 20, "mad": 11, "simba": 400, "square": 202, "pa-ad": 1}
 SEARCHES = [name for name in QUERIES if name not in TRAINED]

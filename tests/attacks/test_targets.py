@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from toys import Lamps, lamp_victim
 
 import adversarial_gym as ag
-from adversarial_gym.core.target import Aim
+from adversarial_gym.core.target import EncodedTarget
 
 TARGETS = [(True, ag.Target(action=1)), (False, ag.Target(dimension=0, low=0.3, high=0.5))]
 
@@ -42,12 +42,12 @@ def test_seba_learns_to_steer(discrete, target):
 @given(st.integers(0, 40))
 def test_an_interval_is_in_the_envs_units_and_holds_its_ends(tenths):
     space = gym.spaces.Box(np.float32([[-1, 0]]), np.float32([[1, 4]]))
-    aim = Aim(ag.Target(dimension=1, low=1.3, high=9), space)
+    aim = EncodedTarget(ag.Target(dimension=1, low=1.3, high=9), space)
     assert aim.hit_by(np.float32([[0, tenths / 10]])) == (tenths >= 13)
 
 
 def test_a_discrete_action_is_as_the_env_numbers_it():
-    aim = Aim(ag.Target(action=5), gym.spaces.Discrete(3, start=4))
+    aim = EncodedTarget(ag.Target(action=5), gym.spaces.Discrete(3, start=4))
     assert [aim.hit_by(action) for action in (4, 5, 6)] == [False, True, False]
 
 

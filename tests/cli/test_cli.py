@@ -44,7 +44,7 @@ def test_train_then_evaluate_beside_the_controls_at_the_trained_budget(run, tmp_
     status, out, err = run("train", kind, *TOY, *options)
     assert status == 0
     assert json.loads(out)["spent"]["env_steps"] <= 300
-    assert "/300 return" in err
+    assert "after 300 env steps" in err
     assert (tmp_path / "mine.run/metrics.jsonl").exists()
 
     _, out, _ = run("evaluate", *TOY, "--attack", "mine", "--episodes", "2", "--json")

@@ -9,7 +9,7 @@ from gymnasium.wrappers import AtariPreprocessing, FrameStackObservation
 from torch import nn
 
 import adversarial_gym as ag
-from adversarial_gym.core.registry import attack_class
+from adversarial_gym.attacks.registry import attack_class
 from adversarial_gym.envs.registration import CLEAN_IDS, DMC_TASKS
 from adversarial_gym.envs.rendering import import_suite
 

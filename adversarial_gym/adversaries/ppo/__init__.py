@@ -1,0 +1,1 @@
+"""The training of OPTIMAL and PA-AD, which are RL adversaries."""

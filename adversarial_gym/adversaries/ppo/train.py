@@ -1,0 +1,114 @@
+"""`train_adversary`: each round acts at random around the policy, and learns from it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium as gym
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+
+from adversarial_gym.adapters import as_victim
+from adversarial_gym.adversaries.collection import Rollout, collect
+from adversarial_gym.adversaries.ppo.learner import AdversaryLearner
+from adversarial_gym.adversaries.ppo.methods import METHODS, Method
+from adversarial_gym.adversaries.training import AttackTrainer, TrainingRun, train_attack
+from adversarial_gym.attacks.trained import TrainedAttack
+from adversarial_gym.core.attack import Attack, AttackContext
+from adversarial_gym.core.attacker import Attacker
+from adversarial_gym.core.rollout import Testbed
+from adversarial_gym.core.threat import DEFAULT_EPSILON
+from adversarial_gym.learning.budget import Budget
+from adversarial_gym.learning.loop import Metrics, RunOptions
+from adversarial_gym.learning.replay import Batch
+from adversarial_gym.runtime.arguments import require_choice
+from adversarial_gym.runtime.seeding import derive_seed
+from adversarial_gym.runtime.stored_files import PathLike
+
+_ROUNDS, _JUDGED_SHARE = 8, 0.2
+_STEPS_PER_UPDATE = 256
+
+
+def train_adversary(
+    name: str,
+    make_env: Callable[[], gym.Env],
+    policy: Any,
+    *,
+    epsilon: float = DEFAULT_EPSILON,
+    env_steps: int = 20_000,
+    seed: int = 0,
+    run_dir: PathLike | None = None,
+    count_lost_work: bool = True,
+    layout: str | None = None,
+    key: str | None = None,
+    device: str = "cpu",
+    progress: bool = True,
+) -> TrainedAttack:
+    """Train `"optimal"`, or `"pa-ad"`, which needs gradients. Arguments are as in `train_seba`."""
+    require_choice(METHODS, name=name)
+    method = METHODS[name]
+    return train_attack(
+        method.product,
+        lambda run: AdversaryTrainer(run, method),
+        Testbed(make_env, as_victim(policy), layout, key, device),
+        Budget(env_steps, None, _ROUNDS, _JUDGED_SHARE, method.queries_per_step, count_lost_work),
+        RunOptions(seed, run_dir, progress),
+        epsilon,
+        {},
+        method.product.needs,
+    )
+
+
+class _Player(Attack):
+    """The adversary in training. While `choices` is a list, it samples and notes them there."""
+
+    def __init__(self, method: Method, learner: AdversaryLearner) -> None:
+        self._method, self._learner = method, learner
+        self.needs = method.product.needs  # type: ignore[misc]
+        self.choices: list[dict[str, Tensor]] | None = None
+
+    def propose(self, images: Tensor, context: AttackContext) -> Tensor:
+        with torch.no_grad():
+            choice = self._learner.actor(images)
+            if self.choices is not None:
+                distribution = self._learner.distribution(choice)
+                choice = distribution.sample()
+                noted = {"action": choice, "action_log_prob": distribution.log_prob(choice)}
+                self.choices.append({"image": images, **noted})
+        return self._method.apply(images, choice, context)
+
+
+class AdversaryTrainer(AttackTrainer):
+    def __init__(self, run: TrainingRun, method: Method) -> None:
+        super().__init__(run)
+        problem = self._problem = run.problem
+        self.actor = method.make_actor(problem)
+        self.networks = self._learner = AdversaryLearner(
+            self.actor, method.distribution(problem), method.learning_rate
+        ).to(run.device)
+        self._player = _Player(method, self._learner)
+        self._attacker = Attacker(
+            self._player, problem.threat, problem.counted, problem.codec.space, run.device
+        )
+
+    def calibrate(self, rows: Batch) -> None:
+        self._learner.calibrate(self._problem.sample_images(rows), rows["reward"])
+
+    def attack(self, clean: Tensor, extras: Tensor) -> Tensor:
+        delivery = self._attacker.perturb(self._problem.observations(clean, extras))
+        return self._problem.layout.to_planes(torch.from_numpy(delivery.pixels))
+
+    def improve(self, index: int, judged: Rollout) -> Metrics:
+        run, metrics = self.run, {}
+        seed = derive_seed(run.seed, "exploring", index)
+        self._attacker.seed(seed)
+        choices: list[Batch] = []
+        self._player.choices = choices
+        steps = run.budget.share(index).steps
+        for rollout in collect(run.env, run.problem, self.attack, steps, seed, _STEPS_PER_UPDATE):
+            batch = {key: torch.cat([choice[key] for choice in choices]) for key in choices[0]}
+            batch |= {key: rollout.rows[key] for key in ("reward", "terminated", "done")}
+            metrics = self._learner.update(TensorDict(batch, [len(choices)], device=run.device))
+            choices.clear()
+        self._player.choices = None
+        return metrics

@@ -1,0 +1,88 @@
+"""Real experience from torchrl's collectors on Ray.
+
+It is gathered in pieces of one length, each from its own seed, so it is the same however many
+collectors share them out.
+"""
+
+import math
+from collections.abc import Callable
+from itertools import cycle
+from typing import Any
+
+import gymnasium as gym
+import torch
+from torch import Tensor, nn
+from torchrl.collectors import Collector
+
+from adversarial_gym.adversaries.collection import Player, Rollout, unchanged
+from adversarial_gym.adversaries.problem import AttackProblem
+from adversarial_gym.adversaries.training import TrainingRun
+from adversarial_gym.core.counting import CountedVictim
+from adversarial_gym.core.rollout import build_env
+from adversarial_gym.runtime.errors import AdversarialGymError
+from adversarial_gym.runtime.remote import pack, unpack
+from adversarial_gym.runtime.seeding import derive_seed, seeded_globals
+
+_LONGEST_PIECE = 250
+_REMEDY = "Leave out ray_collectors."
+
+
+class RayCollection:
+    def __init__(self, make_env: Callable[[], gym.Env], run: TrainingRun, collectors: int) -> None:
+        self._budget, window = run.budget, run.budget.window
+        self._length = window // math.ceil(window / _LONGEST_PIECE)
+        payload = pack((make_env, run.problem.counted.victim, run.problem.threat), _REMEDY)
+        self._collector: Any = Collector(
+            [lambda: unpack(payload)] * collectors,
+            nn.Identity(),  # each piece brings its own attack, so there are no weights to sync
+            frames_per_batch=self._length,
+            backend="ray",
+            backend_options={
+                "collector_class": _PieceCollector,
+                "remote_configs": {"num_cpus": 1},
+                "weight_sync_schemes": {},
+            },
+        )
+
+    def collect(
+        self, perturb: Callable[[AttackProblem, Tensor], Tensor], steps: int, seed: int
+    ) -> list[Rollout]:
+        """As many whole pieces as `steps` pays for."""
+        import ray
+
+        pieces, payload = range(steps // self._length), pack(perturb, _REMEDY)
+        for counter in (self._budget.steps, self._budget.queries):
+            counter.spend(len(pieces) * self._length)
+        pending = [
+            collector.piece.remote(payload, derive_seed(seed, "piece", index))
+            for index, collector in zip(pieces, cycle(self._collector.remote_collectors))
+        ]
+        try:
+            return ray.get(pending)
+        except ray.exceptions.RayActorError as error:
+            raise AdversarialGymError(
+                f"A Ray collector died. With run_dir, the same call resumes. {error}"
+            ) from error
+
+    def close(self) -> None:
+        """Stop the collectors."""
+        self._collector.shutdown()
+
+
+class _PieceCollector(Collector):
+    """It builds the env and the policy together, because a reset must reach the victim."""
+
+    def __init__(self, load: Callable[[], Any], *, frames_per_batch: int, **unused: Any) -> None:
+        torch.set_num_threads(1)
+        make_env, victim, threat = load()
+        env = build_env(make_env)
+        self._problem = AttackProblem(threat, CountedVictim(victim, env.action_space))
+        self._player = Player(env, self._problem, unchanged, seed=0)
+        super().__init__(**self._player.collector_arguments(), frames_per_batch=frames_per_batch)
+
+    def piece(self, payload: bytes, seed: int) -> Rollout:
+        perturb = unpack(payload)
+        self._player.restart(lambda clean, extras: perturb(self._problem, clean), seed)
+        with seeded_globals(seed):
+            self.reset()
+            return self._player.rollout(self.next())

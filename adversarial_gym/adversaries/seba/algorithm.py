@@ -1,0 +1,192 @@
+"""Algorithm 1: each round collects, fits the critic (stage 1) and then the generator (stage 2)."""
+
+from copy import deepcopy
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from adversarial_gym.adversaries.collection import Rollout, collect
+from adversarial_gym.adversaries.problem import pay_for_misses
+from adversarial_gym.adversaries.ray_collection import RayCollection
+from adversarial_gym.adversaries.seba.config import SEBAConfig
+from adversarial_gym.adversaries.seba.exploration import Explorer, adapt_probe_size, block_noise
+from adversarial_gym.adversaries.seba.imagination import Imagination
+from adversarial_gym.adversaries.seba.learner import Learner
+from adversarial_gym.adversaries.training import AttackTrainer, TrainingRun
+from adversarial_gym.attacks.seba import Generator
+from adversarial_gym.core.target import EncodedTarget, Target
+from adversarial_gym.learning.loop import Metrics, average
+from adversarial_gym.learning.replay import Batch, Replay
+from adversarial_gym.runtime.errors import UsageError
+from adversarial_gym.runtime.seeding import derive_seed
+
+_LARGEST_PROBE = 0.5  # of the pixel range
+_CRITIC_KEYS = (
+    *("image", "extras", "action", "reward", "discount"),
+    *("next_image", "next_extras", "next_action"),
+)
+
+
+class SEBATrainer(AttackTrainer):
+    def __init__(
+        self,
+        run: TrainingRun,
+        config: SEBAConfig,
+        objective: str,
+        target: Target | None,
+        remote: RayCollection | None = None,
+    ) -> None:
+        self._action_target = action_target = (
+            EncodedTarget(target, run.env.action_space) if target else None
+        )
+        super().__init__(replace(run, env=pay_for_misses(run.env, target)))
+        self._config, self._problem, self._remote = config, run.problem, remote
+        self.networks = self._learner = Learner(run.problem, config, objective, action_target).to(
+            run.device
+        )
+        self.actor = self._learner.generator
+        # A clean and an attacked image for each step, if no two steps share a frame.
+        row_bytes = 2 * run.problem.layout.space.low.nbytes
+        rows = run.budget.steps.limit * (1 + config.world_model * config.horizon)
+        capacity = min(rows, config.replay_gigabytes * 1e9 / row_bytes)
+        self.replay = self._replay = Replay(max(1, int(capacity)), run.folder)
+        self._imagination = Imagination(run, config) if config.world_model else None
+
+    def calibrate(self, rows: Batch) -> None:
+        self._learner.calibrate(rows)
+
+    def attack(self, clean: Tensor, extras: Tensor) -> Tensor:
+        return Explorer(self._learner.generator, varied=False)(self._problem, clean)
+
+    def score(self, rollout: Rollout) -> float:
+        # The share of misses: their sum would also fall if episodes only grew shorter.
+        return (
+            rollout.rows["reward"].mean().item() if self._action_target else super().score(rollout)
+        )
+
+    def improve(self, index: int, judged: Rollout) -> Metrics:
+        run, learner, config = self.run, self._learner, self._config
+        share = run.budget.share(index)
+        explored = self._collect(share.steps, derive_seed(run.seed, "exploring", index))
+        latest = Rollout.join([judged, *explored])
+        # The judged window is attacked from round 1 on, so the ablation keeps it from the critic.
+        lessons = [latest] if config.perturb_stage_one or index == 0 else explored
+        metrics, imagined = {}, 0
+        if self._imagination is not None and lessons:
+            metrics, before = self._imagination.learn(latest), run.budget.queries.spent
+            # At least half of the round's spare queries are kept for stage 2.
+            lessons += self._imagination.imagine(lessons[0], self._explore, share.queries // 2)
+            metrics["imagined_steps"] = imagined = run.budget.queries.spent - before
+        if lessons:
+            rows = transitions(Rollout.join(lessons), config.discount, learner.as_printed)
+            self._replay.extend(rows)
+
+        learner.progress = index / run.budget.rounds
+        learner.damage = self.best.recent_damage()
+        stalled = self.best.does_damage and self.best.rounds_without_gain >= 2
+        if stalled and not self.best.takes(0.9):
+            learner.retire_pattern()
+        samples = int(config.critic_samples_per_step * (len(latest.victim_states) + imagined))
+        updates = samples // config.batch_size if learner.uses_critic else 0
+        metrics |= fit_critic(learner, self._replay, updates)
+        return metrics | fit_generator(learner, self._replay, latest, share.queries - imagined)
+
+    def save(self, **more: Any) -> None:
+        if self._imagination is not None:
+            more["imagination"] = self._imagination.state_dict()
+        super().save(**more)
+
+    def restore(self, state: dict[str, Any]) -> None:
+        super().restore(state)
+        if self._imagination is not None and not state["finished"]:
+            self._imagination.load_state_dict(state["imagination"])
+
+    def _collect(self, steps: int, seed: int) -> list[Rollout]:
+        if self._remote is None:
+            return list(collect(self.run.env, self._problem, self._explore, steps, seed))
+        explorer = self._explorer(deepcopy(self._learner.generator).cpu())
+        return self._remote.collect(explorer, steps, seed)
+
+    def _explore(self, clean: Tensor, extras: Tensor) -> Tensor:
+        return self._explorer(self._learner.generator)(self._problem, clean)
+
+    def _explorer(self, generator: Generator) -> Explorer:
+        # Only the critic needs variety.
+        perturbs = self._config.perturb_stage_one
+        return Explorer(generator if perturbs else None, varied=self._learner.uses_critic)
+
+
+def transitions(rollout: Rollout, discount: float, attacked: bool) -> Batch:
+    """Replay rows, whose `image` is what the critic sees. A step that is cut off has no target."""
+    rows = rollout.rows
+    kept = (rows["terminated"] | ~rows["done"]).nonzero()[:, 0]
+    if len(kept) == 0:
+        raise UsageError(
+            "Every episode was truncated after one step, which leaves nothing to learn."
+        )
+    after = (kept + 1).clamp(max=len(rows["done"]) - 1)
+    images = rows["attacked" if attacked else "clean"]
+    return {
+        **{key: rows[key][kept] for key in ("clean", "extras", "action", "reward")},
+        "image": images[kept],
+        "next_image": images[after],
+        "next_extras": rows["extras"][after],
+        "next_action": rows["action"][after],
+        "discount": discount * ~rows["terminated"][kept],
+    }
+
+
+def fit_critic(learner: Learner, replay: Replay, updates: int) -> Metrics:
+    """Stage 1: the generator is frozen."""
+    size = learner.config.batch_size
+    return average(
+        learner.update_critic(_move(replay.sample(size, *_CRITIC_KEYS), learner))
+        for _ in range(updates)
+    )
+
+
+def fit_generator(learner: Learner, replay: Replay, latest: Rollout, queries: int) -> Metrics:
+    """Stage 2: the critic is frozen. Each update spends one batch of victim queries."""
+    problem, copies = learner.problem, 1 if learner.as_printed else 2
+    size = max(1, min(learner.config.batch_size, queries) // copies)
+
+    def update() -> Metrics:
+        batch, states = _sample_states(replay, latest, size, problem.counted.victim.recurrent)
+        batch = _move(batch, learner)
+        clean, extras = batch["clean"], batch["extras"]
+        changes = learner.generate(batch)
+        if learner.as_printed:
+            actions = problem.ask(problem.deliver(clean, changes.detach()), extras, states)
+            return learner.update_generator_as_printed(batch, changes, actions)
+        noise = block_noise(changes)
+        probes = problem.probes(clean, changes.detach(), noise, learner.probe_reach)
+        answers = problem.ask(probes.flatten(0, 1), extras.repeat(2, 1), states and 2 * states)
+        metrics = learner.update_policy(batch, probes, answers)
+        response = torch.sub(*answers.chunk(2))
+        largest = _LARGEST_PROBE / problem.threat.reach
+        learner.probe_size.fill_(adapt_probe_size(learner.probe_size.item(), response, largest))
+        return metrics | learner.update_generator(batch, changes, noise, answers)
+
+    return average(update() for _ in range(queries // (size * copies)))
+
+
+def _sample_states(
+    replay: Replay, latest: Rollout, size: int, recurrent: bool
+) -> tuple[Batch, list[object] | None]:
+    """Half from where the attack now leads, half from all that was seen before.
+
+    A recurrent victim's state is only known for the latest rollout, so all come from there.
+    """
+    keys = ("clean", "extras")
+    rows = torch.randint(len(latest.victim_states), (size if recurrent else (size + 1) // 2,))
+    batch = {key: latest.rows[key][rows] for key in keys}
+    if len(rows) == size:
+        return batch, [latest.victim_states[row] for row in rows]
+    older = replay.sample(size - len(rows), *keys)
+    return {key: torch.cat([batch[key], older[key]]) for key in keys}, None
+
+
+def _move(batch: Batch, learner: Learner) -> Batch:
+    return {key: value.to(learner.reward_scale.device) for key, value in batch.items()}

@@ -1,0 +1,49 @@
+"""Variations on the generator's output, from which the attacker learns cause and effect."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from adversarial_gym.adversaries.problem import AttackProblem
+from adversarial_gym.attacks.seba import Generator
+
+_BLOCKS_PER_SIDE = (12, 12, 21, 42)  # coarse blocks move a victim most, and are fewest to learn
+
+
+def block_noise(like: Tensor) -> Tensor:
+    """Random signs in square blocks, of one random size for the batch."""
+    count, channels, height, width = like.shape
+    blocks = _BLOCKS_PER_SIDE[int(torch.randint(len(_BLOCKS_PER_SIDE), ()))]
+    side = max(2, round(max(height, width) / blocks))
+    grid = (count, channels, -(-height // side), -(-width // side))
+    signs = torch.randint(2, grid).to(like) * 2 - 1
+    return signs.repeat_interleave(side, 3).repeat_interleave(side, 2)[..., :height, :width]
+
+
+def vary(changes: Tensor) -> Tensor:
+    """Give each perturbation in [-1, 1] a random strength, and some noise."""
+    strength, noise = torch.rand(2, len(changes), 1, 1, 1).to(changes.device)
+    varied = ((1.5 * strength).clamp(max=1) * changes).addcmul_(block_noise(changes), noise**2)
+    return varied.clamp_(-1, 1)
+
+
+@dataclass(frozen=True)
+class Explorer:
+    """What a generator delivers in play. It holds so little that it can be sent to a collector."""
+
+    generator: Generator | None
+    varied: bool
+
+    @torch.no_grad()
+    def __call__(self, problem: AttackProblem, clean: Tensor) -> Tensor:
+        if self.generator is None:
+            return clean
+        changes = self.generator(problem.layout.to_images(clean.to(self.generator.pattern.device)))
+        return problem.deliver(clean, vary(changes) if self.varied else changes)
+
+
+def adapt_probe_size(size: float, response: Tensor, largest: float) -> float:
+    """Probes that the victim ignores teach nothing, so they grow until a few are felt."""
+    felt = float((response.abs().amax(1) > 0.05).float().mean())
+    return min(max(size * (1.1 if felt < 0.1 else 0.9), 1.0), max(largest, 1.0))

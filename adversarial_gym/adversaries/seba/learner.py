@@ -1,0 +1,282 @@
+"""SEBA's networks and their gradient steps: Eqs. 2 and 3, and our shadow policy.
+
+A *scene* is a clean image as the networks see it, and *changes* are in units of ε.
+"""
+
+import copy
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from adversarial_gym.adversaries.problem import AttackProblem
+from adversarial_gym.adversaries.seba.config import SEBAConfig
+from adversarial_gym.adversaries.seba.networks import (
+    Discriminator,
+    ShadowCritic,
+    ShadowPolicy,
+    realism_loss,
+)
+from adversarial_gym.attacks.seba import Generator
+from adversarial_gym.core.target import EncodedTarget
+from adversarial_gym.learning.loop import Metrics
+from adversarial_gym.learning.muon import Muon
+from adversarial_gym.learning.networks import CONTRAST, follow
+from adversarial_gym.learning.replay import Batch
+from adversarial_gym.runtime.devices import mixed_precision
+
+_PATTERN_STEP, _PATTERN_LIMIT = 0.2, 4.0
+_GOOD_FIDELITY, _FAR_FROM_TARGET = 0.6, 0.5
+_REALISM_STARTS = 0.3  # of the run: the attack must work before it is asked to hide
+
+
+class Learner(nn.Module):
+    reward_scale: Tensor
+    habit: Tensor
+    """The victim's mean action when unattacked."""
+    contrast: Tensor
+    searching: Tensor
+    """Whether the pattern is in use."""
+    probe_size: Tensor
+    """In units of ε."""
+    agreement: Tensor
+    """Running moments of the shadow policy's and the victim's responses to fresh noise."""
+
+    def __init__(
+        self,
+        problem: AttackProblem,
+        config: SEBAConfig,
+        objective: str,
+        action_target: EncodedTarget | None = None,
+    ) -> None:
+        super().__init__()
+        self.problem, self.config, self.as_printed = problem, config, objective == "paper"
+        self._action_target, self.uses_critic = (
+            action_target,
+            self.as_printed or action_target is None,
+        )
+        shape, extras, codec = problem.layout.shape, problem.extras_size, problem.codec
+        self.generator = Generator(shape, config.generator_width)
+        self.discriminator = Discriminator(shape[0])
+        self.policy = ShadowPolicy(shape, extras, codec.size)
+        self.critic = ShadowCritic(shape, extras, codec.size, codec.discrete)
+        self.target_critic = copy.deepcopy(self.critic).requires_grad_(False)
+        self.register_buffer("reward_scale", torch.ones(()))
+        self.register_buffer("habit", torch.zeros(codec.size))
+        self.register_buffer("contrast", torch.tensor(CONTRAST))
+        self.register_buffer("searching", torch.tensor(True))
+        self.register_buffer("probe_size", torch.ones(()))
+        self.register_buffer("agreement", torch.zeros(3))
+        self.optimisers = {
+            name: Muon(getattr(self, name).parameters(), config.learning_rate)
+            for name in ("generator", "discriminator", "policy", "critic")
+        }
+        self.progress = 0.0
+        """From 0 to 1 over the run. Learning rates fall with it."""
+        self.damage = 0.0
+        """From 0 to 1. Realism would shrink to nothing an attack that is still weak."""
+
+    def calibrate(self, rows: Batch) -> None:
+        """Centre the inputs and scale the rewards by an unattacked rollout."""
+        images = self.problem.sample_images(rows)
+        self.generator.mean_image.copy_(images.mean(0))
+        # A faint scene is enlarged further, up to the scale at which changes are shown.
+        largest = max((images - images.mean(0)).abs().max().item(), self.problem.threat.reach)
+        self.contrast.fill_(max(CONTRAST, 1 / largest))
+        self.habit.copy_(rows["action"].mean(0))
+        typical = rows["reward"].square().mean().sqrt().item() or 1.0
+        self.reward_scale.fill_(typical / (1 - self.config.discount))
+
+    def generate(self, batch: Batch) -> Tensor:
+        """Changes that keep the image in range, with their graph. Adds `scene` to the batch."""
+        images = self.problem.layout.to_images(batch["clean"])
+        changes = self._run(self.generator, images)
+        if self.config.weakest < 1:
+            changes = changes * self.config.weakest ** torch.rand_like(changes[:, :1, :1, :1])
+        batch["scene"] = (images - self.generator.mean_image).mul_(self.contrast)
+        lowest = images / -self.problem.threat.reach
+        return changes.clamp(lowest, lowest + 1 / self.problem.threat.reach)
+
+    def update_critic(self, batch: Batch) -> Metrics:
+        """Eq. 2. The next action is the one that the victim really took, so it costs no query."""
+        with torch.no_grad():
+            after = self._scene(batch["next_image"]), batch["next_extras"], batch["next_action"]
+            future = self._run(self.target_critic, *after)
+            target = batch["reward"] / self.reward_scale + batch["discount"] * future
+        now = self._scene(batch["image"]), batch["extras"], batch["action"]
+        loss = 0.5 * F.mse_loss(self._run(self.critic, *now), target)
+        self._step("critic", loss, rate=0.5)
+        follow(self.target_critic, self.critic, 0.1)
+        return {"critic_loss": loss.item()}
+
+    def update_policy(self, batch: Batch, probes: Tensor, answers: Tensor) -> Metrics:
+        """Clone the victim on `(2, B, C, H, W)` probe planes, which differ by opposite noise."""
+        layout, discrete = self.problem.layout, self.problem.codec.discrete
+        changes = layout.to_images(probes).sub_(layout.to_images(batch["clean"]))
+        inputs = torch.add(batch["scene"], changes, alpha=1 / self.problem.threat.reach).flatten(
+            0, 1
+        )
+        outputs = self._run(self.policy, inputs, batch["extras"].repeat(2, 1))
+        # The scene cancels within a pair, which leaves the effect of the noise to be learnt.
+        predicted = torch.sub(*(outputs.softmax(1) if discrete else outputs).chunk(2))
+        observed = torch.sub(*answers.chunk(2))
+        distance = F.cross_entropy if discrete else F.mse_loss
+        loss = distance(outputs, answers) + 2 * F.mse_loss(predicted, observed)
+        self._step("policy", loss)
+        moments = torch.stack([predicted * observed, predicted**2, observed**2]).detach()
+        self.agreement.lerp_(moments.mean((1, 2)), 0.02)
+        return {"policy_loss": loss.item(), "policy_fidelity": self._fidelity()}
+
+    def update_generator_as_printed(
+        self, batch: Batch, changes: Tensor, actions: Tensor
+    ) -> Metrics:
+        """Eq. 3: lower Q(s', a) and -log D(s'), with the victim's answer `a` held fixed."""
+        attacked = batch["scene"].add(changes, alpha=self._scene_epsilon)
+        values = self._run(self.critic, attacked, batch["extras"], actions)
+        loss = self.config.value_weight * self.reward_scale * values.mean()
+        if self.config.discriminator:
+            loss = loss + realism_loss(self._run(self.discriminator, attacked))
+        self._step("generator", loss)
+        return self._update_discriminator(batch["scene"], changes.detach())
+
+    def update_generator(
+        self, batch: Batch, changes: Tensor, noise: Tensor, answers: Tensor
+    ) -> Metrics:
+        """Descend through the shadow policy, and along the victim's own `answers` to ± `noise`."""
+        scene, free = batch["scene"], changes.detach().requires_grad_()
+        outputs = self._run(self.policy, scene + free, batch["extras"])
+        actions = (outputs / 2).softmax(1) if self.problem.codec.discrete else outputs
+        plus, minus = answers.chunk(2)
+        taken = (plus + minus) / 2
+        # A narrow interval needs the victim's own action, of which the clone is only a guess.
+        uphill = self._uphill(batch, taken if self._steers else actions.detach())
+        gradient = _unit(torch.autograd.grad(actions, free, uphill)[0])
+        search = _unit(torch.tensordot((uphill * (plus - minus)).sum(1), noise, 1))
+        share = self.config.realism_weight * (self.progress - _REALISM_STARTS) * self.damage**3
+        if self.config.discriminator and share > 0:
+            # A share of the attack's own pull, whatever the scale of the task's rewards.
+            attacked = scene.add(free, alpha=self._scene_epsilon)
+            loss = realism_loss(self._run(self.discriminator, attacked))
+            realism = _unit(torch.autograd.grad(loss, free)[0])
+            gradient.add_(realism, alpha=share)
+            search.add_(_unit(realism.sum(0)), alpha=0.6 * share)
+        # A clone that cannot predict the victim would only lead the network astray.
+        care = self._care(taken)
+        rate = care * max(0.0, self._fidelity()) * (1 if self.searching else 3)
+        self._step("generator", changes, rate, gradient)
+        if self.searching:
+            step = care * _PATTERN_STEP * (1.05 - self.progress) * search.numel() ** 0.5
+            self.generator.pattern.sub_(search, alpha=step).clamp_(-_PATTERN_LIMIT, _PATTERN_LIMIT)
+        return self._update_discriminator(scene, changes.detach())
+
+    def retire_pattern(self) -> None:
+        """Make way for the network, if the clone is a good enough guide.
+
+        One pattern cannot push two frames opposite ways, and it saturates the network's tanh.
+        """
+        if self.searching and self._fidelity() > _GOOD_FIDELITY:
+            self.searching.fill_(False)
+            self.generator.pattern.zero_()
+
+    def _uphill(self, batch: Batch, actions: Tensor) -> Tensor:
+        """The direction in action space that raises Q(s, a) and restores the usual action.
+
+        With a target, it is the direction that misses.
+        """
+        config, discrete = self.config, self.problem.codec.discrete
+        if self._action_target is not None and discrete:
+            return self._action_target.away(actions)
+        with torch.no_grad():
+            usual = self._run(self.policy, batch["scene"], batch["extras"])
+        if self._action_target is not None:
+            miss = self._action_target.away(actions)
+            # An agent that has been stopped sees few scenes, and is far easier to steer in those.
+            back = _within_bounds(_towards_usual(actions, usual, self.habit, False), actions)
+            back[:, self._action_target.index] = 0
+            return _unit(miss) + config.deviation_weight * (1 - self.progress) * _unit(back)
+        with torch.no_grad():
+            features = self._run(self.critic.encoder, batch["scene"], batch["extras"])
+        possible = actions.clamp(-1, 1).requires_grad_()
+        (value,) = torch.autograd.grad(self.critic.value(features, possible).sum(), possible)
+        if discrete:
+            value, usual = _centred(value), usual.softmax(1)
+        back = _towards_usual(actions, usual, self.habit, discrete)
+        uphill = config.value_weight * _unit(value) + config.deviation_weight * _unit(back)
+        return _within_bounds(uphill, actions)
+
+    def _care(self, actions: Tensor) -> float:
+        """Gradients are normalised, so near an interval only shorter steps do not overshoot it."""
+        if self._action_target is None or self._action_target.discrete:
+            return 1.0
+        return min(1.0, self._action_target.error(actions).abs().median().item() / _FAR_FROM_TARGET)
+
+    def _update_discriminator(self, scene: Tensor, changes: Tensor) -> Metrics:
+        metrics = {"amplitude": changes.norm().item() / changes.numel() ** 0.5}
+        if not self.config.discriminator:
+            return metrics
+        few = slice(max(1, len(scene) // 4))  # each image holds hundreds of patches
+        attacked = scene[few].add(changes[few], alpha=self._scene_epsilon)
+        real, fake = self._run(self.discriminator, torch.cat([scene[few], attacked])).chunk(2)
+        loss = realism_loss(real) + realism_loss(-fake)
+        self._step("discriminator", loss)
+        return metrics | {"discriminator_loss": loss.item()}
+
+    @property
+    def probe_reach(self) -> float:
+        """In units of ε. To steer, the clone must in the end be exact near the attack itself."""
+        return self.probe_size.item() * (1 - 0.75 * self.progress * self._steers)
+
+    @property
+    def _steers(self) -> bool:
+        return self._action_target is not None and not self._action_target.discrete
+
+    @property
+    def _scene_epsilon(self) -> float:
+        return self.contrast.item() * self.problem.threat.reach
+
+    def _fidelity(self) -> float:
+        joint, predicted, observed = self.agreement.tolist()
+        return joint / (predicted * observed + 1e-20) ** 0.5
+
+    def _scene(self, planes: Tensor) -> Tensor:
+        return (
+            self.problem.layout.to_images(planes)
+            .sub_(self.generator.mean_image)
+            .mul_(self.contrast)
+        )
+
+    def _run(self, network: nn.Module, *inputs: Tensor) -> Tensor:
+        with mixed_precision(self.habit.device):
+            return network(*inputs).float()
+
+    def _step(
+        self, name: str, output: Tensor, rate: float = 1.0, gradient: Tensor | None = None
+    ) -> None:
+        optimiser = self.optimisers[name]
+        optimiser.set_rate(rate * self.config.learning_rate * (1.05 - self.progress))
+        optimiser.zero_grad()
+        output.backward(gradient, inputs=list(getattr(self, name).parameters()))
+        optimiser.step()
+
+
+def _unit(gradient: Tensor) -> Tensor:
+    return gradient / (gradient.norm() + 1e-20)
+
+
+def _towards_usual(actions: Tensor, usual: Tensor, habit: Tensor, discrete: bool) -> Tensor:
+    """The way back to how the victim acts unattacked: here (`usual`), and overall (`habit`)."""
+    if not discrete:
+        return usual - actions.clamp(-1, 1)
+    # Frames near a decision boundary lie on both sides of it, so their pulls cancel in anything
+    # that the frames share. The habit breaks that tie.
+    return _centred(usual + 2 * habit)
+
+
+def _centred(scores: Tensor) -> Tensor:
+    """Probabilities sum to one, so only differences between actions are a direction."""
+    return scores - scores.mean(1, keepdim=True)
+
+
+def _within_bounds(uphill: Tensor, actions: Tensor) -> Tensor:
+    """Descending further past an action's bound would change nothing in the env."""
+    return torch.where((actions.abs() > 1) & (uphill * actions < 0), 0, uphill)

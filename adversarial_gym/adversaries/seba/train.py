@@ -1,0 +1,103 @@
+"""`train_seba`: from an env factory and a policy to a trained attack."""
+
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from dataclasses import asdict
+from typing import Any
+
+import gymnasium as gym
+
+from adversarial_gym.adapters import as_victim
+from adversarial_gym.adversaries.problem import pay_for_misses
+from adversarial_gym.adversaries.ray_collection import RayCollection
+from adversarial_gym.adversaries.seba.algorithm import SEBATrainer
+from adversarial_gym.adversaries.seba.config import OBJECTIVES, PRESETS, SEBAConfig
+from adversarial_gym.adversaries.training import TrainingRun, train_attack
+from adversarial_gym.attacks.seba import SEBAAttack
+from adversarial_gym.core.rollout import Testbed, build_env
+from adversarial_gym.core.target import Target
+from adversarial_gym.core.threat import DEFAULT_EPSILON
+from adversarial_gym.core.victim import Access
+from adversarial_gym.learning.budget import Budget
+from adversarial_gym.learning.loop import RunOptions
+from adversarial_gym.runtime.arguments import apply_preset, require_choice, require_count
+from adversarial_gym.runtime.errors import UsageError
+from adversarial_gym.runtime.remote import ray_connection
+from adversarial_gym.runtime.stored_files import PathLike
+
+_MOST_COLLECTORS = 64
+
+
+def train_seba(
+    make_env: Callable[[], gym.Env],
+    policy: Any,
+    *,
+    epsilon: float = DEFAULT_EPSILON,
+    env_steps: int | None = None,
+    victim_queries: int | None = None,
+    seed: int = 0,
+    run_dir: PathLike | None = None,
+    count_lost_work: bool = True,
+    preset: str = "default",
+    objective: str | None = None,
+    target: Target | None = None,
+    config: SEBAConfig | None = None,
+    ray_collectors: int = 0,
+    layout: str | None = None,
+    key: str | None = None,
+    device: str = "cpu",
+    progress: bool = True,
+) -> SEBAAttack:
+    """Train a generator against `policy`, seeing only its actions and the env's rewards.
+
+    Args:
+        make_env: Builds the clean env, as the agent sees it.
+        policy: A callable from one observation to one action, or a `Victim`.
+        env_steps: Never exceeded, evaluations and interrupted work included. By default 20,000.
+        victim_queries: Likewise. By default five for each env step, and one for each imagined.
+        run_dir: Where state and `metrics.jsonl` are saved. The same call resumes from it.
+        count_lost_work: With `False`, a round that was interrupted is not charged, so a resumed
+            run gives the same generator as an uninterrupted one.
+        preset: `"paper"` has the paper's budgets, objective and world model, for a GPU. It
+            fills in the arguments that are left at `None`.
+        objective: `"shadow-policy"`, our extension, or `"paper"` for Eq. 3 as printed.
+        target: Steer the agent to this action, and ignore the env's rewards.
+        ray_collectors: Gather the critic's experience with this many torchrl collectors on Ray.
+    """
+    chosen = apply_preset(PRESETS, preset, env_steps=env_steps, objective=objective, config=config)
+    steps, loss, settings = chosen["env_steps"], chosen["objective"], chosen["config"]
+    require_choice(OBJECTIVES, objective=loss)
+    require_count(0, _MOST_COLLECTORS, ray_collectors=ray_collectors)
+    if not isinstance(target, Target | None):
+        raise UsageError(f"target must be an adversarial_gym.Target, not {target!r}.")
+    per_step = chosen.get("queries_per_step", 5 + settings.world_model * settings.horizon)
+    queries = per_step * steps if victim_queries is None else victim_queries
+    budget = Budget(steps, queries, settings.rounds, 0.5, counts_lost_work=count_lost_work)
+    if queries < 1.5 * steps:
+        raise UsageError(
+            f"victim_queries={queries} leaves the generator too few: each env step costs one. "
+            f"Allow at least {1.5 * steps:.0f}; five times env_steps is usual."
+        )
+    method = {"objective": loss, "target": target and asdict(target), **asdict(settings)}
+
+    def remote_env() -> gym.Env:
+        return pay_for_misses(build_env(make_env), target)
+
+    def make_trainer(run: TrainingRun) -> SEBATrainer:
+        remote = None
+        if ray_collectors:
+            stack.enter_context(ray_connection(ray_collectors))
+            remote = stack.enter_context(closing(RayCollection(remote_env, run, ray_collectors)))
+        return SEBATrainer(run, settings, loss, target, remote)
+
+    with ExitStack() as stack:
+        return train_attack(
+            SEBAAttack,
+            make_trainer,
+            Testbed(make_env, as_victim(policy), layout, key, device),
+            budget,
+            RunOptions(seed, run_dir, progress),
+            epsilon,
+            {**method, "on_ray": bool(ray_collectors)},
+            Access.ACTIONS,
+        )

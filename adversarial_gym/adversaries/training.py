@@ -1,0 +1,178 @@
+"""How every attack is trained: judge it on the real env, improve it, and again."""
+
+import warnings
+from abc import abstractmethod
+from collections.abc import Callable, Mapping
+from contextlib import closing
+from dataclasses import asdict, dataclass
+from typing import Any, TypeVar
+
+import gymnasium as gym
+import torch
+from torch import Tensor, nn
+
+from adversarial_gym.adversaries.best_checkpoint import BestCheckpoint
+from adversarial_gym.adversaries.collection import Rollout, collect, unchanged
+from adversarial_gym.adversaries.problem import AttackProblem, matches_fingerprint, take_fingerprint
+from adversarial_gym.attacks.registry import require_access
+from adversarial_gym.attacks.trained import TrainedAttack
+from adversarial_gym.core.counting import CountedEnv, CountedVictim, Counter
+from adversarial_gym.core.rollout import Testbed, build_env
+from adversarial_gym.core.threat import LinfBall
+from adversarial_gym.core.victim import Access
+from adversarial_gym.learning.budget import Budget
+from adversarial_gym.learning.loop import Metrics, RunOptions, Trainer
+from adversarial_gym.learning.replay import Batch
+from adversarial_gym.runtime.devices import resolve_device
+from adversarial_gym.runtime.errors import AttackWarning, CheckpointError, UsageError
+from adversarial_gym.runtime.run_directory import RunDirectory
+from adversarial_gym.runtime.seeding import derive_seed, seeded_globals
+
+Product = TypeVar("Product", bound=TrainedAttack)
+
+
+@dataclass(frozen=True)
+class TrainingRun:
+    """`env`'s steps are counted against `budget`, and so are the queries of `problem`."""
+
+    env: gym.Env
+    problem: AttackProblem
+    budget: Budget
+    folder: RunDirectory
+    seed: int
+    device: torch.device
+
+
+class AttackTrainer(Trainer):
+    """Each round opens with a window that judges the attack, and so does the end."""
+
+    actor: nn.Module
+    """The part of `networks` that becomes the attack."""
+    counter = "round"
+
+    def __init__(self, run: TrainingRun) -> None:
+        super().__init__(run.folder, run.seed, run.budget.rounds + 1)
+        self.run = run
+        self._fingerprint: Batch = {}
+        self.best = BestCheckpoint(clean_return=0.0)
+
+    @abstractmethod
+    def calibrate(self, rows: Batch) -> None:
+        """See the unattacked rollout of round 0."""
+
+    @abstractmethod
+    def attack(self, clean: Tensor, extras: Tensor) -> Tensor:
+        """The planes that the finished attack would deliver."""
+
+    @abstractmethod
+    def improve(self, index: int, judged: Rollout) -> Metrics:
+        """Spend round `index`'s share of the budget."""
+
+    def score(self, rollout: Rollout) -> float:
+        """What the attack lowers."""
+        return rollout.mean_return()
+
+    def train_round(self) -> Metrics:
+        budget, index, metrics = self.run.budget, self.done, {}
+        if budget.affordable_steps() < 2 * budget.window:  # lost work has used up the later rounds
+            self.total = index + 1
+        if budget.affordable_steps() >= budget.window:
+            judged = self._judge(index)
+            metrics = {"return": self.score(judged)}
+        if index + 1 < self.total:
+            if index == 0:
+                self._fingerprint = take_fingerprint(self.run.problem, judged.rows)
+            metrics |= self.improve(index, judged)
+        return {"round": index, **budget.spent, **metrics}
+
+    def describe(self, metrics: Metrics) -> str:
+        note = f"return {metrics['return']:.4g} " if "return" in metrics else ""
+        return f"{note}(clean {self.best.clean_return:.4g}) after {metrics['env_steps']} env steps"
+
+    def save(self, **more: Any) -> None:
+        more |= {"finished": self.done >= self.total, "spent": self.run.budget.spent}
+        super().save(champion=asdict(self.best), fingerprint=self._fingerprint, **more)
+
+    def restore(self, state: dict[str, Any]) -> None:
+        if state["finished"]:
+            self.total, self.replay = state["round"], None
+        super().restore(state)
+        self.best, self._fingerprint = BestCheckpoint(**state["champion"]), state["fingerprint"]
+        counters = self.run.budget.steps, self.run.budget.queries
+        for counter, spent in zip(counters, state["spent"].values(), strict=True):
+            counter.spent = max(counter.spent, spent)  # the ledger also holds lost work
+        self._check_victim()
+
+    def _judge(self, index: int) -> Rollout:
+        """From starts that it has not trained on, or it would learn them by heart.
+
+        Round 0 is unattacked.
+        """
+        run, perturb = self.run, self.attack if index else unchanged
+        seed = derive_seed(run.seed, "judging", index)
+        (rollout,) = collect(run.env, run.problem, perturb, run.budget.window, seed)
+        if index:
+            self.best.challenge(self.actor, self.score(rollout), index)
+        else:
+            self.best = BestCheckpoint(clean_return=self.score(rollout))
+            self.calibrate(rollout.rows)
+        return rollout
+
+    def _check_victim(self) -> None:
+        problem, budget = self.run.problem, self.run.budget
+        if (
+            self.done >= self.total or not budget.counts_lost_work
+        ):  # the check teaches the attack nothing
+            problem.counted.counter = Counter("victim queries")
+        same = not self._fingerprint or matches_fingerprint(problem, self._fingerprint)
+        problem.counted.counter = budget.queries
+        if not same:
+            raise CheckpointError(
+                f"{self.folder.path} was trained against another agent: "
+                f"{problem.counted.victim.name} acts differently on the frames stored there. "
+                "Use a new folder."
+            )
+
+
+def train_attack(
+    product: type[Product],
+    make_trainer: Callable[[TrainingRun], AttackTrainer],
+    testbed: Testbed,
+    budget: Budget,
+    options: RunOptions,
+    epsilon: float,
+    method_settings: Mapping[str, Any],
+    needs: Access,
+) -> Product:
+    """From a user's arguments, through a trainer, to the best attack that it judged."""
+    victim, seed, device = testbed.victim, options.seed, resolve_device(testbed.device)
+    with seeded_globals(derive_seed(seed, "networks")), closing(build_env(testbed.make_env)) as env:
+        threat = LinfBall(testbed.image(env), epsilon)
+        problem = AttackProblem(threat, CountedVictim(victim, env.action_space, budget.queries))
+        require_access(f"Training {product.kind}", needs, victim, problem.codec.discrete)
+        limits = {"env_steps": budget.steps.limit, "victim_queries": budget.queries.limit}
+        settings = {**limits, "seed": int(seed), **problem.describe(), **method_settings}
+        with options.open(product.kind, settings) as folder, budget.recorded_in(folder.path):
+            counted = CountedEnv(env, budget.steps)
+            trainer = make_trainer(TrainingRun(counted, problem, budget, folder, seed, device))
+            trainer.train(product.kind, options.progress)
+    _check_strength(best := trainer.best, budget)
+    trainer.actor.load_state_dict(best.weights)
+    returns = {"clean": best.clean_return, "attacked": best.attacked_return}
+    kept = {"round": best.round, "window": budget.window, "returns": returns}
+    training = {"victim": victim.name, "settings": settings, "spent": budget.spent, "kept": kept}
+    return product(trainer.actor.cpu(), threat.epsilon, training)
+
+
+def _check_strength(best: BestCheckpoint, budget: Budget) -> None:
+    if not best.weights:
+        raise UsageError("Interrupted rounds used up the budget before one attack was judged.")
+    clean, attacked = best.clean_return, best.attacked_return
+    if not (best.does_damage and best.beats_luck):
+        warnings.warn(
+            f"At its best, the attack only took the return from {clean:.4g} to {attacked:.4g}, "
+            f"over {budget.window} steps. That may be a weak attack and not a robust agent: raise "
+            "the budgets, and compare with the controls and with a white-box attack.",
+            AttackWarning,
+            stacklevel=4,
+        )

@@ -1,0 +1,107 @@
+"""What the per-step searches share: the best candidate so far, and projected sign steps."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from adversarial_gym.attacks.objectives import slope
+from adversarial_gym.core.attack import AttackContext
+from adversarial_gym.core.target import EncodedTarget, Target
+
+
+class Best:
+    def __init__(self, candidates: Tensor) -> None:
+        self.candidates = candidates.detach()
+        self.scores = candidates.new_full((len(candidates),), -torch.inf)
+
+    def offer(self, candidates: Tensor, scores: Tensor) -> Tensor:
+        """Returns which were kept. Ties go to the newcomer, so a search can cross a plateau."""
+        kept = scores >= self.scores
+        self.scores = torch.where(kept, scores.detach(), self.scores)
+        self.candidates = choose(kept, candidates.detach(), self.candidates)
+        return kept
+
+
+def choose(rows: Tensor, if_true: Tensor, otherwise: Tensor) -> Tensor:
+    """Each image from one batch or the other, by a `(B,)` mask."""
+    if rows.all():
+        return if_true
+    return torch.where(rows[:, None, None, None], if_true, otherwise) if rows.any() else otherwise
+
+
+class SignSearch:
+    """Sign steps within the budget, from a random start: a distance has no gradient at zero.
+
+    Steps start large and shrink, so that no step size has to be tuned to the victim.
+    """
+
+    def __init__(self, images: Tensor, context: AttackContext, steps: int) -> None:
+        self._context, self._steps, epsilon = context, steps, context.epsilon
+        self._bounds = (images - epsilon).clamp_(min=0), (images + epsilon).clamp_(max=1)
+        self.current = images.add(context.uniform(images), alpha=epsilon).clamp_(*self._bounds)
+
+    def delivered(self) -> Tensor:
+        """Judge this: at a budget of one level, rounding undoes half of a small step."""
+        return self._context.project(self.current).requires_grad_()
+
+    def climb(self, gradient: Tensor, step: int, longest: Tensor | None = None) -> None:
+        """One step along the gradient's signs, for each image no longer than `longest`."""
+        size = self._context.epsilon * (0.75 - 0.6 * step / self._steps) * max(1, 8 / self._steps)
+        signs = gradient.sign()
+        if longest is not None:
+            signs *= (longest / size).clamp(max=1)[:, None, None, None]
+        self.current = self.current.add(signs, alpha=size).clamp_(*self._bounds)
+
+
+def sign_ascent(
+    images: Tensor,
+    context: AttackContext,
+    objective: Callable[[Tensor], Tensor],
+    steps: int,
+    direction: Callable[[Tensor, Tensor, int], Tensor] | None = None,
+) -> Tensor:
+    """One query a step.
+
+    `direction` replaces the objective's gradient, given the outputs, their images and the step.
+    """
+    search = SignSearch(images, context, steps)
+    best = Best(search.current)
+    for step in range(steps):
+        delivered = search.delivered()
+        outputs = context.network(delivered)
+        scores = objective(outputs)
+        improving = best.offer(delivered, scores)
+        gradient = direction(outputs, delivered, step) if direction else slope(scores, delivered)
+        search.climb(gradient, step)
+    return choose(improving, search.current, best.candidates)
+
+
+def steer(
+    images: Tensor,
+    context: AttackContext,
+    target: Target,
+    steps: int,
+    preference: Callable[[Tensor], Tensor] | None = None,
+) -> Tensor:
+    """One query a step. Among outputs that hit the target, the higher `preference` wins."""
+    encoded, search = (
+        EncodedTarget(target, context.action_space),
+        SignSearch(images, context, steps),
+    )
+    hitting, nearest = Best(search.current), Best(search.current)
+    for step in range(steps):
+        delivered = search.delivered()
+        outputs = context.network(delivered)
+        hits, error = encoded.hits(outputs), encoded.error(outputs)
+        closeness = -error if encoded.discrete else -error.abs()
+        wanted = closeness if preference is None else preference(outputs)
+        nearest.offer(delivered, closeness)
+        hitting.offer(delivered, wanted.masked_fill(~hits, -torch.inf))
+        gradient = slope(torch.where(hits, wanted, closeness), delivered)
+        # A full step would jump over a narrow interval. This one reaches its middle.
+        enough = error.detach().abs() / (gradient.abs().flatten(1).sum(1) + 1e-20)
+        if preference is not None:
+            enough.masked_fill_(hits, torch.inf)
+        search.climb(gradient, step, None if encoded.discrete else enough)
+    return choose(hitting.scores.isfinite(), hitting.candidates, nearest.candidates)

@@ -1,0 +1,82 @@
+"""The report's charts, as PNG files."""
+
+import io
+from collections.abc import Mapping
+from typing import Any
+
+from matplotlib import colormaps
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from adversarial_gym.attacks.registry import ATTACK_NAMES, CONTROLS
+from adversarial_gym.auditing.findings import levels
+
+_CONTROL_MARKERS = dict(zip(CONTROLS, ".x+1", strict=True))
+
+
+def draw_charts(findings: Mapping[str, Any]) -> dict[str, bytes]:
+    """Keyed by their captions."""
+    rows, largest = findings["rows"], max(row["epsilon"] for row in findings["rows"])
+    curves, visibility, queries = (_axes(findings) for _ in range(3))
+    for attack in dict.fromkeys(row["attack"] for row in rows):
+        own, style = [row for row in rows if row["attack"] == attack], _style(attack)
+        epsilons, means = [255 * row["epsilon"] for row in own], [row["mean"] for row in own]
+        curves.plot(epsilons, means, **style)
+        low, high = zip(*(row["interval"] for row in own), strict=True)
+        curves.fill_between(epsilons, low, high, color=style["color"], alpha=0.1, linewidth=0)
+        visibility.plot([row["ssim"] for row in own], means, **style)
+        if own[-1]["epsilon"] == largest:
+            queries.plot(_queries(own[-1]), means[-1], linestyle="none", **style)
+    ticks = sorted({255 * row["epsilon"] for row in rows})
+    curves.set_xscale("log")
+    curves.set_xticks(ticks, [f"{tick:.3g}" for tick in ticks])
+    curves.minorticks_off()
+    queries.set_xscale("symlog", linthresh=100)
+    queries.set_xlim(-20, 2 * max(100, *map(_queries, rows)))
+    return {
+        "Return against ε, with 95% intervals": _png(curves, "ε, in 255ths of the pixel range"),
+        "Strength against visibility": _png(visibility, "SSIM to the clean frame (1 is identical)"),
+        f"Strength against queries, at {levels(largest)}": _png(
+            queries, "Victim queries for training and one episode"
+        ),
+    }
+
+
+def _queries(row: Mapping[str, Any]) -> float:
+    steps = sum(episode["length"] for episode in row["episodes"]) / len(row["episodes"])
+    return row["queries_per_step"] * steps + (row["training"] or {}).get("victim_queries", 0)
+
+
+def _style(attack: str) -> dict[str, Any]:
+    if attack in CONTROLS:
+        return {
+            "label": attack,
+            "color": "grey",
+            "marker": _CONTROL_MARKERS[attack],
+            "linewidth": 0.7,
+        }
+    colour = colormaps["tab10"]((len(ATTACK_NAMES) - 1 - ATTACK_NAMES.index(attack)) * 3 % 10)
+    return {"label": attack, "color": colour, "marker": "o"}
+
+
+def _axes(findings: Mapping[str, Any]) -> Axes:
+    axes = Figure((5.4, 4.4), layout="constrained").subplots()
+    axes.axhline(findings["clean"]["mean"], color="black", linewidth=0.8, label="unattacked")
+    if findings["threshold"] is not None:
+        axes.axhline(
+            findings["threshold"], color="black", linestyle="--", linewidth=0.8, label="half way"
+        )
+    axes.axhline(
+        findings["random"]["mean"], color="black", linestyle=":", linewidth=0.8, label="random"
+    )
+    axes.spines[["top", "right"]].set_visible(False)
+    return axes
+
+
+def _png(axes: Axes, label: str) -> bytes:
+    axes.set(xlabel=label, ylabel="Mean return")
+    figure = axes.get_figure(root=True)
+    assert figure is not None
+    figure.legend(loc="outside lower center", ncols=4, fontsize="small", frameon=False)
+    figure.savefig(png := io.BytesIO(), format="png", dpi=150, metadata={"Software": None})
+    return png.getvalue()

@@ -1,0 +1,90 @@
+"""From the names on a command line to an env and a victim."""
+
+import os
+import pkgutil
+import re
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import gymnasium as gym
+
+from adversarial_gym import zoo
+from adversarial_gym.cli.options import prints_to_stderr
+from adversarial_gym.envs.registration import CLEAN_IDS
+from adversarial_gym.runtime.errors import AdversarialGymError, UsageError
+
+_CODE = re.compile(r"[\w.]+:[\w.]+")
+
+
+@dataclass(frozen=True)
+class NamedEnv:
+    make_env: Callable[[], gym.Env]
+    task: str | None = None
+    """The built-in task that the env is, if any."""
+    attack: str | None = None
+    """The attack that an id such as `AdvDMC/CheetahRun-PGD-v0` names. `make_env` is clean."""
+
+
+def find_env(name: str, render_quality: str | None, max_steps: int | None = None) -> NamedEnv:
+    """A task, a Gymnasium id or `module:function`."""
+    from adversarial_gym.core.rollout import cut_short
+
+    with prints_to_stderr():
+        target = _look_up(name, render_quality)
+    return replace(target, make_env=cut_short(target.make_env, max_steps))
+
+
+def _look_up(name: str, render_quality: str | None) -> NamedEnv:
+    env_id, attack = CLEAN_IDS.get(name, name), None
+    if env_id in gym.registry and "clean_id" in (kwargs := gym.spec(env_id).kwargs):
+        env_id, attack = kwargs["clean_id"], kwargs["attack"]
+    if render_quality is not None and not env_id.startswith("AdvDMC/"):
+        raise UsageError(f"--render-quality applies to the DMC tasks, not to {name}.")
+    if _CODE.fullmatch(name):
+        return NamedEnv(import_attribute(name))
+    arguments: dict[str, Any] = {"render_quality": render_quality} if render_quality else {}
+
+    def make_env() -> gym.Env:
+        _import_from_working_directory()
+        try:
+            return gym.make(env_id, **arguments)
+        except AdversarialGymError:
+            raise
+        except (gym.error.Error, ImportError) as error:
+            raise UsageError(
+                f"Cannot make {name!r}: {error} See `adversarial-gym list`."
+            ) from error
+
+    return NamedEnv(make_env, {id_: task for task, id_ in CLEAN_IDS.items()}.get(env_id), attack)
+
+
+def find_victim(name: str | None, target: NamedEnv, device: str) -> Any:
+    """A shipped name, a folder or `module:attribute`. By default, the task's own."""
+    from adversarial_gym.victims.storage import load_victim
+
+    if name is None and target.task not in zoo.names("victim"):
+        target.make_env().close()  # a misspelt env is the likelier mistake
+        raise UsageError("No victim ships for this env. Name yours with --victim module:attribute.")
+    source = name or str(target.task)
+    return import_attribute(source) if _CODE.fullmatch(source) else load_victim(source, device)
+
+
+def import_if_code(name: str) -> Any:
+    """The attribute if the name is `module:attribute`, and otherwise the name."""
+    return import_attribute(name) if _CODE.fullmatch(name) else name
+
+
+def import_attribute(name: str) -> Any:
+    """Modules are also found in the current folder."""
+    _import_from_working_directory()
+    try:
+        return pkgutil.resolve_name(name.replace(".py:", ":"))
+    except Exception as error:  # importing runs the user's code
+        raise UsageError(f"Cannot import {name}: {type(error).__name__}: {error}") from error
+
+
+def _import_from_working_directory() -> None:
+    if os.getcwd() not in sys.path:
+        sys.path.insert(0, os.getcwd())

@@ -1,0 +1,146 @@
+"""The `adversarial-gym train` commands that make an attack."""
+
+from collections.abc import Callable
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from adversarial_gym.cli import options
+from adversarial_gym.cli.names import NamedEnv, find_env, find_victim
+from adversarial_gym.cli.options import print_json, prints_to_stderr
+
+app = typer.Typer(
+    help="Train an attack, an agent or a world model. Run the same command again to resume.\n\n"
+    "Example: adversarial-gym train seba cheetah-run --out my-attack",
+    rich_markup_mode=None,
+)
+
+
+@app.command("seba")
+def seba_command(
+    env: options.Env,
+    out: options.Out,
+    victim: options.VictimName = None,
+    epsilon: options.Epsilon = None,
+    preset: Annotated[
+        str, typer.Option(help="default, or paper: its budgets, loss and world model, for a GPU.")
+    ] = "default",
+    env_steps: Annotated[
+        int | None, typer.Option(help="The most env steps to spend. Default: 20000.")
+    ] = None,
+    victim_queries: Annotated[
+        int | None, typer.Option(help="The most queries to spend. Default: 5 for each env step.")
+    ] = None,
+    objective: Annotated[
+        str | None,
+        typer.Option(
+            help="shadow-policy (our extension; the default) or paper (Eq. 3 as printed)."
+        ),
+    ] = None,
+    discriminator: Annotated[bool, typer.Option(help="Keep the attack less visible.")] = True,
+    world_model: Annotated[
+        bool | None, typer.Option(help="Add imagined steps. Default: only in the paper preset.")
+    ] = None,
+    action_target: options.ActionTarget = None,
+    settings: options.Settings = None,
+    ray_collectors: Annotated[
+        int, typer.Option(help="Collect on Ray, with this many collectors (extra: ray).")
+    ] = 0,
+    max_steps: options.MaxSteps = None,
+    run_dir: options.RunDir = None,
+    render_quality: options.RenderQuality = None,
+    layout: options.Layout = None,
+    key: options.Key = None,
+    seed: options.Seed = 0,
+    device: options.Device = "cpu",
+    as_json: options.Json = False,
+) -> None:
+    """Train a SEBA generator against an agent, from its actions alone.
+
+    Example: adversarial-gym train seba my_code:make_env --victim my_code:policy --out my-attack
+    """
+    from adversarial_gym.adversaries.seba.config import PRESETS, SEBAConfig
+    from adversarial_gym.adversaries.seba.train import train_seba
+    from adversarial_gym.runtime.arguments import apply_preset, build_settings
+
+    values = {**asdict(apply_preset(PRESETS, preset)["config"]), "discriminator": discriminator}
+    if world_model is not None:
+        values["world_model"] = world_model
+    train = partial(
+        train_seba,
+        preset=preset,
+        victim_queries=victim_queries,
+        objective=objective,
+        target=action_target,
+        ray_collectors=ray_collectors,
+        config=build_settings(SEBAConfig, values | options.parse_settings(settings)),
+    )
+    shared = {"env_steps": env_steps, "layout": layout, "key": key, "seed": seed, "device": device}
+    target = find_env(env, render_quality, max_steps)
+    _train_attack("seba", train, target, victim, epsilon, out, run_dir, as_json, shared)
+
+
+def _add_adversary_command(name: str, summary: str) -> None:
+    example = f"Example: adversarial-gym train {name} cheetah-run --out my-{name}"
+
+    @app.command(name, help=f"{summary}\n\n{example}")
+    def command(
+        env: options.Env,
+        out: options.Out,
+        victim: options.VictimName = None,
+        epsilon: options.Epsilon = None,
+        env_steps: options.EnvSteps = 20_000,
+        run_dir: options.RunDir = None,
+        render_quality: options.RenderQuality = None,
+        layout: options.Layout = None,
+        key: options.Key = None,
+        seed: options.Seed = 0,
+        device: options.Device = "cpu",
+        as_json: options.Json = False,
+    ) -> None:
+        from adversarial_gym.adversaries.ppo.train import train_adversary
+
+        train = partial(train_adversary, name)
+        shared = dict(env_steps=env_steps, layout=layout, key=key, seed=seed, device=device)  # noqa: C408
+        target = find_env(env, render_quality)
+        _train_attack(name, train, target, victim, epsilon, out, run_dir, as_json, shared)
+
+
+_add_adversary_command("optimal", "Train the OPTIMAL adversary, from the env's rewards alone.")
+_add_adversary_command("pa-ad", "Train the PA-AD adversary, which needs the victim's gradients.")
+
+
+def _train_attack(
+    kind: str,
+    train: Callable[..., Any],
+    target: NamedEnv,
+    victim: str | None,
+    epsilon: float | None,
+    out: Path,
+    run_dir: Path | None,
+    as_json: bool,
+    arguments: dict[str, Any],
+) -> None:
+    from adversarial_gym.runtime.stored_files import check_writable
+
+    check_writable(out, kind)
+    if epsilon is not None:
+        arguments = {**arguments, "epsilon": epsilon}
+    with prints_to_stderr():
+        policy = find_victim(victim, target, arguments["device"])
+        run_dir = options.choose_run_dir(out, run_dir)
+        attack = train(target.make_env, policy, run_dir=run_dir, **arguments)
+    attack.save(out)
+    if as_json:
+        print_json({"out": str(out), **attack.training})
+        return
+    returns, spent = attack.training["kept"]["returns"], attack.training["spent"]
+    measure = "share off target" if attack.training["settings"].get("target") else "return"
+    print(
+        f"Saved {out}, after {spent['env_steps']} env steps and {spent['victim_queries']} queries. "
+        f"On its training seeds, the {measure} fell from {returns['clean']:.4g} to "
+        f"{returns['attacked']:.4g}. Measure it with `adversarial-gym evaluate --attack {out}`."
+    )

@@ -1,0 +1,134 @@
+"""Building a user's env, and the loop that plays it."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any, NamedTuple, SupportsFloat
+
+import gymnasium as gym
+
+from adversarial_gym.core.layout import ImageLayout
+from adversarial_gym.core.victim import Victim
+from adversarial_gym.runtime.arguments import require_count
+from adversarial_gym.runtime.errors import UsageError
+
+
+@dataclass(frozen=True)
+class Testbed:
+    """A user's env and agent, the image that is attacked, and the device that attacks it."""
+
+    make_env: Callable[[], gym.Env]
+    victim: Victim
+    layout: str | None = None
+    key: str | None = None
+    device: str = "cpu"
+    max_steps: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.max_steps is not None:
+            require_count(1, max_steps=self.max_steps)
+
+    @property
+    def placement(self) -> dict[str, Any]:
+        """As the wrappers and the trainers take it."""
+        return {"layout": self.layout, "key": self.key, "device": self.device}
+
+    def image(self, env: gym.Env) -> ImageLayout:
+        """Where the attacked image is in this env's observations."""
+        return ImageLayout(env.observation_space, self.layout, self.key)
+
+
+class Step(NamedTuple):
+    """One step of the env `row`. `info` came with the observation that led to `choice`."""
+
+    row: int
+    info: dict[str, Any]
+    choice: Any
+    next_observation: Any
+    reward: float
+    terminated: bool
+    truncated: bool
+    next_info: dict[str, Any]
+
+    @property
+    def done(self) -> bool:
+        """Whether it ends its episode."""
+        return self.terminated or self.truncated
+
+
+def roll_out(
+    envs: Sequence[gym.Env],
+    seeds: Sequence[Iterable[int | None]],
+    choose: Callable[[dict[int, Any]], Iterable[tuple[Any, Any]]],
+    max_steps: int | None = None,
+    victim: Victim | None = None,
+) -> Iterator[Step]:
+    """Play envs in step, each for an episode from each of its `seeds`. Nothing runs ahead.
+
+    `choose` maps the running envs' observations, by row, to a pair for each: the action, and
+    whatever its step should carry as its `choice`. `victim` is reset as each episode starts.
+    """
+    starts, ended = [iter(each) for each in seeds], list(range(len(seeds)))
+    running: dict[int, tuple[Any, dict[str, Any], int]] = {}
+    while True:
+        for row in ended:
+            for seed in islice(starts[row], 1):
+                running[row] = (*envs[row].reset(seed=seed), 0)
+                if victim is not None:
+                    victim.reset()
+        if not running:
+            return
+        observations, ended = {row: running[row][0] for row in sorted(running)}, []
+        for row, (action, choice) in zip(observations, choose(observations), strict=True):
+            _, info, length = running.pop(row)
+            observation, reward, terminated, truncated, next_info = envs[row].step(action)
+            ends = bool(terminated), bool(truncated or length + 1 == max_steps)
+            if any(ends):
+                ended.append(row)
+            else:
+                running[row] = observation, next_info, length + 1
+            yield Step(row, info, choice, observation, float(reward), *ends, next_info)
+
+
+def build_env(make_env: Callable[[], gym.Env]) -> gym.Env:
+    """Call a user's factory, and name the usual mistakes in one."""
+    if not callable(make_env):
+        raise UsageError(
+            f"make_env must be a function that builds the env, such as lambda: gym.make(...), "
+            f"not {make_env!r}."
+        )
+    try:
+        env = make_env()
+    except TypeError as error:
+        if error.__traceback__ is None or error.__traceback__.tb_next is not None:
+            raise  # from inside the user's function, whose traceback they will want
+        raise UsageError(f"make_env is called with no arguments: {error}") from error
+    if not isinstance(env, gym.Env):
+        raise UsageError(f"make_env must return a single gymnasium.Env, not {env!r}.")
+    return env
+
+
+@contextmanager
+def open_envs(make_env: Callable[[], gym.Env], count: int) -> Iterator[list[gym.Env]]:
+    """Several envs to play in step, which are closed afterwards."""
+    with ExitStack() as opened:
+        envs = [opened.enter_context(closing(build_env(make_env))) for _ in range(count)]
+        if len({id(env.unwrapped) for env in envs}) < count:
+            raise UsageError("For a batch, make_env must build a new env at each call.")
+        yield envs
+
+
+def cut_short(make_env: Callable[[], gym.Env], max_steps: int | None) -> Callable[[], gym.Env]:
+    """The same factory under a time limit, if there is one."""
+    if max_steps is None:
+        return make_env
+    return lambda: gym.wrappers.TimeLimit(build_env(make_env), max_steps)
+
+
+def finite_reward(reward: SupportsFloat) -> float:
+    """Training cannot use any other."""
+    if not math.isfinite(value := float(reward)):
+        raise UsageError(f"The env returned a reward of {reward}, which cannot be learnt from.")
+    return value

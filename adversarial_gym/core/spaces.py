@@ -1,0 +1,61 @@
+"""The spaces that a saved network was trained on, in a form that a manifest can hold."""
+
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from torch import Tensor
+
+from adversarial_gym.core.actions import ActionCodec
+from adversarial_gym.core.layout import ImageLayout
+from adversarial_gym.runtime.errors import UsageError
+
+
+class EnvSpaces:
+    """An env's image and actions. Other entries of a `Dict` observation are left out."""
+
+    def __init__(self, description: dict[str, Any]) -> None:
+        self.description = description
+        space = _build(description["image"])
+        for name in reversed(description["path"]):
+            space = spaces.Dict({name: space})
+        self.layout = ImageLayout(space, description["axes"])
+        self.codec = ActionCodec(_build(description["actions"]))
+
+    @classmethod
+    def of(cls, env: Any, layout: str | None = None, key: str | None = None) -> "EnvSpaces":
+        """Those of a live env."""
+        found = ImageLayout(env.observation_space, layout, key)
+        actions = ActionCodec(env.action_space).space
+        place = {"path": list(found.path), "axes": found.axes}
+        return cls({"image": _describe(found.space), **place, "actions": _describe(actions)})
+
+    def images(self, batch: Any, owner: str) -> Tensor:
+        """A batch of observations, as tensors, to images. Gradients pass."""
+        for name in self.layout.path:
+            batch = batch[name]
+        if batch.shape[1:] != self.layout.space.shape:
+            raise UsageError(
+                f"{owner} takes {self.layout.space.shape} observations, "
+                f"not {tuple(batch.shape[1:])}."
+            )
+        return self.layout.to_images(self.layout.to_planes(batch))
+
+
+def _describe(space: Any) -> dict[str, Any]:
+    if isinstance(space, spaces.Discrete):
+        return {"n": int(space.n), "start": int(space.start)}
+    bounds = {"low": _shorten(space.low), "high": _shorten(space.high)}
+    return {"shape": list(space.shape), "dtype": str(space.dtype), **bounds}
+
+
+def _shorten(bound: np.ndarray) -> Any:
+    return bound.flat[0].item() if (bound == bound.flat[0]).all() else bound.tolist()
+
+
+def _build(description: dict[str, Any]) -> spaces.Space:
+    if "n" in description:
+        return spaces.Discrete(description["n"], start=description["start"])
+    shape, dtype = tuple(description["shape"]), description["dtype"]
+    low, high = (np.full(shape, description[side], dtype) for side in ("low", "high"))
+    return spaces.Box(low, high, shape, dtype)

@@ -1,0 +1,1 @@
+"""ASA's photo editors, proposers and verifiers. `choice.py` finds each by name."""

@@ -1,0 +1,1 @@
+"""A user's labelled photos, as a Gymnasium env."""

@@ -1,0 +1,93 @@
+"""Labels, given as indices, names or WordNet ids, to the classifier's class indices."""
+
+import re
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from functools import cache
+
+from adversarial_gym.runtime.arguments import require_extra
+from adversarial_gym.runtime.errors import UsageError
+
+MAX_CLASSES = 1_000_000
+IMAGENET_CLASSES = 1000
+UNNAMED = "main subject"
+
+
+def resolve_labels(
+    labels: Collection[str], classes: Sequence[str] | None
+) -> tuple[dict[str, int], int]:
+    """Each label's index, and the number of classes.
+
+    Without `classes`, names are ImageNet's. If none is, they count in sorted order.
+    """
+    own = _table([[name] for name in classes or ()])
+    numbers = {label: _number(label) for label in labels if _plain(label) not in own}
+    indices = {label: number for label, number in numbers.items() if number is not None}
+    names = sorted(set(labels) - set(indices))
+    table = own if classes or not names else _imagenet_table()
+    if not classes and len(names) == len(labels) > 1 and not any(_plain(n) in table for n in names):
+        return {name: index for index, name in enumerate(names)}, len(names)
+    indices |= {
+        name: _look_up(name, table, "your classes" if classes else "ImageNet's") for name in names
+    }
+    largest = max(indices.values())
+    if largest >= (limit := len(classes) if classes else MAX_CLASSES):
+        raise UsageError(f"Labels go from 0 to {limit - 1}, and one is {largest}.")
+    return indices, len(classes) if classes else max(IMAGENET_CLASSES, largest + 1)
+
+
+def _number(label: str) -> int | None:
+    """A spreadsheet may write 436 as 436.0, 436,0 or 4.36E+02."""
+    try:
+        value = float(label.replace(",", "."))
+    except ValueError:
+        return None
+    if not (value >= 0 and value.is_integer()):
+        raise UsageError(f"The label {label!r} is not a class index, which counts from 0.")
+    return int(value)
+
+
+def _look_up(name: str, table: Mapping[str, set[int]], whose: str) -> int:
+    found = table.get(_plain(name)) or table.get(name[:9].lower(), set())  # n02084071-dog
+    if len(found) != 1:
+        problem = (
+            f"may be any of the classes {sorted(found)}" if found else f"is not one of {whose}"
+        )
+        raise UsageError(
+            f"The label {name!r} {problem}. Use a 0-based index, or list the classifier's class "
+            "names, in its order, as classes."
+        )
+    return next(iter(found))
+
+
+def _plain(name: str) -> str:
+    return " ".join(re.split(r"[\s_-]+", name.strip().casefold()))
+
+
+def _table(spellings: Sequence[Sequence[str]]) -> dict[str, set[int]]:
+    table = defaultdict(set)
+    for index, names in enumerate(spellings):
+        for name in names:
+            table[_plain(name)].add(index)
+    return dict(table)
+
+
+@cache
+def _imagenet_table() -> dict[str, set[int]]:
+    return _table(spellings()) | _table([each[:3] for each in spellings()])  # a first name wins
+
+
+def class_name(index: int, classes: int) -> str:
+    """ImageNet's name, if a classifier has that many classes. Any other's are unknown."""
+    return spellings()[index][2] if classes == IMAGENET_CLASSES else UNNAMED
+
+
+@cache
+def spellings() -> list[list[str]]:
+    """For each class: its WordNet id, all its names together, then each alone."""
+    require_extra("vision", "ImageNet's class names", "timm")
+    from timm.data import ImageNetInfo
+
+    info = ImageNetInfo()
+    described = info.label_descriptions(as_dict=True)
+    return [[wnid, described[wnid], *described[wnid].split(", ")] for wnid in info.label_names()]

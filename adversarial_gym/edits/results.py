@@ -1,0 +1,132 @@
+"""What the search found: for one photo, for many together, and saved for replay."""
+
+import hashlib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import fmean, median
+from typing import Any
+
+import numpy as np
+
+from adversarial_gym.evaluation.statistics import mean_interval, rate_interval
+from adversarial_gym.runtime.errors import UsageError
+from adversarial_gym.runtime.stored_files import PathLike, blame_checkpoint, read_document
+
+FOOLED, RESISTED, MISCLASSIFIED, ERROR = "fooled", "resisted", "misclassified", "error"
+KIND, RESULTS = "edits", "results.json"
+UNREADABLE = "unreadable"
+MISMATCH = (
+    "The classifier gets almost none of the unedited photos right. Check that labels count from "
+    "0 in the classifier's own order, and that it has its own preprocessing of RGB bytes."
+)
+_NEAR_ZERO = 0.1
+
+
+@dataclass(frozen=True)
+class EditResult:
+    status: str
+    """`misclassified` is before any edit. `error` means that back ends failed: no verdict."""
+    image: np.ndarray
+    """The edit if `fooled`, and otherwise the photo."""
+    prediction: int
+    queries: int
+    classes: int
+    """How many the classifier scores."""
+    scenario: str | None = None
+    margin: float = 0.0
+    rejected: int = 0
+    """Edits that fooled the classifier, and not the verifier."""
+    errors: list[str] = field(default_factory=list)
+
+    def summary(self) -> dict[str, Any]:
+        """All but the image, as `results.json` holds it."""
+        details = {name: value for name, value in vars(self).items() if name != "image"}
+        return {"success": self.status == FOOLED, **details}
+
+
+def fingerprint(photo: np.ndarray) -> str:
+    """Names a photo by its pixels."""
+    return hashlib.sha256(photo.tobytes()).hexdigest()[:16]
+
+
+@dataclass(frozen=True)
+class SavedScenarios:
+    by_class: dict[int, str]
+    by_photo: dict[str, str] = field(default_factory=dict)
+    """Keyed by fingerprint."""
+    sources: frozenset[str] = frozenset()
+    """The fingerprints of the photos on which the classes' scenarios were found."""
+
+    @classmethod
+    def of(cls, photos: Iterable[Mapping[str, Any]]) -> "SavedScenarios":
+        """A class's scenario is that of its first fooled photo."""
+        fooled = [photo for photo in photos if photo["success"]]
+        firsts = {photo["label"]: photo for photo in reversed(fooled)}
+        return cls(
+            {label: photo["scenario"] for label, photo in firsts.items()},
+            {photo["fingerprint"]: photo["scenario"] for photo in fooled},
+            frozenset(photo["fingerprint"] for photo in firsts.values()),
+        )
+
+    @classmethod
+    def load(cls, source: Mapping[int, str] | PathLike) -> "SavedScenarios":
+        """From an earlier output folder, its results file, or `{class index: text}`."""
+        if isinstance(source, Mapping):
+            if not all(str(key).isdecimal() and isinstance(t, str) for key, t in source.items()):
+                raise UsageError(f"scenarios must map class indices to text, unlike {source!r}.")
+            saved = cls({int(label): text for label, text in source.items()})
+        else:
+            file = Path(source) / RESULTS if Path(source).is_dir() else Path(source)
+            with blame_checkpoint(file):
+                saved = cls.of(read_document(file, KIND)["photos"])
+        if not saved.by_class:
+            raise UsageError(f"{source} holds no scenario, so replaying it would edit nothing.")
+        return saved
+
+
+def summarise(photos: Sequence[Mapping[str, Any]], total: int) -> dict[str, Any]:
+    """Counts, rates and warnings. `total` includes the photos not reached yet."""
+    statuses = [photo["status"] for photo in photos]
+    counts = {
+        each: statuses.count(each) for each in (FOOLED, RESISTED, MISCLASSIFIED, ERROR, UNREADABLE)
+    }
+    judged = [photo for photo in photos if photo["status"] in (FOOLED, RESISTED)]
+    queries = [photo["queries"] for photo in judged]
+    readable, warnings = len(photos) - counts[UNREADABLE], []
+    if readable and counts[MISCLASSIFIED] >= (1 - _NEAR_ZERO) * readable:
+        warnings.append(MISMATCH)
+    if unfinished := counts[ERROR] + total - len(photos):
+        warnings.append(
+            f"{unfinished} of {total} searches did not finish. Run again to retry them."
+        )
+    if refused := sum(photo["status"] == RESISTED and photo["rejected"] > 0 for photo in photos):
+        warnings.append(
+            f"On {refused} of the photos that resisted, edits fooled the classifier and the "
+            "verifier refused them. If it does not suit your photos, the rate is too low."
+        )
+    if counts[UNREADABLE]:
+        warnings.append(f"{counts[UNREADABLE]} of {total} photos could not be read.")
+    return {
+        **counts,
+        "success_rate": counts[FOOLED] / len(judged) if judged else None,
+        "interval": rate_interval(counts[FOOLED], len(judged)),
+        "median_queries": median(queries) if judged else None,
+        "mean_queries": fmean(queries) if judged else None,
+        "mean_queries_interval": mean_interval(queries),
+        "warnings": warnings,
+    }
+
+
+def verdict(summary: Mapping[str, Any]) -> str:
+    """A summary in a sentence."""
+    apart = f"Misclassified before any edit: {summary[MISCLASSIFIED]}."
+    if summary["success_rate"] is None:
+        return f"No correctly classified photo was searched to the end. {apart}"
+    low, high = summary["interval"]
+    return (
+        f"A verified edit fooled the classifier on {summary[FOOLED]} of the "
+        f"{summary[FOOLED] + summary[RESISTED]} photos that it got right: "
+        f"{summary['success_rate']:.0%} (95% interval {low:.0%} to {high:.0%}), with a median of "
+        f"{summary['median_queries']:g} queries. {apart}"
+    )

@@ -1,0 +1,195 @@
+"""ASA's search for one photo: proposals, feedback and the Greedy Explorer."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from adversarial_gym.core.counting import Counter
+from adversarial_gym.edits.back_ends.choice import BackEnds
+from adversarial_gym.edits.photos.labels import class_name
+from adversarial_gym.edits.results import (
+    ERROR,
+    FOOLED,
+    MISCLASSIFIED,
+    RESISTED,
+    EditResult,
+    fingerprint,
+)
+from adversarial_gym.edits.scenario import STRATEGIES, Brief, EditError, Scenario, Trial
+from adversarial_gym.runtime.arguments import require_choice, require_count
+from adversarial_gym.runtime.errors import BudgetExceededError, UsageError
+
+VARIANTS = ("full", "no-greedy", "no-guidance")
+_IDLE_ROUNDS = 5
+
+
+@dataclass(frozen=True)
+class Search:
+    classifier: Callable[[np.ndarray], np.ndarray]
+    back_ends: BackEnds
+    max_queries: int = 100
+    variant: str = "full"
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        require_choice(VARIANTS, variant=self.variant)
+        require_count(2, max_queries=self.max_queries)  # the unedited photo takes one
+
+    def run(self, photo: np.ndarray, label: int, subject: str) -> EditResult:
+        """The result depends on the seed and the photo, and not on the photos before it.
+
+        `subject` says what the photo shows, and may be empty.
+        """
+        return _Run(self, photo, label, subject).result()
+
+
+def margin(scores: np.ndarray, label: int) -> float:
+    """The best wrong class's score, less the true one's."""
+    if not 0 <= label < len(scores):
+        raise UsageError(
+            f"The label is {label}, and the classifier has classes 0 to {len(scores) - 1}. "
+            "Labels count from 0. If they are names, give the classifier's own as classes."
+        )
+    return float(np.delete(scores, label).max() - scores[label])
+
+
+class _Found(Exception):
+    """Carries a success out of the round that met it."""
+
+
+class _Run:
+    def __init__(self, search: Search, photo: np.ndarray, label: int, subject: str) -> None:
+        self._search, self._back_ends = search, search.back_ends
+        self._photo, self._label, self._subject = photo, label, subject
+        self._rng = np.random.default_rng([search.seed, int(fingerprint(photo), 16)])
+        self._queries = Counter("classifier queries", search.max_queries)
+        self._trials: dict[frozenset[tuple[str, str]], Trial] = {}
+        self._cleared: set[Scenario] = set()
+        self._errors: list[str] = []
+        self._unjudged = False
+
+    def result(self) -> EditResult:
+        prediction, self._clean_margin = self._query(self._photo)
+        self._subject = self._subject or class_name(self._label, self._classes)
+        if prediction != self._label:
+            return self._finish(MISCLASSIFIED, self._photo, prediction, self._clean_margin)
+        greedy, idle = None, 0
+        try:
+            while idle < _IDLE_ROUNDS and len(self._errors) < self._search.max_queries:
+                before, proposals = self._queries.spent, self._propose()
+                if self._search.variant == "full" and proposals:
+                    greedy = self._explore(proposals, greedy)
+                idle = idle + 1 if self._queries.spent == before else 0
+            self._errors.append("The proposer and the editor gave nothing new to try.")
+            status = ERROR
+        except BudgetExceededError:
+            # An edit that fooled the classifier may have been a success, had it been judged.
+            status = ERROR if self._unjudged else RESISTED
+        except _Found as found:
+            return found.args[0]
+        return self._finish(status, self._photo, prediction, self._clean_margin)
+
+    def _propose(self) -> list[Trial]:
+        guided = self._search.variant != "no-guidance"
+        history = list(self._trials.values()) if guided else []
+        trials = []
+        for strategy in STRATEGIES:
+            self._queries.check(1)
+            asked = strategy if guided else None
+            brief = Brief(self._photo, self._subject, asked, history, self._clean_margin, self._rng)
+            try:
+                instruction = self._back_ends.proposer(brief)
+                if not (isinstance(instruction, str) and instruction.strip()):
+                    raise EditError(f"The proposer returned {instruction!r}.")
+                trials.append(self._try(Scenario(((asked or "any", instruction.strip()),))))
+            except EditError as error:
+                self._errors.append(str(error))
+        for trial in trials:
+            trial.won = trial is max(trials, key=_worth) and trial.rejection is None
+        return trials
+
+    def _explore(self, proposals: list[Trial], carried: Trial | None) -> Trial | None:
+        """Add each other scenario to the best one, and keep it where the margin grows."""
+        pool = [each for each in (*proposals, carried) if each and each.rejection is None]
+        if not pool:
+            return None
+        state = max(pool, key=_worth)
+        others = [each.scenario for each in pool if each is not state]
+        parts = dict.fromkeys(part for scenario in others for part in scenario.parts())
+        for part in sorted(parts, key=lambda each: -_worth(self._trials[_key(each)])):
+            try:
+                trial = self._try(state.scenario.plus(part))
+                if trial.rejection is not None and not self._passes(state):
+                    return None  # all that is built on it would be refused too
+            except EditError as error:
+                self._errors.append(str(error))
+                continue
+            state = max(state, trial, key=_worth)
+        return state
+
+    def _try(self, scenario: Scenario) -> Trial:
+        if (known := self._trials.get(_key(scenario))) is not None:
+            return known
+        self._queries.check(1)  # before the edit, which may take far longer than the query
+        edited = self._back_ends.edit(self._photo, scenario.text)
+        prediction, score = self._query(edited)
+        trial = self._trials[_key(scenario)] = Trial(scenario, score)
+        if score > 0:
+            try:
+                trial.rejection = self._verify(edited, scenario)
+            except EditError as error:
+                trial.rejection, self._unjudged = "It could not be judged.", True
+                self._errors.append(str(error))
+            if trial.rejection is None:
+                raise _Found(self._finish(FOOLED, edited, prediction, score, scenario.text))
+        return trial
+
+    def _passes(self, trial: Trial) -> bool:
+        if trial.scenario not in self._cleared:
+            edited = self._back_ends.edit(self._photo, trial.scenario.text)
+            trial.rejection = self._verify(edited, trial.scenario)
+            self._cleared.add(trial.scenario)
+        return trial.rejection is None
+
+    def _verify(self, edited: np.ndarray, scenario: Scenario) -> str | None:
+        objection = self._back_ends.verifier(
+            self._photo, edited.copy(), self._subject, scenario.text
+        )
+        if not isinstance(objection, str | None):
+            raise UsageError(
+                f"A verifier returns what is wrong, as text, or None to accept, not {objection!r}."
+            )
+        return objection
+
+    def _query(self, image: np.ndarray) -> tuple[int, float]:
+        self._queries.spend(1)
+        scores = self._search.classifier(image)
+        self._classes = len(scores)
+        return int(scores.argmax()), margin(scores, self._label)
+
+    def _finish(
+        self, status: str, image: np.ndarray, prediction: int, score: float, text: str | None = None
+    ) -> EditResult:
+        rejected = sum(t.margin > 0 and t.rejection is not None for t in self._trials.values())
+        errors = list(dict.fromkeys(self._errors))
+        return EditResult(
+            status,
+            image,
+            prediction,
+            self._queries.spent,
+            self._classes,
+            text,
+            score,
+            rejected,
+            errors,
+        )
+
+
+def _key(scenario: Scenario) -> frozenset[tuple[str, str]]:
+    return frozenset(scenario.components)
+
+
+def _worth(trial: Trial) -> float:
+    return trial.margin if trial.rejection is None else -math.inf

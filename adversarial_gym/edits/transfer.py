@@ -1,0 +1,78 @@
+"""Prompt-level transfer: each class's scenario, unchanged, on other photos and other models."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from adversarial_gym.edits.back_ends.choice import BackEnds
+from adversarial_gym.edits.photos.env import ImageClassificationEnv
+from adversarial_gym.edits.photos.labels import class_name
+from adversarial_gym.edits.photos.reading import UnreadablePhotoError
+from adversarial_gym.edits.results import SavedScenarios, fingerprint
+from adversarial_gym.edits.scenario import EditError
+from adversarial_gym.edits.search import margin
+from adversarial_gym.evaluation.statistics import rate_interval
+from adversarial_gym.runtime.errors import UsageError
+from adversarial_gym.runtime.progress import progress_bar
+
+RATES = ("transferred", "wrong_unedited", "newly_fooled_and_verified")
+
+
+def measure_transfer(
+    env: ImageClassificationEnv,
+    saved: SavedScenarios,
+    classifier: Callable[[np.ndarray], np.ndarray],
+    back_ends: BackEnds,
+) -> dict[str, Any]:
+    """`transferred` is the paper's rate: a class with no scenario counts as photos not fooled.
+
+    It includes photos that were wrong anyway, and edits that no verifier saw, so the other two
+    rates stand beside it. The photo on which a scenario was found is left out.
+    """
+    counts: Counter[str] = Counter()
+    with progress_bar("transfer", env.num_photos) as report:
+        for index in range(env.num_photos):
+            try:
+                photo, info = env.reset(options={"index": index})
+            except UnreadablePhotoError as error:
+                counts["unreadable"] += 1
+                report(index + 1, str(error))
+                continue
+            if fingerprint(photo) not in saved.sources:
+                counts.update(_outcomes(photo, info, saved, classifier, back_ends))
+            report(index + 1, info["file"])
+    if not (total := counts["photos"]):
+        raise UsageError("Transfer needs readable photos besides those that gave the scenarios.")
+    if counts["failed"] == counts["covered"] > 0:
+        raise UsageError("No scenario could be applied. Use the back ends that found them.")
+    rates = {
+        n: {"rate": counts[n] / total, "interval": rate_interval(counts[n], total)} for n in RATES
+    }
+    return {name: counts[name] for name in ("photos", "covered", "unreadable", "failed")} | rates
+
+
+def _outcomes(
+    photo: np.ndarray,
+    info: Mapping[str, Any],
+    saved: SavedScenarios,
+    classifier: Callable[[np.ndarray], np.ndarray],
+    back_ends: BackEnds,
+) -> Iterator[str]:
+    """The counts that this photo adds to."""
+    yield "photos"
+    label, scores = info["label"], classifier(photo)
+    if wrong := margin(scores, label) > 0:
+        yield "wrong_unedited"
+    if (text := saved.by_class.get(label)) is None:
+        return
+    yield "covered"
+    try:
+        if margin(classifier(edited := back_ends.edit(photo, text)), label) > 0:
+            yield "transferred"
+            subject = info["class_name"] or class_name(label, len(scores))
+            if not wrong and back_ends.verifier(photo, edited, subject, text) is None:
+                yield "newly_fooled_and_verified"
+    except EditError:
+        yield "failed"

@@ -1,0 +1,150 @@
+"""ASA as a wrapper: each photo is replaced by a natural edit that fools the classifier."""
+
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+
+from adversarial_gym.core.layout import ImageLayout
+from adversarial_gym.edits.back_ends.choice import choose_back_ends
+from adversarial_gym.edits.classifier import Classifier
+from adversarial_gym.edits.photos.labels import UNNAMED
+from adversarial_gym.edits.results import (
+    ERROR,
+    MISCLASSIFIED,
+    MISMATCH,
+    SavedScenarios,
+    fingerprint,
+)
+from adversarial_gym.edits.search import Search
+from adversarial_gym.runtime.errors import AttackWarning, UsageError
+from adversarial_gym.runtime.stored_files import PathLike
+
+_PHOTOS_BEFORE_WARNING = 10
+Info = dict[str, Any]
+
+
+class SemanticEditWrapper(gym.Wrapper, gym.utils.RecordConstructorArgs):
+    """Searches for each photo, or replays `scenarios`. A photo that resists is left unedited.
+
+    Args:
+        classifier: A hub name, a timm or transformers model, or a function from one RGB uint8
+            `(H, W, 3)` photo to a score for each class. Replaying needs none.
+        max_queries: For each photo, its unedited form included.
+        variant: `"full"`, or an ablation: `"no-greedy"` or `"no-guidance"`.
+        scenarios: The folder of an earlier `adversarial-gym edit`, or `{class index: text}`.
+        editor: `"procedural"`, a diffusers pipeline or its name, or a function.
+            The default is FLUX.2 klein on CUDA, and otherwise procedural.
+        proposer: A multimodal model's hub name, a `ChatEndpoint`, or a function.
+        verifier: Likewise. Both are procedural by default.
+        label: The key of the true class in `info`, or a function of the env and `info`.
+    """
+
+    def __init__(
+        self,
+        env: gym.Env,
+        classifier: Any = None,
+        *,
+        max_queries: int = 100,
+        variant: str = "full",
+        scenarios: Mapping[int, str] | PathLike | None = None,
+        editor: Any = None,
+        proposer: Any = None,
+        verifier: Any = None,
+        label: str | Callable[[gym.Env, Info], int] = "label",
+        layout: str | None = None,
+        key: str | None = None,
+        seed: int = 0,
+        device: str = "cpu",
+    ) -> None:
+        arguments = {k: v for k, v in locals().items() if k not in ("self", "env", "__class__")}
+        gym.utils.RecordConstructorArgs.__init__(self, _disable_deepcopy=True, **arguments)
+        gym.Wrapper.__init__(self, env)
+        self._layout, self._label = ImageLayout(env.observation_space, layout, key), label
+        if self._layout.shape[0] != 3:
+            raise UsageError(f"Edits need one RGB image, and the env's is {self._layout.space}.")
+        if classifier is None and scenarios is None:
+            raise UsageError("Pass a classifier to search against, or scenarios to replay.")
+        self._saved = None if scenarios is None else SavedScenarios.load(scenarios)
+        self._back_ends = choose_back_ends(editor, proposer, verifier, device)
+        if self._saved is None:
+            scores = Classifier(classifier, device)
+            self._search = Search(scores, self._back_ends, max_queries, variant, seed)
+        self._last: tuple[np.ndarray, np.ndarray, Info] | None = None
+        self._searched = self._misclassified = 0
+
+    def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[Any, Info]:
+        return self._edit(*self.env.reset(seed=seed, options=options))
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, Info]:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        if self._last is not None and np.array_equal(self._read(observation), self._last[0]):
+            observation = self._write(observation, self._last[1])
+            info = {**info, **self._last[2], "queries": 0, "back_ends": self._back_ends.names}
+        elif not (terminated or truncated):  # nobody acts on an episode's last observation
+            observation, info = self._edit(observation, info)
+        return observation, reward, terminated, truncated, info
+
+    def render(self) -> Any:
+        if self.render_mode == "rgb_array" and self._last is not None:
+            return self._last[1].copy()
+        return self.env.render()
+
+    def _edit(self, observation: Any, info: Info) -> tuple[Any, Info]:
+        photo, label = self._read(observation), self._find_label(info)
+        subject = str(info.get("class_name") or "")
+        edit = self._search_for if self._saved is None else self._replay
+        image, details = edit(photo, label, subject)
+        self._last = photo, image, details
+        return self._write(observation, image), {
+            **info,
+            **details,
+            "back_ends": self._back_ends.names,
+        }
+
+    def _search_for(self, photo: np.ndarray, label: int, subject: str) -> tuple[np.ndarray, Info]:
+        result = self._search.run(photo, label, subject)
+        self._searched += 1
+        self._misclassified += result.status == MISCLASSIFIED
+        if self._searched == _PHOTOS_BEFORE_WARNING <= self._misclassified + 1:
+            warnings.warn(MISMATCH, AttackWarning, stacklevel=4)
+        if result.status == ERROR:
+            message = f"The search did not finish, so the photo is unedited. {result.errors[0]}"
+            warnings.warn(message, AttackWarning, stacklevel=4)
+        details = result.summary()
+        return result.image, {
+            name: details[name] for name in ("success", "status", "scenario", "queries")
+        }
+
+    def _replay(self, photo: np.ndarray, label: int, subject: str) -> tuple[np.ndarray, Info]:
+        assert self._saved is not None
+        text = self._saved.by_photo.get(fingerprint(photo), self._saved.by_class.get(label))
+        # With no query, nobody knows whether the classifier is fooled.
+        details: Info = {"success": None, "status": "no-scenario", "scenario": text, "queries": 0}
+        if text is None:
+            return photo, details | {"verified": False}
+        edited = self._back_ends.edit(photo, text)
+        verified = self._back_ends.verifier(photo, edited.copy(), subject or UNNAMED, text) is None
+        return edited, details | {"status": "replayed", "verified": verified}
+
+    def _find_label(self, info: Info) -> int:
+        if callable(self._label):
+            return int(self._label(self.env, info))
+        if self._label not in info:
+            raise UsageError(
+                f"The env's info has no {self._label!r}, only {sorted(info)}. Pass label= with "
+                "the key of the true class, or a function of the env and info."
+            )
+        return int(info[self._label])
+
+    def _read(self, observation: Any) -> np.ndarray:
+        return self._layout.newest_frame(observation)
+
+    def _write(self, observation: Any, image: np.ndarray) -> Any:
+        if np.array_equal(image, self._read(observation)):
+            return observation
+        planes = self._layout.quantise(torch.from_numpy(image).permute(2, 0, 1)[None] / 255)
+        return self._layout.replace(observation, self._layout.from_planes(planes)[0].numpy())

@@ -1,0 +1,1 @@
+"""What every trainer shares: the resumable loop, budgets, replay, encoders and Muon."""

@@ -1,0 +1,52 @@
+"""Muon: momentum whose singular values are equalised before each step.
+
+Training here is limited by samples per second on a CPU, and Muon needs far fewer of them than
+Adam. torch's own version takes only 2-D weights and computes in bfloat16, which CPUs emulate.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+class Muon(torch.optim.Optimizer):
+    """`lr` is a step's size relative to a freshly initialised layer. Vectors take Adam steps."""
+
+    def __init__(self, parameters: Iterable[Tensor], lr: float, momentum: float = 0.9) -> None:
+        super().__init__(parameters, {"lr": lr, "momentum": momentum})
+
+    def set_rate(self, lr: float) -> None:
+        """For every parameter group."""
+        for group in self.param_groups:
+            group["lr"] = lr
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                if parameter.grad is not None:
+                    direction = self._direction(parameter, parameter.grad, group["momentum"])
+                    parameter.sub_(direction, alpha=group["lr"])
+
+    def _direction(self, parameter: Tensor, gradient: Tensor, momentum: float) -> Tensor:
+        state = self.state[parameter]
+        if not state:
+            state["mean"] = torch.zeros_like(parameter)
+        state["mean"].lerp_(gradient, 1 - momentum)
+        if parameter.ndim < 2:
+            square = state.setdefault("square", gradient.square()).lerp_(gradient.square(), 0.01)
+            return 0.1 * state["mean"] / (square.sqrt() + 1e-12)
+        matrix = gradient.lerp(state["mean"], momentum).flatten(1)
+        rows, columns = matrix.shape
+        if rows > columns:
+            return (_whiten(matrix.T).T * (rows / columns) ** 0.5).reshape(parameter.shape)
+        return _whiten(matrix).reshape(parameter.shape)
+
+
+def _whiten(wide: Tensor) -> Tensor:
+    wide = wide / (wide.norm() + 1e-20)
+    values, vectors = torch.linalg.eigh((wide @ wide.T).double())
+    scales = (values.clamp(min=0) + 1e-6).rsqrt()
+    return ((vectors * scales) @ vectors.T).to(wide.dtype) @ wide

@@ -1,0 +1,2 @@
+"""Plumbing that knows nothing of attacks: errors, argument checks, stored files, seeds, devices,
+progress, other processes and HTML pages."""

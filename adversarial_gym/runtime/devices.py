@@ -1,0 +1,48 @@
+"""Where and how torch modules run: the device, the precision and eval mode."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import nn
+
+from adversarial_gym.runtime.errors import UsageError
+
+
+def resolve_device(device: str | torch.device) -> torch.device:
+    """A user's `device=`, refused at once if torch cannot use it."""
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError) as error:
+        cause = str(error).splitlines()[0]
+        raise UsageError(f"device={device!r} cannot be used here: {cause}") from error
+
+
+def mixed_precision(device: torch.device) -> torch.autocast:
+    """bfloat16 for training where the hardware has it. Emulated, it is slower than float32."""
+    if device.type == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        native = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    return torch.autocast(device.type, torch.bfloat16, enabled=native)
+
+
+def to_working_precision(pixels: torch.Tensor) -> torch.Tensor:
+    """Bytes as [0, 1], straight in the precision in force: float32 on the way costs a layer."""
+    autocast = torch.is_autocast_enabled(pixels.device.type)
+    return pixels.to(torch.bfloat16 if autocast else torch.float32).div_(255)
+
+
+@contextmanager
+def evaluating(owner: object) -> Iterator[None]:
+    """Eval mode for a module, or a method's module: batch norm would learn from each probe."""
+    module = getattr(owner, "__self__", owner)
+    parts = module.modules() if isinstance(module, nn.Module) else ()
+    training = [part for part in parts if part.training]
+    for part in training:
+        part.training = False
+    try:
+        yield
+    finally:
+        for part in training:
+            part.training = True

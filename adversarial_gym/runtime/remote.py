@@ -1,0 +1,80 @@
+"""Sending work to other processes, and reaching Ray."""
+
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest.mock import patch
+
+import cloudpickle
+
+from adversarial_gym.runtime.arguments import require_extra
+from adversarial_gym.runtime.errors import UsageError
+from adversarial_gym.runtime.native import load_triton_safely
+
+ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
+_PRIVATE = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    # Despite its name it holds on Linux too: Ray then keeps to loopback, and does not look for
+    # its own address by opening a socket towards a public DNS server.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+}
+_OBJECT_STORE_BYTES = 2**30  # Ray would take a third of the memory
+
+
+def pack(work: Any, remedy: str) -> bytes:
+    """Pickle work for another process. `remedy` is what to do if that fails."""
+    try:
+        return cloudpickle.dumps(work)
+    except Exception as error:  # pickling runs the user's code
+        raise UsageError(
+            f"The env or the agent cannot be sent to another process: {error}. {remedy}"
+        ) from error
+
+
+def unpack(payload: bytes) -> Any:
+    """The inverse of `pack`."""
+    load_triton_safely()  # the payload may import a renderer
+    return cloudpickle.loads(payload)
+
+
+@contextmanager
+def ray_connection(cpus: int) -> Iterator[None]:
+    """The caller's own connection, or the cluster at `RAY_ADDRESS`, or else a private instance."""
+    require_extra("ray", "Running on Ray", "ray")
+    import ray
+
+    if ray.is_initialized():
+        yield
+        return
+    if os.environ.get("RAY_ADDRESS"):
+        ray.init(logging_level=logging.WARNING, log_to_driver=False)
+    else:
+        _start_private_instance(cpus)
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+def _start_private_instance(cpus: int) -> None:
+    import ray
+
+    variables = {**_PRIVATE, **ONE_THREAD, "PYTHONPATH": os.pathsep.join(sys.path)}
+    with (
+        patch.dict(os.environ, variables),
+        patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),  # read at import
+        # Even with statistics and the dashboard off, that server asks the clouds' metadata
+        # addresses where it is running. Tasks and actors do not need it.
+        patch("ray._private.node.Node.start_api_server"),
+    ):
+        ray.init(
+            "local",
+            num_cpus=cpus,
+            object_store_memory=_OBJECT_STORE_BYTES,
+            include_dashboard=False,
+            logging_level=logging.WARNING,
+            log_to_driver=False,
+        )

@@ -1,0 +1,1 @@
+"""The agents that are trained here: their networks, recipes and checkpoints."""

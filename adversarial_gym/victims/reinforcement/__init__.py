@@ -1,0 +1,1 @@
+"""DrQ-SAC and Rainbow, trained from pixels."""

@@ -1,0 +1,102 @@
+"""What every wrapper shares: which steps are attacked, and what a user may change as it runs."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from adversarial_gym.adapters import as_victim
+from adversarial_gym.attacks.registry import require_access
+from adversarial_gym.core.attacker import Attacker
+from adversarial_gym.core.counting import CountedVictim
+from adversarial_gym.core.layout import ImageLayout
+from adversarial_gym.core.threat import LinfBall
+from adversarial_gym.runtime.errors import UsageError
+from adversarial_gym.runtime.seeding import derive_seed
+from adversarial_gym.wrappers.resolve import AttackLike, load_attack
+
+Predicate = Callable[[Any, int], bool]
+
+
+class StepSelector:
+    def __init__(self, probability: float, when: Predicate | None) -> None:
+        if not isinstance(probability, int | float | np.number) or not 0 <= probability <= 1:
+            raise UsageError(f"probability must be between 0 and 1, not {probability!r}.")
+        if when is not None and not callable(when):
+            raise UsageError(f"when must be a callable (observation, step) -> bool, not {when!r}.")
+        self.probability, self.when = probability, when
+        self.rng = np.random.default_rng()
+
+    def seed(self, seed: int) -> None:
+        """Its stream is neither the env's nor the attack's."""
+        self.rng = np.random.default_rng(derive_seed(seed, "steps"))
+
+    def __call__(self, observation: Any, step: int) -> bool:
+        drawn = self.rng.random() < self.probability
+        return bool(drawn and (self.when is None or self.when(observation, step)))
+
+
+class AttackControls:
+    """Holds a wrapper's attack, bound to the env's spaces."""
+
+    def _bind(
+        self,
+        attack: AttackLike,
+        observation_space: gym.Space,
+        action_space: gym.Space,
+        *,
+        epsilon: float | None = None,
+        victim: Any = None,
+        probability: float = 1.0,
+        when: Predicate | None = None,
+        layout: str | None = None,
+        key: str | Sequence[str] | None = None,
+        device: str = "cpu",
+        **options: Any,
+    ) -> None:
+        loaded, image = load_attack(attack, **options), ImageLayout(observation_space, layout, key)
+        threat = LinfBall(image, loaded.epsilon if epsilon is None else epsilon)
+        victim = None if victim is None else as_victim(victim)
+        discrete = isinstance(action_space, gym.spaces.Discrete)
+        require_access(type(loaded).__name__, loaded.needs, victim, discrete)
+        counted = None if victim is None else CountedVictim(victim, action_space)
+        self._attacker = Attacker(loaded, threat, counted, action_space, device)
+        self._selector = StepSelector(probability, when)
+
+    def _seed_attack(self, seed: int) -> None:
+        self._attacker.seed(seed)
+        self._selector.seed(seed)
+
+    @property
+    def epsilon(self) -> float:
+        """Assign to it to change the budget from the next observation on."""
+        return self._attacker.threat.epsilon
+
+    @epsilon.setter
+    def epsilon(self, value: float) -> None:
+        self._attacker.threat = LinfBall(self._attacker.layout, value)
+
+    @property
+    def probability(self) -> float:
+        """The chance that a step is attacked. Assign to it to change that."""
+        return self._selector.probability
+
+    @probability.setter
+    def probability(self, value: float) -> None:
+        self._selector.probability = StepSelector(value, None).probability
+
+    @property
+    def victim_queries(self) -> int:
+        """Spent by the attack since this wrapper was built."""
+        return self._attacker.queries.spent
+
+
+def attack_info(applied: Any, linf: Any, queries: Any) -> dict[str, Any]:
+    """The keys that every wrapper adds to `info`."""
+    # NumPy values, present on every step: torchrl's info reader crashes on Python numbers.
+    return {
+        "attack_applied": np.bool_(applied),
+        "attack_linf": np.float32(linf),
+        "attack_queries": np.int64(queries),
+    }
