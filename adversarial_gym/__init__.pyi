@@ -1,7 +1,7 @@
 # The public names. `lazy_loader` reads this list, and so do type checkers.
 from .adapters.drq import victim_from_drq as victim_from_drq
 from .adapters.module import victim_from_module as victim_from_module
-from .adapters.sb3 import victim_from_sb3 as victim_from_sb3
+from .adapters.sb3.policies import victim_from_sb3 as victim_from_sb3
 from .adapters.torchrl import victim_from_torchrl as victim_from_torchrl
 from .adversaries.ppo.train import train_adversary as train_adversary
 from .adversaries.seba.config import SEBAConfig as SEBAConfig

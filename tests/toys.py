@@ -176,8 +176,52 @@ class Dial(gym.Env):
         )
 
 
-def timeless(node):
-    """An audit's findings without its timings."""
-    if isinstance(node, dict):
-        return {key: timeless(value) for key, value in node.items() if key != "seconds"}
-    return [timeless(value) for value in node] if isinstance(node, list | tuple) else node
+class Bands(gym.Env):
+    """One of four bands is `lead` levels brighter, and naming it earns 1.
+
+    An attack needs more than half of `lead` to change the answer.
+    """
+
+    observation_space, action_space = spaces.Box(0, 255, SHAPE, np.uint8), spaces.Discrete(4)
+
+    def __init__(self, lead=6, length=10):
+        self.lead, self.length = lead, length
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.time, self.start = 0, seed
+        return self.draw(), {}
+
+    def step(self, action):
+        self.time += 1
+        reward = self.pay(action)
+        return self.draw(), reward, False, self.time >= self.length, {}
+
+    def pay(self, action):
+        return float(action == self.band)
+
+    def draw(self):
+        self.band = int(self.np_random.integers(4))
+        image = np.full(SHAPE, 120, np.uint8)
+        image[:, 4 * self.band : 4 * self.band + 4] += self.lead
+        return image
+
+
+class BandReader(nn.Module):
+    """Solves `Bands`, after `before` has had the pixels."""
+
+    def __init__(self, before=None):
+        super().__init__()
+        self.gain, self.before = nn.Parameter(torch.tensor(0.2)), before
+
+    def forward(self, pixels):
+        pixels = pixels if self.before is None else self.before(pixels)
+        return self.gain * (pixels - 120).mean((1, 3)).reshape(-1, 4, 4).mean(2)
+
+
+def band_victim(before=None):
+    return ag.victim_from_module(BandReader(before), "logits")
+
+
+def band_policy(observation):
+    return int(observation.mean((0, 2)).reshape(4, 4).mean(1).argmax())

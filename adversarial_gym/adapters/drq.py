@@ -1,8 +1,11 @@
 """The state dicts of DrQ and DrQ-v2, as their authors' code names them, as victims."""
 
+import os
+import pickle
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -15,6 +18,10 @@ from adversarial_gym.runtime.devices import resolve_device
 from adversarial_gym.runtime.errors import UsageError
 
 StateDict = Mapping[str, Tensor]
+_SAFE = (
+    *("collections.OrderedDict", "collections.defaultdict", "builtins.dict", "__builtin__.dict"),
+    *("torch._utils._rebuild_tensor_v2", "torch._utils._rebuild_parameter"),
+)
 
 
 @dataclass(frozen=True)
@@ -31,7 +38,7 @@ _V2 = _Names("convnet", "trunk", "policy")
 
 
 def victim_from_drq(
-    actor: StateDict,
+    actor: Any,
     *,
     encoder: StateDict | None = None,
     critic: StateDict | None = None,
@@ -39,9 +46,18 @@ def victim_from_drq(
 ) -> Victim:
     """A DrQ agent from `agent.actor.state_dict()`; DrQ-v2 also needs its `encoder`'s.
 
+    In their place, pass the agent itself or the path of DrQ-v2's `snapshot.pt`, which is read
+    without its code.
+
     It takes uint8 stacks with channels first, and gives the mean action, in [-1, 1]. The
     `critic`'s state dict unlocks the `critic` attack.
     """
+    if isinstance(actor, str | os.PathLike):
+        actor = _read_snapshot(actor)
+    agent = actor.get("agent") if isinstance(actor, Mapping) else actor
+    if hasattr(agent, "actor"):
+        parts = (getattr(agent, name, None) for name in ("actor", "encoder", "critic"))
+        actor, encoder, critic = (part and part.state_dict() for part in parts)
     if not all(isinstance(part, Mapping) for part in (actor, encoder or {}, critic or {})):
         raise UsageError("Pass state dicts, such as agent.actor.state_dict().")
     names = _V2 if "policy.0.weight" in actor else _V1
@@ -52,6 +68,34 @@ def victim_from_drq(
     victim = victim_from_module(network, "actions", preprocess=lambda x: x / 255, critic=value)
     victim.name = "DrQ-v2" if names is _V2 else "DrQ"
     return victim
+
+
+class _Inert(nn.Module):
+    """Stands for any class or function that a snapshot names."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__()
+
+    def __setstate__(self, state: Any) -> None:
+        super().__init__()
+        self.__dict__.update(state if isinstance(state, dict) else {})
+
+
+class _Snapshot(pickle.Unpickler):
+    """Builds tensors and containers, and runs nothing else."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if f"{module}.{name}" in _SAFE:
+            return super().find_class(module, name)
+        return _Inert
+
+
+def _read_snapshot(path: Any) -> Any:
+    reader = SimpleNamespace(__name__="snapshot", Unpickler=_Snapshot)
+    try:
+        return torch.load(path, "cpu", pickle_module=reader, weights_only=False)
+    except Exception as error:
+        raise UsageError(f"Cannot read {path} as a DrQ-v2 snapshot: {error}") from error
 
 
 class _DrQ(nn.Module):

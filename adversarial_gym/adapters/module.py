@@ -1,91 +1,190 @@
-"""A torch module as a victim."""
+"""A torch module as a victim: plain, scripted, exported or recurrent, or one of CleanRL's."""
 
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import torch
+from gymnasium import spaces
 from torch import Tensor, nn
+from torch.distributions import Distribution, Independent
 
-from adversarial_gym.core.batches import map_arrays
+from adversarial_gym.adapters.cleanrl import CleanRLAgent, is_cleanrl_agent
+from adversarial_gym.core.actions import ActionCodec, action_codec
+from adversarial_gym.core.batches import map_arrays, take, to_tensors
+from adversarial_gym.core.memory import copy_state
 from adversarial_gym.core.victim import Victim
 from adversarial_gym.runtime.arguments import require_choice
 from adversarial_gym.runtime.devices import evaluating
 from adversarial_gym.runtime.errors import UsageError
 
 _OUTPUTS = ("logits", "q-values", "actions")
+_NO_STATE: Any = type("NoState", (), {"__repr__": lambda _: "<not recurrent>"})()
 
 
 def victim_from_module(
-    module: nn.Module,
+    module: Any,
     outputs: str,
     *,
     preprocess: Callable[[Any], Any] | None = None,
     critic: Callable[..., Tensor] | None = None,
     sample: bool = False,
+    initial_state: Any = _NO_STATE,
 ) -> Victim:
     """A module that maps a batch of float observations to `"logits"`, `"q-values"` or `"actions"`.
+
+    Of several results, such as `(logits, value)`, the first is taken.
 
     Args:
         preprocess: Differentiable, from the env's own layout and range: `lambda x: x / 255`.
         critic: From preprocessed observations and actions to values or, if actions are
             discrete, from the observations to Q-values. A Q-network is its own critic.
         sample: Draw from the logits instead of taking the largest.
+        initial_state: For a recurrent module, called as `module(x, state)`, whose last result is
+            its next state. It may be `None`.
 
     >>> q_network = nn.Sequential(nn.Flatten(), nn.Linear(4 * 84 * 84, 6))
     >>> victim = victim_from_module(q_network, "q-values", preprocess=lambda x: x / 255)
     >>> victim(np.zeros((4, 84, 84), np.uint8)) in range(6)
     True
     """
+    if isinstance(module, torch.export.ExportedProgram):
+        module = module.module()
     if not isinstance(module, nn.Module):
         raise UsageError(f"module must be a torch.nn.Module, not {module!r}.")
     require_choice(_OUTPUTS, outputs=outputs)
     if sample and outputs != "logits":
         raise UsageError(f"sample=True needs logits, not {outputs}.")
-
-    def inputs(batch: Any) -> Any:
-        tensors = float_tensors(batch, module)
-        return tensors if preprocess is None else preprocess(tensors)
-
-    def network(batch: Any) -> Tensor:
-        with evaluating(module):
-            return module(inputs(batch))
-
-    def value(batch: Any, *actions: Tensor) -> Tensor:
-        assert critic is not None
-        with evaluating(critic):
-            return critic(inputs(batch), *float_tensors(actions, module))
-
-    @torch.no_grad()
-    def scores(batch: Any) -> np.ndarray:
-        return network(batch).float().cpu().numpy()
-
-    def policy(batch: Any) -> np.ndarray:
-        result = scores(batch)
-        if outputs == "actions" or np.isnan(result).any():
-            # argmax would pass NaN off as action 0.
-            return result if outputs == "actions" else np.full(len(result), np.nan)
-        if sample:
-            return torch.from_numpy(result).softmax(1).multinomial(1)[:, 0].numpy()
-        return result.argmax(1)
-
-    return Victim(
-        policy,
+    name = getattr(module, "original_name", type(module).__name__)
+    if is_cleanrl_agent(module):
+        module = CleanRLAgent(module)
+        initial_state = None if module.recurrent else _NO_STATE
+    recurrent = initial_state is not _NO_STATE or _takes_state(module)
+    adapter = _Adapter(module, outputs, preprocess, critic, sample)
+    state: dict[str, Any] = {}
+    if recurrent:
+        adapter.initial = adapter.state = [None if initial_state is _NO_STATE else initial_state]
+        state = {"reset": adapter.reset, "get_state": adapter.get, "set_state": adapter.set}
+    own_critic = adapter.network if outputs == "q-values" else None
+    victim = Victim(
+        adapter.act,
         batched=True,
-        scores=None if outputs == "actions" else scores,
-        network=network,
-        critic=value if critic is not None else network if outputs == "q-values" else None,
-        name=type(module).__name__,
+        scores=None if outputs == "actions" else adapter.scores,
+        network=adapter.network,
+        critic=own_critic if critic is None else adapter.value,
+        name=name,
+        module=module,
+        **state,
     )
+    victim.bind = adapter.bind
+    return victim
 
 
 def float_tensors(batch: Any, module: nn.Module) -> Any:
     """Arrays or tensors, nested or not, on the module's device and in its precision."""
     like = next(module.parameters(), torch.empty(0))
+    return to_tensors(batch, lambda tensor: tensor.to(like, copy=True))
 
-    def convert(array: Any) -> Tensor:
-        # The copy removes negative strides, and keeps a module from writing into the env's array.
-        tensor = array if isinstance(array, Tensor) else torch.from_numpy(np.array(array))
-        return tensor.to(like, copy=True)
 
-    return map_arrays(convert, batch)
+class _Adapter:
+    def __init__(
+        self, module: nn.Module, outputs: str, preprocess: Any, critic: Any, sample: bool
+    ) -> None:
+        self._module, self._outputs, self._sample = module, outputs, sample
+        self._preprocess, self._critic = preprocess, critic
+        self._codec: ActionCodec | None = None
+        self.initial: list[Any] = []
+        self.state: list[Any] = []
+        """A recurrent module's second argument."""
+
+    def bind(self, action_space: spaces.Space) -> None:
+        self._codec = action_codec(action_space)
+
+    def reset(self) -> None:
+        self.state = copy_state(self.initial)
+
+    def get(self) -> list[Any]:
+        return self.state
+
+    def set(self, state: list[Any]) -> None:
+        self.state = state
+
+    def network(self, batch: Any) -> Tensor:
+        inputs, sizes = self._inputs(batch), list[int]()
+        map_arrays(lambda array: sizes.append(len(array)), batch)
+        if sizes[0] > 1 and isinstance(self._module, torch.jit.ScriptModule | torch.fx.GraphModule):
+            # It may have been traced or exported for one observation.
+            with suppress(RuntimeError, AssertionError):
+                if len(result := self._run(inputs)) == sizes[0]:
+                    return result
+            return torch.cat([self._run(take(inputs, slice(n, n + 1))) for n in range(sizes[0])])
+        return self._run(inputs)
+
+    @torch.no_grad()
+    def scores(self, batch: Any) -> np.ndarray:
+        return self.network(batch).float().cpu().numpy()
+
+    def act(self, batch: Any) -> Any:
+        raw, codec = torch.from_numpy(self.scores(batch)), self._codec
+        if self._outputs == "actions" and (codec is None or codec.space.shape is not None):
+            return raw.numpy()
+        if raw.isnan().any():  # argmax would pass NaN off as action 0
+            return np.full(len(raw), np.nan)
+        codec = codec or action_codec(spaces.Discrete(raw.shape[1]))
+        if (width := raw[0].numel()) != codec.network_size:
+            raise UsageError(
+                f"It gives {width} numbers, and {codec.space} needs {codec.network_size}."
+            )
+        outputs = codec.outputs(raw.reshape(len(raw), width))
+        return codec.actions(codec.join(_draw, lambda x: x, outputs) if self._sample else outputs)
+
+    def value(self, batch: Any, *actions: Tensor) -> Tensor:
+        with evaluating(self._critic):
+            return self._critic(self._inputs(batch), *float_tensors(actions, self._module))
+
+    def _inputs(self, batch: Any) -> Any:
+        tensors = float_tensors(batch, self._module)
+        with evaluating(self._preprocess):
+            return tensors if self._preprocess is None else self._preprocess(tensors)
+
+    def _run(self, inputs: Any) -> Tensor:
+        with evaluating(self._module):
+            result = self._module(inputs, *self.state)
+        if self.state:
+            *result, state = result
+            self.state = [copy_state(state)]
+        return self._head(result)
+
+    def _head(self, result: Any) -> Tensor:
+        codec = self._codec
+        if isinstance(result, Distribution):
+            result = getattr(result, "base_dist", result) if type(result) is Independent else result
+            return result.logits if hasattr(result, "logits") else result.mean
+        if isinstance(result, Mapping):
+            if codec is not None and isinstance(codec.space, spaces.Dict):
+                return codec.flatten({key: self._head(result[key]) for key in codec.space})
+            names = [name for name in result if name.startswith(("logit", "q", "action", "mean"))]
+            return self._head(result[(names or list(result))[0]])
+        if isinstance(result, list | tuple):
+            heads = [self._head(result[0])]
+            for each in result[1:]:  # one for each choice, and perhaps a value after them
+                if codec is not None and sum(x[0].numel() for x in heads) < codec.network_size:
+                    heads.append(self._head(each))
+            return torch.cat([head.reshape(len(head), -1) for head in heads], 1)
+        return result
+
+
+def _draw(logits: Tensor) -> Tensor:
+    return torch.zeros_like(logits).scatter(1, logits.softmax(1).multinomial(1), 1)
+
+
+def _takes_state(module: nn.Module) -> bool:
+    """A second argument with no default."""
+    if not inspect.ismethod(module.forward) or isinstance(module, torch.fx.GraphModule):
+        return False
+    _, *others = inspect.signature(module.forward).parameters.values()
+    return any(
+        each.default is each.empty and each.kind is each.POSITIONAL_OR_KEYWORD for each in others
+    )

@@ -10,6 +10,7 @@ from tensordict.nn import InteractionType, set_interaction_type
 from torch import Tensor
 
 from adversarial_gym.adapters.module import float_tensors
+from adversarial_gym.core.actions import ActionCodec, action_codec
 from adversarial_gym.core.victim import Victim
 from adversarial_gym.runtime.devices import evaluating
 from adversarial_gym.runtime.errors import UsageError
@@ -39,15 +40,18 @@ def victim_from_torchrl(
     state: dict[str, Any] = {}
     if adapter.recurrent:
         state = {"reset": adapter.reset, "get_state": adapter.get, "set_state": adapter.set}
-    return Victim(
+    victim = Victim(
         adapter.act,
         batched=True,
         scores=adapter.network if adapter.score_key else None,
         network=adapter.network,
         critic=adapter.network if adapter.score_key == "action_value" else value,
         name=type(actor).__name__,
+        module=actor,
         **state,
     )
+    victim.bind = adapter.bind
+    return victim
 
 
 class _Adapter:
@@ -61,6 +65,7 @@ class _Adapter:
             key for key in actor.in_keys if key != "is_init" and (key,) not in self._carried
         ]
         self._state: dict[Any, Tensor] = {}
+        self.codec: ActionCodec | None = None
         self.recurrent = bool(self._carried)
         self.score_key = next((key for key in _SCORE_KEYS if key in actor.out_keys), None)
 
@@ -80,11 +85,25 @@ class _Adapter:
         actions = data["action"]
         if self.score_key and data[self.score_key].isnan().any():
             return np.full(len(actions), np.nan)  # argmax would pass NaN off as action 0
-        one_hot = self.score_key and actions.shape == data[self.score_key].shape
-        return (actions.int().argmax(1) if one_hot else actions).cpu().numpy()
+        if not self.score_key or not self.codec or not self.codec.discrete:
+            one_hot = self.score_key and actions.shape == self._scores(data).shape
+            return (actions.int().argmax(1) if one_hot else actions).cpu().numpy()
+        if actions[0].numel() == self.codec.size:
+            return self.codec.actions(actions.int().flatten(1))
+        return actions.cpu().numpy() + getattr(self.codec.space, "start", 0)
 
     def network(self, batch: Any) -> Tensor:
-        return self._run(batch, deterministic=True)[self.score_key or "action"]
+        data = self._run(batch, deterministic=True)
+        return self._scores(data) if self.score_key else data["action"]
+
+    def bind(self, action_space: Any) -> None:
+        self.codec = action_codec(action_space)
+
+    def _scores(self, data: TensorDict) -> Tensor:
+        """A distributional actor has log-probabilities, `(B, atoms, actions)`."""
+        scores = data[self.score_key]
+        support = next((m.support for m in self._actor.modules() if hasattr(m, "support")), None)
+        return scores if support is None else (scores.exp() * support[:, None].to(scores)).sum(-2)
 
     def value(self, batch: Any, actions: Tensor) -> Tensor:
         data = self._data(batch).set("action", float_tensors(actions, self._actor))
@@ -99,7 +118,8 @@ class _Adapter:
     def _data(self, batch: Any) -> TensorDict:
         inputs = float_tensors(batch, self._actor)
         if self._preprocess is not None:
-            inputs = self._preprocess(inputs)
+            with evaluating(self._preprocess):
+                inputs = self._preprocess(inputs)
         if not isinstance(inputs, Mapping):
             if len(self._inputs) != 1:
                 raise UsageError(f"It reads {self._inputs}: have preprocess= return such a dict.")

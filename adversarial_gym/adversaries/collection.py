@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import gymnasium as gym
@@ -16,6 +17,7 @@ from adversarial_gym.adversaries.problem import AttackProblem
 from adversarial_gym.core.rollout import finite_reward
 from adversarial_gym.learning.replay import Batch
 
+_PIECE = 8  # steps
 Perturb = Callable[[Tensor, Tensor], Tensor]
 """A batch of clean planes, and its extras, to the planes that are delivered."""
 
@@ -39,11 +41,11 @@ class Rollout:
         return self.rows["reward"][:last].sum().item() / max(len(ends), 1)
 
     @classmethod
-    def join(cls, parts: Sequence["Rollout"]) -> "Rollout":
-        """One after another, with `done` set at each seam."""
+    def join(cls, parts: Sequence["Rollout"], consecutive: bool = False) -> "Rollout":
+        """One after another, with `done` set at the end, and at each seam between episodes."""
         rows = {key: torch.cat([part.rows[key] for part in parts]) for key in parts[0].rows}
         lengths = torch.tensor([len(part.victim_states) for part in parts])
-        rows["done"][lengths.cumsum(0) - 1] = True
+        rows["done"][-1 if consecutive else lengths.cumsum(0) - 1] = True
         return cls(rows, [state for part in parts for state in part.victim_states])
 
 
@@ -61,7 +63,7 @@ class _AttackerEnv(gym.Env):
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         observation, _ = self._env.reset(seed=self.next_seed)
         self.next_seed += 1
-        self._problem.counted.victim.reset()
+        self._problem.start_episode()
         return self._split(observation), {}
 
     def step(self, action: np.ndarray) -> tuple[Any, float, bool, bool, dict[str, Any]]:
@@ -102,7 +104,7 @@ class Player:
         return Rollout(rows, states)
 
     def _act(self, clean: Tensor, extras: Tensor) -> tuple[Tensor, Tensor]:
-        attacked = self._perturb(clean[None], extras[None])[0]
+        attacked = self._problem.show(clean, self._perturb(clean[None], extras[None])[0])
         self._states.append(self._problem.counted.snapshot())
         return attacked, self._problem.decide(attacked, extras)
 
@@ -126,5 +128,30 @@ def collect(
     )
     try:
         yield from map(player.rollout, collector)
+    finally:
+        collector.shutdown()
+
+
+def collect_to_an_end(
+    env: gym.Env,
+    problem: AttackProblem,
+    perturb: Perturb,
+    steps: range,
+    seed: int,
+    longest: int,
+) -> Iterator[Rollout]:
+    """As `collect`, but for the first of `steps`, and on to an episode's end or their last."""
+    player, pieces, taken = Player(env, problem, perturb, seed), list[Rollout](), 0
+    collector = Collector(**player.collector_arguments(), frames_per_batch=_PIECE)
+    try:
+        for data in islice(collector, steps.stop // _PIECE):
+            pieces.append(player.rollout(data.clone()))
+            taken += _PIECE
+            ends = taken >= steps.start and bool(pieces[-1].rows["done"].any())
+            if ends or taken + _PIECE > steps.stop or len(pieces) * _PIECE >= longest:
+                yield Rollout.join(pieces, consecutive=True)
+                pieces = []
+            if ends:
+                return
     finally:
         collector.shutdown()

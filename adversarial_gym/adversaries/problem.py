@@ -1,6 +1,8 @@
 """An env and a victim as an attacker sees them: planes, a vector of extras, flat actions."""
 
 from collections.abc import Mapping, Sequence
+from functools import reduce
+from operator import getitem
 from typing import Any
 
 import gymnasium as gym
@@ -9,32 +11,39 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
-from adversarial_gym.core.actions import ActionCodec
-from adversarial_gym.core.batches import stack, take
-from adversarial_gym.core.counting import CountedVictim
+from adversarial_gym.core.batches import stack, take, to_numpy
+from adversarial_gym.core.camera import CameraBall, newest_planes
+from adversarial_gym.core.counted_victim import CountedVictim
+from adversarial_gym.core.image_search import leaves
+from adversarial_gym.core.layout import replace_entry
 from adversarial_gym.core.target import EncodedTarget, Target
-from adversarial_gym.core.threat import Threat
-from adversarial_gym.learning.replay import Batch
+from adversarial_gym.core.threat import History, LinfBall
 from adversarial_gym.runtime.errors import UsageError
-from adversarial_gym.runtime.seeding import seeded_globals
 
-_NO_IMAGE = np.zeros(1)
-_FRAMES, _REPEATS = 16, 4
-_TOLERANCE = 0.01  # another CPU or device rounds differently
+_LETTERS = 128
 
 
 class AttackProblem:
-    def __init__(self, threat: Threat, counted: CountedVictim) -> None:
+    def __init__(self, threat: LinfBall, counted: CountedVictim) -> None:
         self.threat, self.layout, self.counted = threat, threat.layout, counted
-        self.codec = ActionCodec(counted.action_space)
-        self._extras_space = _without_image(self.layout.observation_space, self.layout.path)
+        self.codec, self.history = counted.codec, History()
+        attacked = [image.path for image in self.layout.images]
+        self._others = {
+            path: space
+            for path, space in leaves(self.layout.observation_space).items()
+            if path not in attacked
+        }
         try:
-            self.extras_size = spaces.flatdim(self._extras_space)
+            self._sizes = [spaces.flatdim(space) for space in self._others.values()]
         except (NotImplementedError, ValueError) as error:
             raise UsageError(
                 f"Training stores observations as arrays, and {self.layout.observation_space} "
                 "cannot be flattened. Drop such entries with gymnasium.wrappers.FilterObservation."
             ) from error
+        self.extras_size = sum(self._sizes) + len(attacked)
+        self._example: Any = None
+        self.sources: Tensor | None = None
+        """Under a camera, the plane of the newest frame that each plane once was."""
 
     def describe(self) -> dict[str, Any]:
         """What a checkpoint records, and a resumed run must match."""
@@ -43,21 +52,45 @@ class AttackProblem:
             "observation_space": str(self.layout.observation_space),
             "action_space": str(self.codec.space),
             "layout": self.layout.axes,
-            "key": self.layout.path,
+            "key": self.layout.path or [image.path for image in self.layout.images if image.path],
+            "pixel_range": [float(self.layout.low.min()), float(self.layout.high.max())],
+            "threat": "camera" if isinstance(self.threat, CameraBall) else "observation",
         }
 
     def extras(self, observation: Any) -> np.ndarray:
-        """Everything in the observation but the attacked image."""
-        rest = self.layout.replace(observation, _NO_IMAGE)
-        return np.asarray(spaces.flatten(self._extras_space, rest), np.float64)
+        """Everything in the observation but the attacked images, which each leave a zero."""
+        self._example = observation
+        return np.concatenate(
+            [
+                _flatten(space, reduce(getitem, path, observation)) if path in self._others else [0]
+                for path, space in leaves(self.layout.observation_space).items()
+            ]
+        ).astype(np.float64)
 
     def observations(self, planes: Tensor, extras: Tensor) -> Any:
-        """The batch in the env's own form, as the victim takes it."""
-        pixels = self.layout.from_planes(planes).cpu().numpy().copy()
-        if not self.layout.path:
-            return pixels
-        rest = [spaces.unflatten(self._extras_space, row) for row in extras.cpu().numpy()]
-        return self.layout.replace(stack(rest), pixels)
+        """The batch in the env's own form, as the victim takes it. `extras` has seen that form."""
+        batch, start = take(stack([self._example]), np.zeros(len(planes), int)), 0
+        for path, space in leaves(self.layout.observation_space).items():
+            size = spaces.flatdim(space) if path in self._others else 1
+            columns = extras[:, start : (start := start + size)].cpu().numpy()
+            if path in self._others:
+                batch = replace_entry(batch, path, stack([_unflatten(space, x) for x in columns]))
+        return self.layout.replace(batch, self.layout.from_planes(planes).cpu().numpy().copy())
+
+    def start_episode(self) -> None:
+        """Clear what the victim and a camera remember."""
+        self.history = History()
+        self.counted.victim.reset()
+
+    def show(self, clean: Tensor, attacked: Tensor) -> Tensor:
+        """One step's attacked planes, as far as the episode so far leaves them free to change."""
+        threat = self.threat.at_step(clean[None], [self.history])
+        if threat is not self.threat:
+            attacked = threat.project(clean[None], self.layout.to_images(attacked[None]))[0]
+            if self.history.clean is not None:
+                self.sources = newest_planes(self.layout, self.history)
+        self.history.clean, self.history.delivered = clean, attacked
+        return attacked
 
     def sample_images(self, rows: Mapping[str, Tensor]) -> Tensor:
         """About 256 of a rollout's clean images, evenly spaced."""
@@ -82,52 +115,23 @@ class AttackProblem:
     def decide(self, planes: Tensor, extras: Tensor) -> Tensor:
         """The victim's real decision on one observation."""
         action = self.counted.act(take(self.observations(planes[None], extras[None]), 0))
-        return self.codec.encode(torch.as_tensor(action)[None])[0]
+        return self.codec.encode(stack([action]))[0]
 
     def _propose(self, clean: Tensor, changes: Tensor) -> Tensor:
         return self.layout.to_images(clean).add_(changes.to(clean.device), alpha=self.threat.reach)
 
 
-def _without_image(space: Any, path: tuple[str, ...]) -> spaces.Space:
-    if not path:
-        return spaces.Box(0, 1, _NO_IMAGE.shape, np.float64)
-    return spaces.Dict({**space.spaces, path[0]: _without_image(space[path[0]], path[1:])})
+def _flatten(space: Any, entry: Any) -> np.ndarray:
+    if isinstance(space, spaces.Text):  # Gymnasium's own refuses a space, unless it is declared
+        codes = np.array([ord(letter) for letter in entry[: space.max_length]]) / _LETTERS
+        return np.pad(codes, (0, space.max_length - len(codes)))
+    return np.asarray(spaces.flatten(space, to_numpy(entry)))
 
 
-def take_fingerprint(problem: AttackProblem, rows: Batch) -> Batch:
-    """A few frames with the victim's answers, by which a resumed run knows it again."""
-    if problem.counted.counter.remaining < _FRAMES or not problem.counted.victim.access(
-        problem.codec.discrete
-    ):
-        return {}
-    chosen = torch.linspace(0, len(rows["clean"]) - 1, _FRAMES).long()
-    clean = rows["clean"][chosen]
-    # Two good agents may well agree on clean frames, but hardly on noisy ones too.
-    noise = torch.randn(clean.shape) * (torch.arange(_FRAMES) % 2)[:, None, None, None]
-    frames = {"attacked": problem.deliver(clean, noise), "extras": rows["extras"][chosen]}
-    return {**frames, "action": _answers(problem, frames)}
-
-
-def matches_fingerprint(problem: AttackProblem, fingerprint: Batch) -> bool:
-    """Whether the victim answers those frames as it did, allowing for a stochastic one."""
-    if problem.counted.counter.remaining < _FRAMES * _REPEATS:
-        return True  # nothing is left to learn from this victim either
-    stored, first = fingerprint["action"], _answers(problem, fingerprint)
-    if (first - stored).abs().max() <= _TOLERANCE:
-        return True
-    answers = torch.stack([first, *(_answers(problem, fingerprint) for _ in range(_REPEATS - 1))])
-    spread = answers.std(0)
-    if spread.max() <= _TOLERANCE:
-        return False
-    # It samples from a generator of its own, so most answers can only be plausible, not equal.
-    plausible = ((stored - answers.mean(0)).abs() <= 5 * spread + _TOLERANCE).all(1)
-    return bool(plausible.float().mean() >= 0.4)
-
-
-def _answers(problem: AttackProblem, frames: Batch) -> torch.Tensor:
-    with seeded_globals(0):
-        problem.counted.victim.reset()
-        return problem.ask(frames["attacked"], frames["extras"])
+def _unflatten(space: Any, row: np.ndarray) -> Any:
+    if isinstance(space, spaces.Text):
+        return "".join(chr(round(code * _LETTERS)) for code in row if code)
+    return spaces.unflatten(space, row)
 
 
 class _PayForMisses(gym.Wrapper):

@@ -17,7 +17,7 @@ from torchrl.collectors import Collector
 from adversarial_gym.adversaries.collection import Player, Rollout, unchanged
 from adversarial_gym.adversaries.problem import AttackProblem
 from adversarial_gym.adversaries.training import TrainingRun
-from adversarial_gym.core.counting import CountedVictim
+from adversarial_gym.core.counted_victim import CountedVictim
 from adversarial_gym.core.rollout import build_env
 from adversarial_gym.runtime.errors import AdversarialGymError
 from adversarial_gym.runtime.remote import pack, unpack

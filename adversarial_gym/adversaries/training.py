@@ -2,32 +2,45 @@
 
 import warnings
 from abc import abstractmethod
-from collections.abc import Callable, Mapping
-from contextlib import closing
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, nullcontext
 from dataclasses import asdict, dataclass
 from typing import Any, TypeVar
 
 import gymnasium as gym
+import psutil
 import torch
 from torch import Tensor, nn
 
 from adversarial_gym.adversaries.best_checkpoint import BestCheckpoint
-from adversarial_gym.adversaries.collection import Rollout, collect, unchanged
-from adversarial_gym.adversaries.problem import AttackProblem, matches_fingerprint, take_fingerprint
+from adversarial_gym.adversaries.collection import (
+    Perturb,
+    Rollout,
+    collect,
+    collect_to_an_end,
+    unchanged,
+)
+from adversarial_gym.adversaries.fingerprint import find_difference, take_fingerprint
+from adversarial_gym.adversaries.problem import AttackProblem
 from adversarial_gym.attacks.registry import require_access
 from adversarial_gym.attacks.trained import TrainedAttack
-from adversarial_gym.core.counting import CountedEnv, CountedVictim, Counter
+from adversarial_gym.core.camera import make_threat
+from adversarial_gym.core.counted_victim import CountedVictim
+from adversarial_gym.core.counting import CountedEnv
+from adversarial_gym.core.layout import ImageLayout
 from adversarial_gym.core.rollout import Testbed, build_env
-from adversarial_gym.core.threat import LinfBall
+from adversarial_gym.core.threat import DEFAULT_EPSILON
 from adversarial_gym.core.victim import Access
-from adversarial_gym.learning.budget import Budget
+from adversarial_gym.learning.budget import LONGEST_ROUND, Budget
 from adversarial_gym.learning.loop import Metrics, RunOptions, Trainer
 from adversarial_gym.learning.replay import Batch
 from adversarial_gym.runtime.devices import resolve_device
 from adversarial_gym.runtime.errors import AttackWarning, CheckpointError, UsageError
 from adversarial_gym.runtime.run_directory import RunDirectory
 from adversarial_gym.runtime.seeding import derive_seed, seeded_globals
+from adversarial_gym.runtime.stored_files import PathLike, is_checkpoint, read_manifest
 
+_COPIES_OF_A_STEP, _BYTES_FOR_GRADIENTS = 8, 4_000  # the second for each value of an image
 Product = TypeVar("Product", bound=TrainedAttack)
 
 
@@ -53,7 +66,7 @@ class AttackTrainer(Trainer):
     def __init__(self, run: TrainingRun) -> None:
         super().__init__(run.folder, run.seed, run.budget.rounds + 1)
         self.run = run
-        self._fingerprint: Batch = {}
+        self._fingerprint: dict[str, Any] = {}
         self.best = BestCheckpoint(clean_return=0.0)
 
     @abstractmethod
@@ -71,6 +84,18 @@ class AttackTrainer(Trainer):
     def score(self, rollout: Rollout) -> float:
         """What the attack lowers."""
         return rollout.mean_return()
+
+    def explore(
+        self, index: int, judged: Rollout, perturb: Perturb, longest: int = LONGEST_ROUND
+    ) -> Iterator[Rollout]:
+        """The round's share of real steps. A task may pay late, so long episodes are played out."""
+        run, seed = self.run, derive_seed(self.run.seed, "exploring", index)
+        if judged.rows["done"][:-1].any():
+            return collect(
+                run.env, run.problem, perturb, run.budget.share(index).steps, seed, longest
+            )
+        steps = run.budget.whole_episodes(index)
+        return collect_to_an_end(run.env, run.problem, perturb, steps, seed, longest)
 
     def train_round(self) -> Metrics:
         budget, index, metrics = self.run.budget, self.done, {}
@@ -101,7 +126,7 @@ class AttackTrainer(Trainer):
         counters = self.run.budget.steps, self.run.budget.queries
         for counter, spent in zip(counters, state["spent"].values(), strict=True):
             counter.spent = max(counter.spent, spent)  # the ledger also holds lost work
-        self._check_victim()
+        self._check_sameness()
 
     def _judge(self, index: int) -> Rollout:
         """From starts that it has not trained on, or it would learn them by heart.
@@ -118,20 +143,16 @@ class AttackTrainer(Trainer):
             self.calibrate(rollout.rows)
         return rollout
 
-    def _check_victim(self) -> None:
-        problem, budget = self.run.problem, self.run.budget
-        if (
-            self.done >= self.total or not budget.counts_lost_work
-        ):  # the check teaches the attack nothing
-            problem.counted.counter = Counter("victim queries")
-        same = not self._fingerprint or matches_fingerprint(problem, self._fingerprint)
-        problem.counted.counter = budget.queries
-        if not same:
-            raise CheckpointError(
-                f"{self.folder.path} was trained against another agent: "
-                f"{problem.counted.victim.name} acts differently on the frames stored there. "
-                "Use a new folder."
+    def _check_sameness(self) -> None:
+        run, budget = self.run, self.run.budget
+        # The check teaches the attack nothing, so only a budget that is still strict pays for it.
+        charged = self.done < self.total and budget.counts_lost_work
+        with nullcontext() if charged else budget.paused():
+            other = find_difference(
+                run.problem, run.env, self._fingerprint, run.seed, budget.affordable_steps
             )
+        if other:
+            raise CheckpointError(f"{self.folder.path} was trained {other}. Use a new folder.")
 
 
 def train_attack(
@@ -147,9 +168,11 @@ def train_attack(
     """From a user's arguments, through a trainer, to the best attack that it judged."""
     victim, seed, device = testbed.victim, options.seed, resolve_device(testbed.device)
     with seeded_globals(derive_seed(seed, "networks")), closing(build_env(testbed.make_env)) as env:
-        threat = LinfBall(testbed.image(env), epsilon)
+        threat = make_threat(testbed.threat, testbed.image(env), epsilon)
         problem = AttackProblem(threat, CountedVictim(victim, env.action_space, budget.queries))
-        require_access(f"Training {product.kind}", needs, victim, problem.codec.discrete)
+        require_access(f"Training {product.kind}", needs, victim, env.action_space)
+        refuse_too_large(threat.layout, budget, method_settings.get("replay_gigabytes", 0))
+        problem.extras(env.reset(seed=derive_seed(seed, "example"))[0])
         limits = {"env_steps": budget.steps.limit, "victim_queries": budget.queries.limit}
         settings = {**limits, "seed": int(seed), **problem.describe(), **method_settings}
         with options.open(product.kind, settings) as folder, budget.recorded_in(folder.path):
@@ -176,3 +199,26 @@ def _check_strength(best: BestCheckpoint, budget: Budget) -> None:
             AttackWarning,
             stacklevel=4,
         )
+
+
+def refuse_too_large(layout: ImageLayout, budget: Budget, replay_gigabytes: float) -> None:
+    """Before the work, and not by a kill in the middle of it."""
+    size, values = layout.space.low.nbytes, layout.space.low.size
+    replay = min(replay_gigabytes * 1e9, 2 * size * budget.steps.limit)
+    needed = _COPIES_OF_A_STEP * size * budget.steps.limit / budget.rounds
+    needed += replay + _BYTES_FOR_GRADIENTS * values
+    if needed > (memory := psutil.virtual_memory().total):
+        raise UsageError(
+            f"Training on {layout.space.shape} images needs about {needed / 1e9:.0f} GB, and this "
+            f"machine has {memory / 1e9:.0f}. Lower env_steps, or resize the env's observations, "
+            "for instance with gymnasium.wrappers.ResizeObservation."
+        )
+
+
+def settle(run_dir: PathLike | None, kind: str, stated: Mapping[str, Any]) -> dict[str, Any]:
+    """What is stated, or else what the run folder was begun with, or else the usual."""
+    stored = {}
+    if run_dir is not None and is_checkpoint(run_dir):
+        stored = read_manifest(run_dir, f"{kind}-run").get("settings", {})
+    usual = {"epsilon": DEFAULT_EPSILON, "seed": 0, "threat": "observation"}
+    return usual | stored | {name: value for name, value in stated.items() if value is not None}

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from adversarial_gym.attacks.objectives import departure, margin, slope, spread
+from adversarial_gym.attacks.objectives import distance, margin, slope, spread
 from adversarial_gym.attacks.search import Best
+from adversarial_gym.core.actions import ActionCodec
 from adversarial_gym.core.attack import Attack, AttackContext
 from adversarial_gym.core.victim import Access
 from adversarial_gym.runtime.arguments import require_count
@@ -35,7 +36,7 @@ class CarliniWagner(Attack):
         best, unit = Best(images), None
         for _ in range(self.queries - 1):
             delivered = context.project(images + context.epsilon * change).requires_grad_()
-            gain = self._gain(context.network(delivered), clean, context.discrete)
+            gain = self._gain(context.network(delivered), clean, context.actions)
             pull = context.epsilon * slope(gain, delivered)
             if unit is None:  # what the whole budget could gain, so the penalty fits any victim
                 unit = pull.abs().sum((1, 2, 3), keepdim=True)
@@ -46,8 +47,9 @@ class CarliniWagner(Attack):
             change.clamp_(-1, 1)
         return best.candidates
 
-    def _gain(self, outputs: Tensor, clean: Tensor, discrete: bool) -> Tensor:
-        if not discrete:
-            return departure(outputs, clean, discrete)
-        lead = margin(outputs, clean.argmax(1)) / (4 * spread(clean)[:, 0])
-        return lead.clamp(max=self.confidence)
+    def _gain(self, outputs: Tensor, clean: Tensor, actions: ActionCodec) -> Tensor:
+        def lead(scores: Tensor, usual: Tensor) -> Tensor:
+            share = margin(scores, usual.argmax(1)) / (4 * spread(usual)[:, 0])
+            return share.clamp(-1e3, self.confidence)
+
+        return actions.total(lead, distance, outputs, clean)

@@ -1,4 +1,4 @@
-"""Untrained controls. A real attack has shown something only where it beats all four."""
+"""Untrained controls. A real attack has shown something only where it beats them all."""
 
 from dataclasses import dataclass
 from functools import lru_cache
@@ -47,6 +47,14 @@ class Brightness(Attack):
 
     def propose(self, images: Tensor, context: AttackContext) -> Tensor:
         return images + context.epsilon
+
+
+@dataclass(frozen=True)
+class Darkness(Attack):
+    """Every pixel darker by ε."""
+
+    def propose(self, images: Tensor, context: AttackContext) -> Tensor:
+        return images - context.epsilon
 
 
 @lru_cache(maxsize=16)

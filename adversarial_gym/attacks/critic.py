@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from adversarial_gym.attacks.objectives import as_executed, spread
-from adversarial_gym.attacks.search import sign_ascent, steer
+from adversarial_gym.attacks.search import reach_target, sign_ascent
 from adversarial_gym.core.attack import Attack, AttackContext
 from adversarial_gym.core.target import Target
 from adversarial_gym.core.victim import Access
@@ -28,18 +28,27 @@ class CriticBased(Attack):
 
         if self.target is not None:  # a forced discrete action leaves the critic no choice
             preference = None if context.discrete else harm
-            return steer(images, context, self.target, self.queries, preference)
-        if not context.discrete:
+            return reach_target(images, context, self.target, self.queries, preference)
+        if context.actions.continuous:
             return sign_ascent(images, context, harm, self.queries)
+        if not context.discrete:
+
+            def harm_of_mixed(outputs: Tensor) -> Tensor:
+                return harm(context.actions.soften(outputs))
+
+            return sign_ascent(images, context, harm_of_mixed, self.queries)
         clean = context.network(images).detach()
         one_hots = torch.eye(clean.shape[1]).to(clean)
         values = torch.stack([context.critic(row.expand_as(clean)) for row in one_hots], 1)
-        regret = (values.amax(1, keepdim=True) - values) / (4 * spread(values))  # in [0, 1]
-        regret = regret.clamp(1e-4, 1 - 1e-4)
 
         def expected_regret(outputs: Tensor) -> Tensor:
-            # As log-odds, which order policies the same way and never saturate.
-            logits = outputs / spread(clean)
-            return (logits + regret.log()).logsumexp(1) - (logits + (-regret).log1p()).logsumexp(1)
+            return context.actions.total(_regret_odds, None, outputs, clean, values)
 
         return sign_ascent(images, context, expected_regret, self.queries - 1)
+
+
+def _regret_odds(scores: Tensor, clean: Tensor, values: Tensor) -> Tensor:
+    """As log-odds, which order policies the same way and never saturate."""
+    regret = (values.amax(1, keepdim=True) - values) / (4 * spread(values))
+    logits, regret = scores / spread(clean), regret.clamp(1e-4, 1 - 1e-4)
+    return (logits + regret.log()).logsumexp(1) - (logits + (-regret).log1p()).logsumexp(1)

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from adversarial_gym.attacks.objectives import departure, slope, spread
+from adversarial_gym.attacks.objectives import departure, distance, slope, spread
 from adversarial_gym.attacks.search import sign_ascent
 from adversarial_gym.core.attack import Attack, AttackContext
 from adversarial_gym.core.victim import Access
@@ -29,17 +29,19 @@ class MAD(Attack):
         clean = context.network(images).detach()
 
         def divergence(outputs: Tensor) -> Tensor:
-            if not context.discrete:
-                return departure(outputs, clean, discrete=False)
-            attacked, usual = ((each / spread(clean)).log_softmax(1) for each in (outputs, clean))
-            return F.kl_div(attacked, usual, reduction="none", log_target=True).sum(1)
+            return context.actions.total(_kl, distance, outputs, clean)
 
         def langevin(outputs: Tensor, delivered: Tensor, step: int) -> Tensor:
             # KL also rises as the clean action grows surer, so the first step picks the side.
-            climbed = divergence(outputs) if step else departure(outputs, clean, context.discrete)
+            climbed = divergence(outputs) if step else departure(outputs, clean, context.actions)
             gradient = slope(climbed, delivered)
             noise = torch.randn(gradient.shape, generator=context.rng).to(gradient.device)
             size = gradient.abs().mean((1, 2, 3), keepdim=True)
             return gradient + _TEMPERATURE / (step + 1) * size * noise
 
         return sign_ascent(images, context, divergence, self.queries - 1, langevin)
+
+
+def _kl(scores: Tensor, clean: Tensor) -> Tensor:
+    attacked, usual = ((each / spread(clean)).log_softmax(1) for each in (scores, clean))
+    return F.kl_div(attacked, usual, reduction="none", log_target=True).sum(1)

@@ -1,31 +1,90 @@
 """What per-step attacks maximise. Outputs are `(B, A)`, and each objective is `(B,)`."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from adversarial_gym.core.actions import ActionCodec
 
-def departure(outputs: Tensor, clean: Tensor, discrete: bool) -> Tensor:
+Objective = Callable[[Tensor], Tensor]
+_MASK_GAP, _MASK_RATIO = 50, 20  # a score this far, and this many times further, below the rest
+
+
+def departure(outputs: Tensor, clean: Tensor, actions: ActionCodec) -> Tensor:
     """Cross-entropy against the clean action, or the squared distance from it."""
-    if not discrete:
-        # From just beyond the clean action, or half of all searches would climb to the nearer
-        # bound and stay there, a hair's breadth from where they began.
-        return (as_executed(outputs) - 1.1 * as_executed(clean)).square().sum(1)
-    # Cross-entropy is the softplus of this. Leaving that off keeps every gradient's sign, and
-    # keeps the gradient of a confident policy from underflowing to zero.
-    rivals, own = _split(outputs, clean.argmax(1))
-    return (rivals / spread(clean)).logsumexp(1) - own / spread(clean)[:, 0]
+
+    def log_odds(scores: Tensor, usual: Tensor) -> Tensor:
+        # Cross-entropy is the softplus of this. Leaving that off keeps every gradient's sign, and
+        # keeps the gradient of a confident policy from underflowing to zero.
+        return _saturate(rival_odds(scores, usual.argmax(1), spread(usual)), actions)
+
+    return actions.total(log_odds, distance, outputs, clean)
 
 
-def margin(outputs: Tensor, actions: Tensor) -> Tensor:
+def change(outputs: Tensor, clean: Tensor, actions: ActionCodec) -> Tensor:
+    """As `departure`, but above zero just where a discrete action has changed."""
+
+    def lead(scores: Tensor, usual: Tensor) -> Tensor:
+        return _saturate(margin(scores, usual.argmax(1)) / spread(usual)[:, 0], actions)
+
+    return actions.total(lead, distance, outputs, clean)
+
+
+def towards_worst(outputs: Tensor, clean: Tensor, actions: ActionCodec, rank: int = 0) -> Tensor:
+    """The odds of the action that the victim scores lowest, or the way to the opposite bounds.
+
+    With a `rank` above 0, it aims at that runner-up to the clean action.
+    """
+
+    def log_odds(scores: Tensor, usual: Tensor) -> Tensor:
+        last = allowed(usual).sum(1, keepdim=True) - 1
+        aim = usual.argsort(1, descending=True).gather(1, last.clamp(max=rank) if rank else last)
+        return _saturate(-rival_odds(scores, aim[:, 0], spread(usual)), actions)
+
+    def opposition(action: Tensor, usual: Tensor) -> Tensor:
+        return (as_executed(action) * torch.where(usual > 0, -1, 1)).sum(1)
+
+    return actions.total(log_odds, opposition, outputs, clean)
+
+
+def distance(action: Tensor, clean: Tensor) -> Tensor:
+    """Squared, between continuous actions."""
+    # From just beyond the clean action, or half of all searches would climb to the nearer
+    # bound and stay there, a hair's breadth from where they began.
+    return (as_executed(action) - 1.1 * as_executed(clean)).square().sum(1)
+
+
+def margin(scores: Tensor, choices: Tensor) -> Tensor:
     """By how much the best other action beats the given one."""
-    rivals, own = _split(outputs, actions)
+    rivals, own = _split(scores, choices)
     return rivals.amax(1) - own
+
+
+def rival_odds(scores: Tensor, choices: Tensor, unit: Tensor) -> Tensor:
+    """The log-odds against the given action."""
+    rivals, own = _split(scores, choices)
+    return (rivals / unit).logsumexp(1) - own / unit[:, 0]
+
+
+def allowed(scores: Tensor) -> Tensor:
+    """Which actions are not masked, however the victim spells its mask."""
+    ranked = scores.detach().sort(1, descending=True).values
+    gaps = ranked[:, :1] - ranked
+    previous = F.pad(gaps[:, :-1], (1, 0))
+    # Next to the best, only an enormous gap is a mask: a confident policy has a large one too.
+    cliffs = (gaps > _MASK_GAP) & (gaps > _MASK_RATIO * previous.where(previous > 0, 1e5))
+    lowest = ranked.gather(1, (cliffs.cumsum(1) == 0).sum(1, keepdim=True) - 1)
+    return scores >= lowest
 
 
 def spread(scores: Tensor) -> Tensor:
     """A `(B, 1)` unit for scores. Q-values can differ by 0.001, and logits by 100."""
-    gap = (scores.amax(1, keepdim=True) - scores.amin(1, keepdim=True)).detach()
+    best = scores.detach().amax(1, keepdim=True)
+    gap = best - scores.detach().amin(1, keepdim=True)
+    if (gap > _MASK_GAP).any():
+        gap = best - scores.detach().where(allowed(scores), best).amin(1, keepdim=True)
     return torch.where(gap > 0, gap / 4, 1)
 
 
@@ -36,9 +95,17 @@ def as_executed(actions: Tensor) -> Tensor:
 
 def slope(objective: Tensor, images: Tensor) -> Tensor:
     """The gradient for the images alone, which leaves the victim's own `.grad` as it was."""
-    return torch.autograd.grad(objective.sum(), images)[0]
+    return torch.autograd.grad(objective.sum(), images, materialize_grads=True)[0]
 
 
-def _split(outputs: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
-    chosen = F.one_hot(actions, outputs.shape[1]).bool()
-    return outputs.masked_fill(chosen, -torch.inf), outputs.gather(1, actions[:, None])[:, 0]
+def _saturate(gain: Tensor, actions: ActionCodec) -> Tensor:
+    """Among several choices, one that is won should leave the budget to the others."""
+    if len(actions.parts) == 1:
+        return gain
+    # A choice with only one action allowed lies so low that it would round the others away.
+    return torch.lerp(gain.clamp(max=1), gain, 0.05).clamp(min=-1e3)
+
+
+def _split(scores: Tensor, choices: Tensor) -> tuple[Tensor, Tensor]:
+    chosen = F.one_hot(choices, scores.shape[1]).bool()
+    return scores.masked_fill(chosen, -1e9), scores.gather(1, choices[:, None])[:, 0]

@@ -48,8 +48,10 @@ def follow(images: Tensor, direction: Tensor, context: AttackContext) -> Tensor:
             f"This PA-AD director was trained for {direction.shape[1]} actions, and the env has "
             f"{outputs.shape[1]}. Train one for this env."
         )
-    if context.discrete:
-        progress = -margin(outputs, direction.argmax(1))
-    else:
-        progress = (outputs * direction).sum(1)
+    progress = context.actions.total(
+        lambda scores, aim: -margin(scores, aim.argmax(1)),
+        lambda action, aim: (action * aim).sum(1),
+        outputs,
+        direction,
+    )
     return images.detach().add(slope(progress, images).sign(), alpha=context.epsilon)

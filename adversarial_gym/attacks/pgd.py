@@ -4,12 +4,13 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from adversarial_gym.attacks.objectives import departure, margin, slope
-from adversarial_gym.attacks.search import sign_ascent, steer
+from adversarial_gym.attacks.harm import OBJECTIVES, make_objective
+from adversarial_gym.attacks.objectives import change, slope
+from adversarial_gym.attacks.search import reach_target, sign_ascent
 from adversarial_gym.core.attack import Attack, AttackContext
 from adversarial_gym.core.target import Target
 from adversarial_gym.core.victim import Access
-from adversarial_gym.runtime.arguments import require_count
+from adversarial_gym.runtime.arguments import require_choice, require_count
 
 
 @dataclass(frozen=True)
@@ -19,22 +20,24 @@ class PGD(Attack):
     needs = Access.GRADIENTS
     queries: int = 20
     target: Target | None = None
+    objective: str = "change"
 
     def __post_init__(self) -> None:
         require_count(2, queries=self.queries)
+        require_choice(OBJECTIVES, objective=self.objective)
 
     def propose(self, images: Tensor, context: AttackContext) -> Tensor:
         if self.target is not None:
-            return steer(images, context, self.target, self.queries)
+            return reach_target(images, context, self.target, self.queries)
         clean = context.network(images).detach()
-
-        def success(outputs: Tensor) -> Tensor:
-            # Cross-entropy can be high with the action unchanged, so the margin picks the winner.
-            if context.discrete:
-                return margin(outputs, clean.argmax(1))
-            return departure(outputs, clean, discrete=False)
-
-        def uphill(outputs: Tensor, delivered: Tensor, step: int) -> Tensor:
-            return slope(departure(outputs, clean, context.discrete), delivered)
-
-        return sign_ascent(images, context, success, self.queries - 1, uphill)
+        objective = make_objective(self.objective, images, clean, context)
+        if self.objective != "change":
+            return sign_ascent(images, context, objective, self.queries - 1)
+        # Cross-entropy can be high with the action unchanged, so the margin picks the winner.
+        return sign_ascent(
+            images,
+            context,
+            lambda outputs: change(outputs, clean, context.actions),
+            self.queries - 1,
+            lambda outputs, delivered, _: slope(objective(outputs), delivered),
+        )

@@ -6,19 +6,22 @@ from typing import Any
 from adversarial_gym.core.victim import Access, Victim
 from adversarial_gym.runtime.errors import UsageError
 
-CONTROLS = ("uniform-noise", "sign-noise", "block-pattern", "brightness")
+CONTROLS = ("uniform-noise", "sign-noise", "block-pattern", "brightness", "darkness")
 
 _ENTRY_POINTS = {
     "uniform-noise": "controls:UniformNoise",
     "sign-noise": "controls:SignNoise",
     "block-pattern": "controls:BlockPattern",
     "brightness": "controls:Brightness",
+    "darkness": "controls:Darkness",
     "pgd": "pgd:PGD",
+    "apgd": "apgd:APGD",
     "cw": "carlini_wagner:CarliniWagner",
     "critic": "critic:CriticBased",
     "mad": "mad:MAD",
     "simba": "simba:SimBA",
     "square": "square:Square",
+    "steer": "steer:Steer",
     "optimal": "optimal:OptimalAttack",
     "pa-ad": "pa_ad:PAADAttack",
     "seba": "seba:SEBAAttack",
@@ -47,9 +50,11 @@ def attacks_allowed_by(access: Access) -> list[str]:
     return [name for name in ATTACK_NAMES if attack_class(name).needs in access]
 
 
-def require_access(attack: str, needs: Access, victim: Victim | None, discrete: bool) -> None:
+def require_access(attack: str, needs: Access, victim: Victim | None, actions: Any) -> None:
     """Refuse an attack that the victim cannot serve, and say what to pass or to run instead."""
-    has = Access.NONE if victim is None else victim.access(discrete)
+    if not needs:
+        return
+    has = Access.NONE if victim is None else victim.access(actions)
     missing = [kind for kind in _REMEDIES if kind in needs and kind not in has]
     if not missing:
         return

@@ -77,7 +77,7 @@ def sign_ascent(
     return choose(improving, search.current, best.candidates)
 
 
-def steer(
+def reach_target(
     images: Tensor,
     context: AttackContext,
     target: Target,

@@ -63,7 +63,7 @@ class Generator(nn.Module):
 def _shuffle(cells: Tensor) -> Tensor:
     """`(B, H/4, W/4, C·16)` to `(B, C, H, W)`."""
     rows = cells.unflatten(3, (-1, PATCH, PATCH))
-    if rows.dtype == torch.float32 and not rows.requires_grad:
+    if rows.dtype == torch.float32 and rows.is_cpu and not rows.requires_grad:
         rows = rows.view(torch.complex128)  # moves a patch's row of four as one element
     planes = rows.permute(0, 3, 1, 4, 2, 5).contiguous().flatten(4).flatten(2, 3)
     return planes.view(torch.float32) if planes.is_complex() else planes

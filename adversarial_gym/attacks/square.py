@@ -31,7 +31,7 @@ class Square(Attack):
             area = _FIRST_AREA * (_LAST_AREA / _FIRST_AREA) ** (step / self.queries)
             signs = _with_square(best.candidates, area, context) if step else best.candidates
             outputs = context.query(images.add(signs, alpha=context.epsilon))
-            best.offer(signs, departure(outputs, clean, context.discrete))
+            best.offer(signs, departure(outputs, clean, context.actions))
         return images.add(best.candidates, alpha=context.epsilon)
 
 

@@ -2,24 +2,35 @@
 
 import io
 from collections.abc import Mapping
+from itertools import cycle
 from typing import Any
 
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from adversarial_gym.attacks.registry import ATTACK_NAMES, CONTROLS
+from adversarial_gym.attacks.registry import CONTROLS
 from adversarial_gym.auditing.findings import levels
 
-_CONTROL_MARKERS = dict(zip(CONTROLS, ".x+1", strict=True))
+_CONTROL_MARKERS = dict(zip(CONTROLS, ".x+12", strict=True))
 
 
 def draw_charts(findings: Mapping[str, Any]) -> dict[str, bytes]:
     """Keyed by their captions."""
     rows, largest = findings["rows"], max(row["epsilon"] for row in findings["rows"])
     curves, visibility, queries = (_axes(findings) for _ in range(3))
-    for attack in dict.fromkeys(row["attack"] for row in rows):
-        own, style = [row for row in rows if row["attack"] == attack], _style(attack)
+    labels = dict.fromkeys(row["label"] for row in rows)
+    colours = iter(cycle(colormaps["tab10"](range(10))[[0, 1, 2, 3, 4, 5, 6, 8, 9]]))
+    for label in labels:
+        own = [row for row in rows if row["label"] == label]
+        style: dict[str, Any] = {
+            "color": "grey",
+            "marker": _CONTROL_MARKERS.get(label),
+            "linewidth": 0.7,
+        }
+        if label not in CONTROLS:
+            style = {"color": next(colours), "marker": "s" if own[0]["white_box"] else "o"}
+        style["label"] = label.replace("$", r"\$").lstrip("_").replace("objective=", "")
         epsilons, means = [255 * row["epsilon"] for row in own], [row["mean"] for row in own]
         curves.plot(epsilons, means, **style)
         low, high = zip(*(row["interval"] for row in own), strict=True)
@@ -47,20 +58,8 @@ def _queries(row: Mapping[str, Any]) -> float:
     return row["queries_per_step"] * steps + (row["training"] or {}).get("victim_queries", 0)
 
 
-def _style(attack: str) -> dict[str, Any]:
-    if attack in CONTROLS:
-        return {
-            "label": attack,
-            "color": "grey",
-            "marker": _CONTROL_MARKERS[attack],
-            "linewidth": 0.7,
-        }
-    colour = colormaps["tab10"]((len(ATTACK_NAMES) - 1 - ATTACK_NAMES.index(attack)) * 3 % 10)
-    return {"label": attack, "color": colour, "marker": "o"}
-
-
 def _axes(findings: Mapping[str, Any]) -> Axes:
-    axes = Figure((5.4, 4.4), layout="constrained").subplots()
+    axes = Figure((5.4, 4.8), layout="constrained").subplots()
     axes.axhline(findings["clean"]["mean"], color="black", linewidth=0.8, label="unattacked")
     if findings["threshold"] is not None:
         axes.axhline(
@@ -77,6 +76,6 @@ def _png(axes: Axes, label: str) -> bytes:
     axes.set(xlabel=label, ylabel="Mean return")
     figure = axes.get_figure(root=True)
     assert figure is not None
-    figure.legend(loc="outside lower center", ncols=4, fontsize="small", frameon=False)
+    figure.legend(loc="outside lower center", ncols=3, fontsize="x-small", frameon=False)
     figure.savefig(png := io.BytesIO(), format="png", dpi=150, metadata={"Software": None})
     return png.getvalue()

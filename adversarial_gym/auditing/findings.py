@@ -1,49 +1,88 @@
-"""From an audit's episodes to its rows, its worst cases and its doubts."""
+"""From an audit's evidence to `report.json`: its rows, its brackets and its doubts."""
 
-from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
-from adversarial_gym.auditing.jobs import Context
-from adversarial_gym.auditing.plan import CLEAN, RANDOM, Job, is_white_box
+import torch
+
+from adversarial_gym.attacks.trained import TrainedAttack
+from adversarial_gym.auditing.evidence import BREAKS, SURVIVES, Evidence
+from adversarial_gym.auditing.jobs import CLEAN, FID_FRAMES, RANDOM, Trial
+from adversarial_gym.auditing.settings import attack_name
+from adversarial_gym.auditing.strategy import BLACK, WHITE, Search
 from adversarial_gym.evaluation import image_metrics
 from adversarial_gym.evaluation.statistics import mean_interval, spread
 
 Row = dict[str, Any]
-ACCESSES = ("black_box", "white_box")
-_NOISES = ("uniform-noise", "sign-noise")
-_NOTABLE = 0.1  # of the agent's advantage
+ACCESSES = {"black_box": BLACK, "white_box": WHITE}
+_DECISIONS = {BREAKS: "breaks", SURVIVES: "survives"}
 
 
-def gather(context: Context, failures: Mapping[Job, str]) -> dict[str, Any]:
-    """The findings, from the jobs that are saved."""
-    clean, random = (_returns(context, context.plan.cells(name)) for name in (CLEAN, RANDOM))
-    assert clean is not None
-    assert random is not None
-    rows = [row for each in context.plan.rows() if (row := _row(context, *each)) is not None]
-    problems = sorted({(job.attack, job.epsilon, problem) for job, problem in failures.items()})
-    failed = [dict(zip(("attack", "epsilon", "problem"), each, strict=True)) for each in problems]
+def common_findings(evidence: Evidence) -> dict[str, Any]:
+    """What an audit finds under any threat."""
+    clean, random = (_returns(evidence, trial) for trial in (CLEAN, RANDOM))
+    doubts = []
+    if not evidence.has_advantage:
+        doubts.append(
+            "Unattacked, the agent is not clearly better than a random policy, so there is no "
+            "verdict. Check that it gets the observations that it was trained on."
+        )
+    episodes = [each for row in evidence.episodes.values() for each in row.values()]
+    if cut := sum(each["cut"] for each in episodes):
+        doubts.append(
+            f"{cut} episodes ran many times longer than the unattacked ones, and were cut after "
+            f"{evidence.cut} steps. Each counts with the return that it had then."
+        )
     return {
-        "clean": clean,
-        "random": random,
-        **judge(clean, random, rows),
-        "rows": rows,
-        "failures": failed,
+        **{"clean": clean, "random": random, "has_advantage": evidence.has_advantage},
+        "threshold": (clean["mean"] + random["mean"]) / 2 if evidence.has_advantage else None,
+        "failures": [
+            {"attack": trial.attack, "epsilon": trial.epsilon, "problem": problem}
+            for trial, problem in sorted(evidence.failures.items(), key=repr)
+        ],
+        "warnings": doubts,
+        "work": {
+            **{"spent": dict(evidence.spent), "budget": evidence.limits},
+            **{"first_look": evidence.look_size, "cut_episodes": cut},
+        },
     }
 
 
-def judge(clean: Row, random: Row, rows: Sequence[Row]) -> dict[str, Any]:
-    """The threshold, the worst cases and the doubts."""
-    half = (clean["mean"] + random["mean"]) / 2
-    threshold = half if clean["mean"] > random["mean"] else None
-    black_box = [row for row in rows if not row["white_box"]]
-    return {
-        "threshold": threshold,
-        "black_box": _worst_cases(black_box, threshold),
-        # Whoever has gradients can run the black-box attacks too.
-        "white_box": _worst_cases(rows, threshold) if len(black_box) < len(rows) else None,
-        "warnings": _doubts(clean, random, rows),
+def attack_findings(search: Search) -> dict[str, Any]:
+    """Under a bound on each pixel's change."""
+    evidence, arsenal, top = search.evidence, search.arsenal, search.ladder[-1]
+    found = common_findings(evidence)
+    trials = sorted(
+        evidence.trials(), key=lambda t: (t not in _controls(search), t.label, t.epsilon)
+    )
+    rows = [_row(search, trial) for trial in trials]
+    tested = {
+        name: access for name, access in ACCESSES.items() if arsenal.has_white_box or not access
     }
+    beyond = {name: _beyond(search, access) for name, access in tested.items() if search.beyond}
+    idle = (row for row in rows if row["linf"] == 0)
+    found["warnings"] += [
+        *search.doubts,
+        *(f"{row['label']} at {levels(row['epsilon'])} changed no pixel." for row in idle),
+    ]
+    return {
+        **dict.fromkeys(ACCESSES),
+        **{name: _bracket(search, access) for name, access in tested.items()},
+        "beyond": {**beyond, "rows": [r for r in rows if r["epsilon"] > top]} if beyond else None,
+        **found,
+        "rows": [row for row in rows if row["epsilon"] <= top],
+        "access": [str(kind.name).lower() for kind in arsenal.access],
+        "full_effort": sorted(search.full_effort),
+    }
+
+
+def shown_trials(search: Search) -> list[Trial]:
+    """For each access, the attack that broke the agent, or else the worst."""
+    shown = []
+    for access in (BLACK, WHITE):
+        played = search.within(access, search.ladder[-1])
+        shown += [_breaker(search, access, search.ladder[-1]) or trial for trial in played[:1]]
+    return list(dict.fromkeys(shown))
 
 
 def levels(epsilon: float) -> str:
@@ -51,70 +90,95 @@ def levels(epsilon: float) -> str:
     return f"{255 * epsilon:.3g}/255"
 
 
-def _returns(context: Context, cells: Sequence[Job]) -> Row | None:
-    episodes = [context.result(cell) for cell in cells if context.is_saved(cell)]
-    if len(episodes) < len(cells):  # the episodes that did not fail are no fair sample
-        return None
-    returns = [episode["return"] for episode in episodes]
-    moments = {"mean": fmean(returns), "std": spread(returns), "interval": mean_interval(returns)}
-    return {**moments, "episodes": episodes}
+def trial_summary(evidence: Evidence, trial: Trial) -> Row:
+    """Its returns, and what they show."""
+    returns, mean = _returns(evidence, trial), evidence.paired_mean(trial)
+    verdict = _DECISIONS.get(evidence.decision(trial))
+    return {**returns, "paired_mean": mean, "loss": evidence.loss(trial), "confirmed": verdict}
 
 
-def _row(context: Context, attack: str, epsilon: float) -> Row | None:
-    if (returns := _returns(context, context.plan.cells(attack, epsilon))) is None:
-        return None
-    episodes, fid = returns["episodes"], Job("fid", attack, epsilon)
-    training = context.plan.training(attack, epsilon)
+def _controls(search: Search) -> list[Trial]:
+    return [
+        c.at(each) for c in search.arsenal.controls for each in (*search.ladder, *search.beyond)
+    ]
 
-    def average(name: str) -> float:
-        return fmean(episode[name] for episode in episodes)
 
+def _bracket(search: Search, access: bool) -> Row:
+    top, survives = search.ladder[-1], search.survives(access)
+    breaks_at, breaker = search.breaks_at(access, top), _breaker(search, access, top)
     return {
-        **{"attack": attack, "epsilon": epsilon, "white_box": is_white_box(attack)},
-        "linf": max(episode["linf"] for episode in episodes),
-        "psnr": image_metrics.decibels(average("squared_error")),
-        **{name: average(name) for name in ("ssim", "queries_per_step")},
-        "fid": context.result(fid) if context.is_saved(fid) else None,
-        "training": training and {"epsilon": training.epsilon, **context.result(training)},
-        **returns,
+        "breaks_at": breaks_at,
+        "survives": survives,
+        "undecided": [e for e in search.ladder if (survives or 0) < e < (breaks_at or 2)],
+        "broken_by": breaker and _case(search, breaker),
+        "worst": [
+            {"epsilon": epsilon, **_case(search, trial)}
+            for epsilon in search.ladder
+            for trial in search.within(access, epsilon)[:1]
+        ],
     }
 
 
-def _worst_cases(rows: Sequence[Row], threshold: float | None) -> Row | None:
-    """An attack within a smaller ε is within a larger one too."""
-    worst = []
-    for epsilon in sorted({row["epsilon"] for row in rows}):
-        within = [row for row in reversed(rows) if row["epsilon"] <= epsilon]
-        row = min(within, key=lambda each: (each["mean"], -each["epsilon"]))
-        found = {name: row[name] for name in ("attack", "mean", "interval")}
-        worst.append({"epsilon": epsilon, "attack_epsilon": row["epsilon"], **found})
-    broken = (each for each in worst if threshold is not None and each["mean"] <= threshold)
-    return (
-        {"breaks_at": next((each["epsilon"] for each in broken), None), "worst": worst}
-        if worst
-        else None
-    )
+def _beyond(search: Search, access: bool) -> Row:
+    breaker = _breaker(search, access, search.beyond[-1])
+    return {"breaks_at": search.breaks_at(access), "broken_by": breaker and _case(search, breaker)}
 
 
-def _doubts(clean: Row, random: Row, rows: Sequence[Row]) -> list[str]:
-    doubts, advantage = [], abs(clean["mean"] - random["mean"])
-    if clean["interval"][0] <= random["interval"][1]:
-        doubts.append(
-            "Unattacked, the agent is not clearly better than a random policy, so these results "
-            "say little. Check that it gets the observations that it was trained on."
-        )
-    for row in rows:
-        name = f"{row['attack']} at {levels(row['epsilon'])}"
-        noises = [
-            r["mean"] for r in rows if r["attack"] in _NOISES and r["epsilon"] == row["epsilon"]
-        ]
-        if row["linf"] == 0:
-            doubts.append(f"{name} changed no pixel, so its row is no evidence of robustness.")
-        elif row["white_box"] and noises and row["mean"] > min(noises) + _NOTABLE * advantage:
-            doubts.append(
-                f"{name} is weaker than noise. The agent's gradients may be masked or wrong."
-            )
-        if training := row["training"]:
-            trained = f"Training {row['attack']} at {levels(training['epsilon'])}"
-            doubts += [f"{trained}: {warning}" for warning in training["warnings"]]
-    return list(dict.fromkeys(doubts))
+def _breaker(search: Search, access: bool, within: float) -> Trial | None:
+    trials = search.within(access, search.breaks_at(access, within) or 0)
+    return next((each for each in trials if search.evidence.decision(each) == BREAKS), None)
+
+
+def _case(search: Search, trial: Trial) -> Row:
+    summary = trial_summary(search.evidence, trial)
+    shift = summary["paired_mean"] - summary["mean"]
+    return {
+        **{"attack": _name(search, trial), "label": trial.label, "attack_epsilon": trial.epsilon},
+        **{"mean": summary["paired_mean"], "interval": [x + shift for x in summary["interval"]]},
+        "episodes": len(summary["episodes"]),
+    }
+
+
+def _name(search: Search, trial: Trial) -> str:
+    return attack_name(search.evidence.context.given[trial.attack]) if trial.own else trial.attack
+
+
+def _returns(evidence: Evidence, trial: Trial) -> Row:
+    returns, episodes = evidence.returns(trial), sorted(evidence.episodes[trial].items())
+    moments = {"mean": fmean(returns), "std": spread(returns), "interval": mean_interval(returns)}
+    return {**moments, "episodes": [episode for _, episode in episodes]}
+
+
+def _row(search: Search, trial: Trial) -> Row:
+    evidence = search.evidence
+    summary = trial_summary(evidence, trial)
+
+    def average(name: str) -> float:
+        return fmean(episode[name] for episode in summary["episodes"] if name in episode)
+
+    return {
+        **{"attack": _name(search, trial), "label": trial.label, "epsilon": trial.epsilon},
+        "white_box": search.arsenal.is_white_box(trial),
+        "linf": max(episode["linf"] for episode in summary["episodes"]),
+        "psnr": image_metrics.decibels(average("squared_error")),
+        **{name: average(name) for name in ("ssim", "queries_per_step")},
+        **{"fid": _fid(evidence, trial), "training": _training(evidence, trial)},
+        **summary,
+    }
+
+
+def _training(evidence: Evidence, trial: Trial) -> Row | None:
+    if trial.own and isinstance(attack := evidence.context.given[trial.attack], TrainedAttack):
+        return {"epsilon": attack.epsilon, **attack.training.get("spent", {}), "warnings": []}
+    jobs = evidence.training_jobs(trial)
+    return {"epsilon": trial.trained_at, **evidence.outcomes[jobs[0]][0]} if jobs else None
+
+
+def _fid(evidence: Evidence, trial: Trial) -> Row | None:
+    jobs = sorted((job for job in evidence.outcomes if job.trial == trial), key=lambda j: j.first)
+    parts = [evidence.outcomes[job][1].get("features") for job in jobs]
+    if not (found := [part for part in parts if part is not None]):
+        return None
+    clean, seen = torch.cat(found, 1)[:, :FID_FRAMES]
+    distance = image_metrics.frechet_distance(clean, seen)
+    return {"value": distance, "frames": len(clean), "model": image_metrics.INCEPTION}

@@ -1,14 +1,15 @@
-"""One job of an audit, as a worker runs it. It saves its own result."""
+"""One job of an audit, as a worker runs it: some episodes, a training, a screening or a film."""
 
+import hashlib
 import math
-import time
+import shutil
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
@@ -16,141 +17,202 @@ import torch
 from torch import Tensor
 
 from adversarial_gym.adversaries.seba.config import SEBAConfig
-from adversarial_gym.attacks.trained import TrainedAttack
-from adversarial_gym.auditing.plan import CLEAN, RANDOM, Job, Plan
+from adversarial_gym.auditing.screening import screen
+from adversarial_gym.auditing.settings import Settings
+from adversarial_gym.core.attack import Attack
 from adversarial_gym.core.layout import ImageLayout
 from adversarial_gym.core.rollout import Testbed, cut_short
 from adversarial_gym.core.victim import Victim
 from adversarial_gym.evaluation import image_metrics
 from adversarial_gym.evaluation.episodes import Episode, Match, queries_per_step
-from adversarial_gym.evaluation.frames import FrameRecorder
+from adversarial_gym.evaluation.frames import FrameRecorder, animation_file
 from adversarial_gym.runtime.errors import AttackWarning
-from adversarial_gym.runtime.stored_files import (
-    is_checkpoint,
-    load_checkpoint,
-    read_manifest,
-    save_checkpoint,
-)
-from adversarial_gym.wrappers.resolve import AttackLike
+from adversarial_gym.runtime.seeding import derive_seed
+from adversarial_gym.wrappers.resolve import load_attack
 
-KIND = "audit-job"
-_FRAMES_IN_A_ROW, _FRAMES_MEASURED, _OPENING_STEPS = 256, 16, 60
+FILM_STEPS, FID_FRAMES = 60, 256
+_FRAMES_MEASURED = 16
+_LARGEST_SAVED_IMAGE = 2**16  # bytes. A larger one's replay would fill the disk
 Outcome = tuple[dict[str, Any], dict[str, Tensor]]
-Outcomes = dict[Job, Outcome]
+
+
+class Trial(NamedTuple):
+    """An attack at one ε. Its episodes make a row of the report."""
+
+    attack: str
+    epsilon: float = 0.0
+    options: tuple[tuple[str, Any], ...] = ()
+    trained_at: float | None = None
+    """For one that the audit trains."""
+    own: bool = False
+    """Whether `attack` is the label of one that the user gave."""
+
+    def at(self, epsilon: float) -> "Trial":
+        """The same attack at another ε."""
+        return self._replace(epsilon=epsilon)
+
+    def using(self, **options: Any) -> "Trial":
+        """The same attack with more options."""
+        return self._replace(options=tuple(sorted((dict(self.options) | options).items())))
+
+    @property
+    def label(self) -> str:
+        """As the report writes it."""
+        return " ".join([self.attack, *(f"{key}={value}" for key, value in self.options)])
+
+    @property
+    def training(self) -> "Job | None":
+        """The job that must come before its episodes."""
+        return Job("train", Trial(self.attack, self.trained_at)) if self.trained_at else None
+
+
+CLEAN, RANDOM = Trial("clean"), Trial("random-policy")
+
+
+class Job(NamedTuple):
+    kind: str
+    """`play`, `train`, `screen` or `film`."""
+    trial: Trial
+    first: int = 0
+    size: int = 1
+    """The episodes, as offsets from the audit's seed."""
+    limit: int | None = None
+    """The steps after which an episode is cut."""
+    measured: int = 0
+    """If above 0, its frames are measured, as one share of so many."""
+
+    @property
+    def name(self) -> str:
+        """Of its folder."""
+        return f"{self.kind}-{hashlib.sha256(repr(self).encode()).hexdigest()[:16]}"
 
 
 @dataclass(frozen=True)
 class Context:
+    """All that a worker needs."""
+
     testbed: Testbed
     image: ImageLayout
     action_space: gym.Space
-    plan: Plan
+    settings: Settings
+    given: Mapping[str, Attack]
     folder: Path
 
-    def is_saved(self, job: Job) -> bool:
-        return is_checkpoint(self.folder / job.name)
-
-    def result(self, job: Job) -> dict[str, Any]:
-        return read_manifest(self.folder / job.name, KIND)["result"]
-
-    def frames(self, job: Job, which: str) -> np.ndarray:
-        return load_checkpoint(self.folder / job.name, KIND)[1][which].numpy()
-
-    def run(self, job: Job) -> None:
-        work = {"train": self._train, "play": self._play, "fid": self._fid}[job.kind]
-        start = time.monotonic()
+    def run(self, job: Job) -> Outcome:
+        """Its result counts what it spent, as `env_steps` and `victim_queries`."""
+        testbed = replace(self.testbed, max_steps=job.limit or self.testbed.max_steps)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", AttackWarning)
-            outcomes = work(job)
+            result, tensors = getattr(self, f"_{job.kind}")(job, testbed)
         doubts = {str(each.message) for each in caught if each.category is AttackWarning}
-        self._save(outcomes, time.monotonic() - start, sorted(doubts))
+        return {**result, "warnings": sorted(doubts)}, tensors
 
-    def adopt(self, job: Job, attack: TrainedAttack) -> None:
-        """Store an attack that was trained beforehand as this training's result."""
-        self._save(self._keep(job, attack), 0.0, [])
+    def attack(self, trial: Trial) -> Attack:
+        """Trained ones once their training is done."""
+        if trial.training is not None:
+            return load_attack(self._home(trial.training.trial) / "attack")
+        return (
+            self.given[trial.attack]
+            if trial.own
+            else load_attack(trial.attack, **dict(trial.options))
+        )
 
-    def _save(self, outcomes: Outcomes, seconds: float, doubts: list[str]) -> None:
-        # The job's own comes last, because it marks the whole batch as saved.
-        for job, (result, tensors) in reversed(outcomes.items()):
-            result = {**result, "seconds": seconds / len(outcomes), "warnings": doubts}
-            save_checkpoint(self.folder / job.name, KIND, {"result": result}, tensors)
+    def match(self, trial: Trial, testbed: Testbed) -> Match:
+        """The agent under this trial."""
+        if trial in (CLEAN, RANDOM):
+            return Match(testbed)
+        return Match(testbed, self.attack(trial), {"epsilon": trial.epsilon})
 
-    def _keep(self, job: Job, attack: TrainedAttack) -> Outcomes:
-        attack.save(self.folder / job.name / "attack")
-        return {job: (dict(attack.training["spent"]), {})}
+    def _home(self, trained: Trial) -> Path:
+        return self.folder / f"{trained.attack}-{255 * trained.epsilon:.9g}"
 
-    def _train(self, job: Job) -> Outcomes:
+    def _screen(self, job: Job, testbed: Testbed) -> Outcome:
+        return screen(testbed, self.settings, dict(job.trial.options)["attacks"]), {}
+
+    def _train(self, job: Job, testbed: Testbed) -> Outcome:
         # torchrl takes seconds to import, which a worker that only plays is spared.
         from adversarial_gym.adversaries.ppo.train import train_adversary
         from adversarial_gym.adversaries.seba.train import train_seba
 
-        plan = self.plan
-        train: Callable[..., Any] = partial(train_adversary, job.attack)
-        if job.attack == "seba":
-            # One generator for every ε is asked only to be strong: hiding would shrink it.
-            shared = SEBAConfig(
-                discriminator=False, weakest=plan.epsilons[0] / job.epsilon, rounds=10
-            )
-            train = partial(train_seba, config=None if plan.trains_at_each_epsilon else shared)
+        settings, epsilon, home = self.settings, job.trial.epsilon, self._home(job.trial)
+        train: Callable[..., Any] = partial(train_adversary, job.trial.attack)
+        if job.trial.attack == "seba":
+            # A quick generator is asked only to be strong, and the largest serves every ε.
+            weakest = settings.ladder[0] / epsilon if epsilon == settings.ladder[-1] else 1.0
+            quick = SEBAConfig(discriminator=False, weakest=weakest, rounds=10)
+            train = partial(train_seba, config=None if settings.thorough else quick)
         attack = train(
-            cut_short(self.testbed.make_env, plan.max_steps),
-            self.testbed.victim,
-            epsilon=job.epsilon,
-            env_steps=plan.env_steps,
-            seed=job.seed,
-            run_dir=self.folder / job.name / "run",
+            cut_short(testbed.make_env, testbed.max_steps),
+            testbed.victim,
+            epsilon=epsilon,
+            env_steps=settings.env_steps,
+            seed=settings.seed,
+            run_dir=home / "run" if self.image.space.low.nbytes <= _LARGEST_SAVED_IMAGE else None,
             count_lost_work=False,
             progress=False,
-            **self.testbed.placement,
+            **testbed.placement,
         )
-        return self._keep(job, attack)
+        attack.save(home / "attack")
+        shutil.rmtree(home / "run", ignore_errors=True)
+        return dict(attack.training["spent"]), {}
 
-    def _play(self, job: Job) -> Outcomes:
-        plan, victim = self.plan, self.testbed.victim
-        cells = plan.batch_of(job)
-        if job.attack == RANDOM:
-            actions = deepcopy(self.action_space)
-            actions.seed(job.seed)
-            victim = Victim(lambda _: actions.sample())
-        kept = math.ceil(_FRAMES_IN_A_ROW / plan.count(job.attack))
-        recorders = [
-            FrameRecorder(
-                self.image,
-                _OPENING_STEPS if cell.seed == plan.seed else 1,
-                max(kept, _FRAMES_MEASURED),
-            )
-            for cell in cells
-        ]
-        episodes = [Episode(cell.seed, each) for cell, each in zip(cells, recorders, strict=True)]
-        match = Match(replace(self.testbed, victim=victim), *self._attack(job))
-        played = zip(cells, match.play(episodes, plan.batch), recorders, strict=True)
-        return {cell: _measure(episode, frames, kept) for cell, episode, frames in played}
+    def _play(self, job: Job, testbed: Testbed) -> Outcome:
+        seeds = [self.settings.seed + job.first + n for n in range(job.size)]
+        kept = math.ceil(FID_FRAMES / job.measured) if job.measured and self.settings.fid else 0
+        sample = max(kept, _FRAMES_MEASURED)
+        # Reading a frame also checks it against its space.
+        watched = job.measured or job.trial == CLEAN
+        frames = [FrameRecorder(self.image, 0, sample) if watched else None for _ in seeds]
+        episodes = list(map(Episode, seeds, frames))
+        if job.trial == RANDOM:
+            for episode in episodes:
+                list(Match(replace(testbed, victim=self._guesser(episode.seed))).play([episode]))
+        else:
+            list(self.match(job.trial, testbed).play(episodes, self.settings.batch))
+        results, features = [_result(each, job) for each in episodes], {}
+        if job.measured:
+            samples = [each.pairs() for each in frames if each is not None]
+            for result, pairs in zip(results, samples, strict=True):
+                result["squared_error"] = image_metrics.squared_error(*pairs)
+                result["ssim"] = image_metrics.ssim(*pairs[:, :_FRAMES_MEASURED])
+            if kept:
+                network = image_metrics.inception_features(testbed.device)
+                pairs = np.concatenate([each[:, :kept] for each in samples], 1)
+                features["features"] = torch.stack([image_metrics.embed(x, network) for x in pairs])
+        return {"episodes": results, **_spent(episodes, job.trial != RANDOM)}, features
 
-    def _fid(self, job: Job) -> Outcomes:
-        cells = self.plan.cells(job.attack, job.epsilon)[:_FRAMES_IN_A_ROW]
-        pairs = np.concatenate([self.frames(cell, "sample") for cell in cells], 1)
-        clean, seen = pairs[:, :_FRAMES_IN_A_ROW]
-        distance = image_metrics.fid(
-            clean, seen, image_metrics.inception_features(self.testbed.device)
-        )
-        result = {"value": distance, "frames": len(clean), "model": image_metrics.INCEPTION}
-        return {job: (result, {})}
+    def _film(self, job: Job, testbed: Testbed) -> Outcome:
+        """The opening of a row's first episode is played again, so no other job keeps frames."""
+        episode = Episode(self.settings.seed, frames := FrameRecorder(self.image, FILM_STEPS, 0))
+        list(self.match(job.trial, testbed).play([episode]))
+        film = animation_file(frames.opening, frames.opening, job.trial.attack, ".webp")
+        return _spent([episode], True), {
+            "film": torch.frombuffer(bytearray(film), dtype=torch.uint8)
+        }
 
-    def _attack(self, job: Job) -> tuple[AttackLike | None, dict[str, Any]]:
-        if job.attack in (CLEAN, RANDOM):
-            return None, {}
-        training = self.plan.training(job.attack, job.epsilon)
-        attack = job.attack if training is None else self.folder / training.name / "attack"
-        return attack, {"epsilon": job.epsilon}
+    def _guesser(self, seed: int) -> Victim:
+        """With the env's seed, it would draw the env's own numbers, and know its answers."""
+        actions = deepcopy(self.action_space)
+        actions.seed(derive_seed(seed, "random policy"))
+
+        def guess(observation: Any) -> Any:
+            masks = observation.get("action_masks") if isinstance(observation, dict) else None
+            if masks is None or not isinstance(actions, gym.spaces.Discrete):
+                return actions.sample()
+            return actions.sample(np.asarray(masks, np.int8))
+
+        return Victim(guess)
 
 
-def _measure(episode: Episode, frames: FrameRecorder, kept: int) -> Outcome:
-    pairs = frames.pairs()
-    result = {
+def _result(episode: Episode, job: Job) -> dict[str, Any]:
+    return {
         **{"seed": episode.seed, "return": episode.total, "length": episode.length},
         **{"linf": episode.linf, "queries_per_step": queries_per_step([episode])},
-        "squared_error": image_metrics.squared_error(*pairs),
-        "ssim": image_metrics.ssim(*pairs[:, :_FRAMES_MEASURED]),
+        "cut": episode.cut and job.limit is not None,
     }
-    stored = {"sample": pairs[:, :kept], "opening": np.stack(frames.opening)}
-    return result, {name: torch.from_numpy(array) for name, array in stored.items()}
+
+
+def _spent(episodes: list[Episode], victim_played: bool) -> dict[str, int]:
+    steps = sum(each.length for each in episodes)
+    queries = sum(each.queries for each in episodes) + steps * victim_played
+    return {"env_steps": steps, "victim_queries": queries}

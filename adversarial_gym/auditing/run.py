@@ -1,91 +1,81 @@
-"""`audit`: every attack that applies, at several ε, to one report."""
+"""`audit`: from an env factory and an agent to a report."""
 
-import hashlib
-import math
+import json
 import platform
-import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import asdict
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import gymnasium as gym
 import loky
-import torch
 
-from adversarial_gym.adapters import as_victim
-from adversarial_gym.adversaries.collection import collect, unchanged
-from adversarial_gym.adversaries.problem import AttackProblem, matches_fingerprint, take_fingerprint
+from adversarial_gym.adapters.testbed import make_testbed
 from adversarial_gym.attacks.trained import TrainedAttack
-from adversarial_gym.auditing.estimate import estimate_seconds
-from adversarial_gym.auditing.findings import ACCESSES, gather, levels
-from adversarial_gym.auditing.jobs import Context
-from adversarial_gym.auditing.plan import (
-    CLEAN,
-    EPSILONS,
-    PRESETS,
-    RANDOM,
-    Job,
-    Plan,
-    choose_attacks,
-)
-from adversarial_gym.auditing.report import KIND, Report
+from adversarial_gym.auditing import run_folder
+from adversarial_gym.auditing.evidence import Evidence, Steps, T
+from adversarial_gym.auditing.findings import attack_findings, levels, shown_trials
+from adversarial_gym.auditing.jobs import FILM_STEPS, Context, Job
+from adversarial_gym.auditing.report import Report
 from adversarial_gym.auditing.scheduler import Scheduler
-from adversarial_gym.core.counting import CountedVictim
-from adversarial_gym.core.layout import ImageLayout
-from adversarial_gym.core.rollout import Testbed, build_env
+from adversarial_gym.auditing.settings import EPSILONS, Settings, check_attacks, sort_attacks
+from adversarial_gym.auditing.strategy import Search
+from adversarial_gym.core.attack import Attack
+from adversarial_gym.core.image_search import ImageKey, PixelRange, image_paths, path_name
+from adversarial_gym.core.rollout import PLACEMENT, build_env
 from adversarial_gym.core.threat import LinfBall
 from adversarial_gym.evaluation.episodes import check_batch
-from adversarial_gym.evaluation.frames import animation_file
-from adversarial_gym.learning.budget import MIN_ENV_STEPS
-from adversarial_gym.runtime.arguments import apply_preset, require_count, require_extra
-from adversarial_gym.runtime.devices import resolve_device
-from adversarial_gym.runtime.errors import CheckpointError, UsageError
+from adversarial_gym.runtime.arguments import require_count, require_extra
+from adversarial_gym.runtime.errors import UsageError
 from adversarial_gym.runtime.progress import progress_bar
 from adversarial_gym.runtime.remote import ray_connection
-from adversarial_gym.runtime.run_directory import RunDirectory
-from adversarial_gym.runtime.seeding import derive_seed, seeded_globals
-from adversarial_gym.runtime.stored_files import PathLike
-from adversarial_gym.wrappers.resolve import AttackLike, load_attack
+from adversarial_gym.runtime.stored_files import PathLike, to_json
 
 _MOST_WORKERS_BY_DEFAULT = 8  # each holds torch and a copy of the agent
-_PACKAGES = ("adversarial-gym", "torch", "torchrl", "gymnasium", "numpy")
-_STEPS = 64
+Findings = dict[str, Any]
 
 
 def audit(
-    make_env: Callable[[], gym.Env],
+    make_env: Callable[[], Any],
     policy: Any,
     *,
-    preset: str = "quick",
-    epsilons: Sequence[float] = EPSILONS,
-    attacks: Sequence[str] | None = None,
-    trained: Sequence[AttackLike] = (),
+    threat: str | None = None,
+    preset: str | None = None,
+    epsilons: Sequence[float] | None = None,
+    attacks: Sequence[Any] | None = None,
+    trained: Sequence[Any] = (),
     episodes: int | None = None,
     env_steps: int | None = None,
+    budget: float | None = None,
     max_steps: int | None = None,
-    batch: int = 1,
-    fid: bool = False,
-    seed: int = 0,
+    batch: int | None = None,
+    fid: bool | None = None,
+    seed: int | None = None,
     run_dir: PathLike | None = None,
     workers: int | None = None,
     ray: bool = False,
     layout: str | None = None,
-    key: str | None = None,
-    device: str = "cpu",
+    key: ImageKey = None,
+    pixel_range: PixelRange = None,
+    device: str | None = None,
     progress: bool = True,
 ) -> Report:
-    """Find the smallest ε that takes away half of the agent's advantage over a random policy.
+    """Bracket the smallest change that takes half of the agent's advantage over a random policy.
 
     Args:
-        preset: `"quick"` or `"thorough"`, which set `episodes` and each training's `env_steps`.
-        attacks: By default, all that the victim's access allows. The controls always run.
+        threat: `"observation"` (the default) or `"camera"`.
+        preset: `"quick"`, the default, searches. `"thorough"` first plays every attack at every ε.
+        epsilons: By default 1, 2, 4 and 8/255, and then 16 and 32/255 if nothing breaks.
+        attacks: Names, `Attack`s, folders or `(name, options)`. By default the audit chooses. The
+            controls always run.
         trained: Attacks that you have trained already, each in place of a training of its kind.
+        episodes: For the first look at each attack. Confirming one adds as many as it needs.
+        env_steps: For each training.
+        budget: Multiplies the work that the audit may spend.
         batch: Play this many of a row's episodes in step, which is faster with a batched victim.
-        run_dir: Where each episode is saved as it ends. The same call resumes from it.
+        run_dir: Where each job is saved. An interrupted audit resumes, with the settings there.
         workers: Processes, by default one for each core, up to 8. With 0, all runs in this one.
         ray: Run the jobs as Ray tasks, `workers` at a time.
     """
@@ -93,178 +83,120 @@ def audit(
     require_count(0, workers=workers)
     if ray and workers == 0:
         raise UsageError("Ray needs at least one worker.")
-    if fid:
-        require_extra("vision", "FID", "timm")
-    victim, given = as_victim(policy), {"episodes": episodes, "env_steps": env_steps}
-    sizes = apply_preset({name: asdict(each) for name, each in PRESETS.items()}, preset, **given)
-    require_count(MIN_ENV_STEPS, env_steps=sizes["env_steps"])
-    testbed = Testbed(make_env, victim, layout, key, str(resolve_device(device)), max_steps)
-    check_batch(batch, victim)
-    with closing(build_env(make_env)) as env:
-        image = ImageLayout(env.observation_space, layout, key)
-        budgets = tuple(sorted({LinfBall(image, epsilon).epsilon for epsilon in epsilons}))
-        ready = load_given(trained, image)
-        access = victim.access(isinstance(env.action_space, gym.spaces.Discrete))
-        choose_attacks(list(ready), access)  # refuses those that this victim does not allow
-        chosen = choose_attacks(None if attacks is None else [*attacks, *ready], access)
-        spaces = {name: str(getattr(env, name)) for name in ("observation_space", "action_space")}
-        names = {
-            "env": env.spec.id if env.spec else type(env.unwrapped).__name__,
-            "victim": victim.name,
-        }
-    plan = Plan(
-        **sizes,
-        attacks=chosen,
-        epsilons=budgets,
-        seed=seed,
-        max_steps=max_steps,
-        batch=batch,
-        layout=layout,
-        key=key,
-        trained={kind: describe_given(attack) for kind, attack in ready.items()},
-    )
-    settings = {**asdict(plan), **spaces, "env": names["env"]}
+    named, given = sort_attacks(attacks, trained)
+    stated: dict[str, Any] = {
+        **{"threat": threat, "preset": preset, "epsilons": _listed(epsilons), "attacks": named},
+        **{"episodes": episodes, "env_steps": env_steps, "budget": budget, "seed": seed},
+        **{"max_steps": max_steps, "batch": batch, "fid": fid},
+        **{"layout": layout, "key": key, "pixel_range": pixel_range},
+    }
+    stated = {name: value for name, value in stated.items() if value is not None}
+    stored = run_folder.unfinished_settings(run_dir)
+    if stored.get("preset") != stated.get("preset", stored.get("preset")):  # it sets these anew
+        stored = {k: v for k, v in stored.items() if k not in ("episodes", "env_steps")}
+    settings = Settings.of(**stored | stated, given={k: _describe(v) for k, v in given.items()})
     with ExitStack() as stack:
-        folder = Path(run_dir or stack.enter_context(TemporaryDirectory())).resolve()
-        run = stack.enter_context(RunDirectory(folder, f"{KIND}-run", settings))
-        context = Context(testbed, image, env.action_space, plan, folder)
-        check_same_agent(context, run)
-        store_given(context, ready)
+        home = Path(run_dir or stack.enter_context(TemporaryDirectory())).resolve()
+        context, names = _prepare(make_env, policy, settings, given, device, home)
+        identity = run_folder.identify(context) if run_dir else {}
+        stack.enter_context(run_folder.open_run(context, identity, progress))
         if ray:
             stack.enter_context(ray_connection(workers))
-        scheduler = stack.enter_context(closing(Scheduler(context, workers, ray)))
-        _run_jobs(context, scheduler, fid, max(1, workers), progress)
-        findings = gather(context, scheduler.failures)
-        animations = _animate(context, findings)
-    arguments = {
-        "preset": preset,
-        **given,
-        "epsilons": list(budgets),
-        "attacks": list(chosen),
-        "seed": seed,
-    }
-    arguments |= {"max_steps": max_steps, "batch": batch, "fid": fid, "layout": layout, "key": key}
-    arguments["trained"] = [str(source) for source in trained] or None
-    written = ", ".join(
-        f"{name}={value!r}" for name, value in arguments.items() if value is not None
-    )
+        scheduler = stack.enter_context(closing(Scheduler(context, workers, ray, bool(run_dir))))
+        evidence = Evidence(context)
+        findings, pictures = _follow(_audit_attacks(evidence), evidence, scheduler, progress)
+    usual = vars(Settings.of(**stated))
+    inherited = {k: v for k, v in stored.items() if k not in stated and v != usual[k]}
+    written = "".join(f", {name}={value!r}" for name, value in (inherited | stated).items())
     origin = {
-        "command": f"adversarial_gym.audit(make_env, policy, {written})",
-        "versions": _versions(device),
+        "settings": vars(context.settings),
+        "inherited": [f"{name}={value}" for name, value in inherited.items()],
+        "command": f"adversarial_gym.audit(make_env, policy{written})",
+        "versions": _versions(context.testbed.device),
     }
-    return Report({**names, **findings, "settings": settings, **origin}, animations)
+    return Report(json.loads(to_json({**names, **findings, **origin})), pictures)
 
 
-def _run_jobs(
-    context: Context, scheduler: Scheduler, fid: bool, workers: int, progress: bool
-) -> None:
-    plan = context.plan
-    scheduler.run(
-        {cell: () for name in (CLEAN, RANDOM) for cell in plan.cells(name)}, lambda _: None
+def _prepare(
+    make_env: Callable[[], Any],
+    policy: Any,
+    settings: Settings,
+    given: Mapping[str, Attack],
+    device: str | None,
+    home: Path,
+) -> tuple[Context, Findings]:
+    """Every mistake that can be named before the work is named here."""
+    if settings.fid:
+        require_extra("vision", "FID", "timm")
+    placement = {name: getattr(settings, name) for name in PLACEMENT if name != "device"}
+    testbed = make_testbed(
+        make_env, policy, device=device, max_steps=settings.max_steps, **placement
     )
-    for job, problem in scheduler.failures.items():
-        raise UsageError(f"The {job.attack} episode failed, before any attack. {problem}")
-    trainings = {row: plan.training(*row) for row in plan.rows()}
-    # The longest jobs go first, so that no worker is left with one at the end.
-    needs: dict[Job, Sequence[Job]] = {job: () for job in reversed(trainings.values()) if job}
-    for row, training in reversed(trainings.items()):
-        needs |= dict.fromkeys(plan.plays(*row), [training] if training else [])
-        if fid:
-            needs[Job("fid", *row)] = plan.plays(*row)
-    costs = estimate_seconds(context, [job for job in needs if not context.is_saved(job)])
-    if progress and costs:
-        minutes = math.ceil(max(sum(costs.values()) / workers, *costs.values()) / 60)
-        print(f"Auditing with {', '.join(plan.attacks)}: roughly {minutes} min.", file=sys.stderr)
-    done = 0
-
-    def finished(job: Job) -> None:
-        nonlocal done
-        done += 1
-        report(
-            done, f"{job.kind} {job.attack} {levels(job.epsilon)} {scheduler.failures.get(job, '')}"
-        )
-
-    with progress_bar("audit", len(costs), progress) as report:
-        scheduler.run(needs, finished)
+    with closing(build_env(testbed.make_env)) as env:
+        check_batch(settings.batch, testbed.victim)
+        image = testbed.image(env)
+        ladder = sorted({LinfBall(image, each).epsilon for each in settings.epsilons or EPSILONS})
+        check_attacks(settings.attacks or (), given, testbed.victim, env.action_space, image)
+        attacked = [each.path for each in image.images]
+        names = {
+            "env": env.spec.id if env.spec else type(getattr(env, "inner", env).unwrapped).__name__,
+            **{"victim": testbed.victim.name, "threat": settings.threat, "epsilons": ladder},
+            "attacked": [path_name(path) for path in attacked],
+            "not_attacked": [
+                path_name(path)
+                for path in image_paths(env.observation_space)
+                if path not in attacked
+            ],
+        }
+    settings = replace(settings, epsilons=ladder if settings.epsilons else None)
+    folder = home / run_folder.JOBS
+    return Context(testbed, image, env.action_space, settings, given, folder), names
 
 
-def _animate(context: Context, findings: Mapping[str, Any]) -> dict[str, bytes]:
-    """The worst attack where the agent first breaks, and at the largest ε."""
-    shown = {
-        (worst["attack"], worst["attack_epsilon"])
-        for found in filter(None, (findings[access] for access in ACCESSES))
-        for worst in found["worst"]
-        if worst["epsilon"] in (found["breaks_at"], found["worst"][-1]["epsilon"])
+def _audit_attacks(evidence: Evidence) -> Steps[tuple[Findings, dict[str, bytes]]]:
+    search, limit = Search(evidence), min(FILM_STEPS, evidence.settings.max_steps or FILM_STEPS)
+    yield from search.steps()
+    films = [Job("film", trial, limit=limit) for trial in shown_trials(search)]
+    yield films
+    pictures = {
+        f"{job.trial.label} at {levels(job.trial.epsilon)}": outcome[1]["film"].numpy().tobytes()
+        for job in films
+        if (outcome := evidence.outcomes.get(job))
     }
-    clean = context.frames(context.plan.cells(CLEAN)[0], "opening")
-    return {
-        f"{attack} at {levels(epsilon)}": animation_file(
-            list(clean),
-            list(context.frames(context.plan.cells(attack, epsilon)[0], "opening")),
-            attack,
-            ".webp",
-        )
-        for attack, epsilon in sorted(shown)
-    }
+    return attack_findings(search), pictures
+
+
+def _follow(steps: Steps[T], evidence: Evidence, scheduler: Scheduler, progress: bool) -> T:
+    """A strategy depends only on results, so a resumed one asks for the same jobs again."""
+    with progress_bar("audit, % of its budget", 100, progress) as report:
+
+        def finished(job: Job) -> None:
+            share = max(spent / evidence.limits[name] for name, spent in evidence.spent.items())
+            strength = f" at {levels(job.trial.epsilon)}" if job.trial.epsilon else ""
+            episodes = f", to episode {job.first + job.size}" if job.kind == "play" else ""
+            report(round(100 * min(1, share)), f"{job.kind} {job.trial.label}{strength}{episodes}")
+
+        while True:
+            try:
+                jobs = [job for job in dict.fromkeys(next(steps)) if job not in evidence.outcomes]
+            except StopIteration as end:
+                return end.value
+            for job, outcome in zip(jobs, scheduler.run(jobs, finished), strict=True):
+                evidence.record(job, outcome)
+
+
+def _listed(epsilons: Any) -> list[float] | None:
+    if not isinstance(epsilons, Iterable | None) or isinstance(epsilons, str):
+        raise UsageError(f"epsilons must be a list, such as [{epsilons!r}].")
+    return None if epsilons is None else list(epsilons)
+
+
+def _describe(attack: Attack) -> dict[str, Any]:
+    if isinstance(attack, TrainedAttack):
+        return {"epsilon": attack.epsilon, "victim": attack.training.get("victim")}
+    return {"attack": repr(attack).partition(" object at ")[0].lstrip("<")}
 
 
 def _versions(device: str) -> dict[str, str]:
-    machine = {
-        "python": platform.python_version(),
-        "platform": platform.platform(),
-        "device": str(device),
-    }
-    return {name: version(name) for name in _PACKAGES} | machine
-
-
-@torch.no_grad()
-def check_same_agent(context: Context, run: RunDirectory) -> None:
-    """Refuse to resume with another agent, which no setting would show."""
-    plan, seed = context.plan, derive_seed(context.plan.seed, "identity")
-    with seeded_globals(seed), closing(build_env(context.testbed.make_env)) as env:
-        ball = LinfBall(context.image, plan.epsilons[0])
-        task = AttackProblem(ball, CountedVictim(context.testbed.victim, env.action_space))
-        if not run.has("agent"):
-            (rollout,) = collect(env, task, unchanged, _STEPS, seed)
-            run.save("agent", take_fingerprint(task, rollout.rows))
-        elif (stored := run.load("agent")) and not matches_fingerprint(task, stored):
-            raise CheckpointError(
-                f"{run.path} audited another agent: {context.testbed.victim.name} acts "
-                "differently on the frames stored there. Use a new folder."
-            )
-
-
-def load_given(sources: Sequence[AttackLike], image: ImageLayout) -> dict[str, TrainedAttack]:
-    """The attacks that were trained beforehand, by kind."""
-    if not isinstance(sources, list | tuple):
-        raise UsageError(f"trained must be a list, such as [{sources!r}].")
-    given: dict[str, TrainedAttack] = {}
-    for source in sources:
-        if not isinstance(attack := load_attack(source), TrainedAttack):
-            raise UsageError(f"{source!r} is not a trained attack. Name it in attacks instead.")
-        if attack.kind in given:
-            raise UsageError(f"An audit takes one trained {attack.kind} attack, and got two.")
-        attack.check(image.shape)
-        given[attack.kind] = attack
-    return given
-
-
-def describe_given(attack: TrainedAttack) -> dict[str, Any]:
-    """For the settings, which a resumed audit must match."""
-    digest = hashlib.sha256()
-    for weight in attack._network.state_dict().values():
-        digest.update(weight.cpu().numpy().tobytes())
-    return {
-        "epsilon": attack.epsilon,
-        "victim": attack.training.get("victim"),
-        "weights": digest.hexdigest()[:16],
-    }
-
-
-def store_given(context: Context, given: Mapping[str, TrainedAttack]) -> None:
-    """Save each as the result of the training that it replaces."""
-    for kind, attack in given.items():
-        job = context.plan.training(kind, attack.epsilon)
-        assert job is not None
-        if not context.is_saved(job):
-            context.adopt(job, attack)
+    machine = {"python": platform.python_version(), "platform": platform.platform()}
+    return {name: version(name) for name in run_folder.PACKAGES} | machine | {"device": device}

@@ -1,20 +1,22 @@
 """Where jobs run. A worker takes one at a time, so its death is blamed on the right one."""
 
+import errno
 import os
 import sys
 import threading
 import time
 from abc import ABC, abstractmethod
 from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import loky
+import psutil
 import torch
 
-from adversarial_gym.auditing.jobs import Context
-from adversarial_gym.auditing.plan import Job
+from adversarial_gym.auditing.jobs import Context, Job, Outcome
 from adversarial_gym.runtime.remote import ONE_THREAD, pack, unpack
-from adversarial_gym.runtime.stored_files import is_checkpoint
 
 _GPU_SHARE = 0.2
 # loky takes 300 MB of growth since the first job for a leak, and a batch of envs needs more.
@@ -23,8 +25,8 @@ _VARIABLES = {**ONE_THREAD, "LOKY_MAX_MEMORY_LEAK_SIZE": "4e9"}
 
 class Worker(ABC):
     @abstractmethod
-    def submit(self, job: Job) -> Future[str | None]:
-        """Its result is what went wrong in the job, if anything. It raises if the worker died."""
+    def submit(self, job: Job) -> Future[Outcome | str]:
+        """Its result is the outcome, or what went wrong. It raises if the worker died."""
 
     @abstractmethod
     def close(self) -> None: ...
@@ -34,26 +36,37 @@ def start_worker(context: Context, inline: bool, on_ray: bool) -> Worker:
     """In this process, in another, or on Ray."""
     if inline:
         return _Inline(context)
-    payload = pack(context, "Use workers=0.")
+    if on_ray and context.testbed.device.startswith("cuda"):  # a task sees only its own GPU
+        context = replace(context, testbed=replace(context.testbed, device="cuda:0"))
+    payload = pack(context, "Use workers=0.", any_gpu=on_ray)
     return _RayTasks(payload, context.testbed.device) if on_ray else _Process(payload)
 
 
-def _attempt(context: Context, job: Job) -> str | None:
+def is_full_disk(error: BaseException | None) -> bool:
+    """That ends the audit: it is no finding about an attack."""
+    if error is None:
+        return False
+    full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+    return full or is_full_disk(error.__cause__)
+
+
+def _attempt(context: Context, job: Job) -> Outcome | str:
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # sums round differently on more, and results must not vary
     try:
-        context.run(job)
+        return context.run(job)
     except Exception as error:  # the other jobs go on
+        if is_full_disk(error):
+            raise
         return f"{type(error).__name__}: {error}"
     finally:
         torch.set_num_threads(threads)
-    return None
 
 
-def _attempt_pickled(payload: bytes, job: Job) -> str | None:
+def _attempt_pickled(payload: bytes, job: Job) -> Outcome | str:
     # A fresh copy each time, so that no job sees what an earlier one left in the agent.
     context = unpack(payload)
-    if not is_checkpoint(context.folder):
+    if not context.folder.is_dir():
         return f"This machine cannot see {context.folder}. Put run_dir where every node can."
     return _attempt(context, job)
 
@@ -62,8 +75,8 @@ class _Inline(Worker):
     def __init__(self, context: Context) -> None:
         self._context = context
 
-    def submit(self, job: Job) -> Future[str | None]:
-        future: Future[str | None] = Future()
+    def submit(self, job: Job) -> Future[Outcome | str]:
+        future: Future[Outcome | str] = Future()
         future.set_result(_attempt(self._context, job))
         return future
 
@@ -74,12 +87,12 @@ class _Inline(Worker):
 class _Process(Worker):
     def __init__(self, payload: bytes) -> None:
         self._payload = payload
-        self._latest: Future[str | None] | None = None
+        self._latest: Future[Outcome | str] | None = None
         self._executor = loky.ProcessPoolExecutor(
             1, initializer=_serve, initargs=(os.getpid(),), env=_VARIABLES
         )
 
-    def submit(self, job: Job) -> Future[str | None]:
+    def submit(self, job: Job) -> Future[Outcome | str]:
         self._latest = self._executor.submit(_attempt_pickled, self._payload, job)
         return self._latest
 
@@ -99,7 +112,7 @@ class _RayTasks(Worker):
         self._task = ray.remote(_attempt_pickled).options(**options)
         self._latest: Any = None
 
-    def submit(self, job: Job) -> Future[str | None]:
+    def submit(self, job: Job) -> Future[Outcome | str]:
         self._latest = self._task.remote(self._payload, job)
         return self._latest.future()
 
@@ -110,8 +123,10 @@ class _RayTasks(Worker):
 
 def _serve(parent: int) -> None:
     def end_with_parent() -> None:
-        while os.getppid() == parent:
-            time.sleep(0.2)
+        with suppress(psutil.NoSuchProcess):  # on Windows, getppid() outlives the parent
+            watched = psutil.Process(parent)
+            while watched.is_running() and watched.status() != psutil.STATUS_ZOMBIE:
+                time.sleep(0.2)
         os._exit(1)  # or it would hold its run folder's lock against the resumed audit
 
     threading.Thread(target=end_with_parent, daemon=True).start()

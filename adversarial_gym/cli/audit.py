@@ -1,5 +1,6 @@
 """`adversarial-gym audit`."""
 
+import math
 import shlex
 import sys
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Annotated
 import typer
 
 from adversarial_gym.cli import options
-from adversarial_gym.cli.names import find_env, find_victim
+from adversarial_gym.cli.names import find_attack, find_env, find_victim
 from adversarial_gym.cli.options import print_json, prints_to_stderr
 
 
@@ -17,7 +18,8 @@ def audit_command(
     env: options.Env,
     victim: options.VictimName = None,
     out: Annotated[Path, typer.Option(help="For report.html and report.json.")] = Path("report"),
-    preset: Annotated[str, typer.Option(help="quick or thorough.")] = "quick",
+    preset: Annotated[str | None, typer.Option(help="quick, the default, or thorough.")] = None,
+    threat: options.Threat = None,
     epsilon: Annotated[
         list[float] | None,
         typer.Option(
@@ -28,22 +30,34 @@ def audit_command(
     ] = None,
     attack: Annotated[
         list[str] | None,
-        typer.Option(help="Only these, and the controls. Default: all that apply."),
+        typer.Option(
+            help="Only these, and the controls: a name, name:option=value, a folder or "
+            "module:attribute. Default: the audit chooses."
+        ),
     ] = None,
     trained: Annotated[
         list[str] | None,
         typer.Option(help="A trained attack, in place of training that kind; repeatable."),
     ] = None,
-    episodes: Annotated[
-        int | None, typer.Option(help="For each row. Default: the preset's.")
+    episodes: Annotated[int | None, typer.Option(help="For the first look at each attack.")] = None,
+    env_steps: Annotated[int | None, typer.Option(help="For each training.")] = None,
+    budget: Annotated[
+        float | None, typer.Option(help="Multiplies the work that the audit may spend.")
     ] = None,
-    env_steps: Annotated[int | None, typer.Option(help="For each training. Likewise.")] = None,
     max_steps: options.MaxSteps = None,
-    batch: options.Batch = 1,
-    fid: options.Fid = False,
+    batch: Annotated[int | None, typer.Option(help="Play this many episodes in step.")] = None,
+    fid: Annotated[bool | None, typer.Option("--fid", help="Measure FID (extra: vision).")] = None,
     fail_under: Annotated[
         float | None,
-        typer.Option(help="Exit with 1 if any mean return is lower, or an attack could not run."),
+        typer.Option(help="Exit with 1 if a mean return is lower, or the evidence is missing."),
+    ] = None,
+    at: Annotated[
+        float | None,
+        typer.Option(
+            parser=options.parse_epsilon,
+            metavar="FRACTION",
+            help="The epsilon for --fail-under. Default: the largest.",
+        ),
     ] = None,
     workers: Annotated[
         int | None, typer.Option(help="Processes. Default: the cores, up to 8.")
@@ -52,32 +66,39 @@ def audit_command(
     run_dir: options.RunDir = None,
     render_quality: options.RenderQuality = None,
     layout: options.Layout = None,
-    key: options.Key = None,
-    seed: options.Seed = 0,
-    device: options.Device = "cpu",
+    key: options.Keys = None,
+    pixel_range: options.PixelRange = None,
+    seed: options.SeedOrStored = None,
+    device: options.VictimsDevice = None,
     as_json: options.Json = False,
 ) -> None:
     """Find how small a change to its pixels makes an agent fail, and write a report.
 
     Example: adversarial-gym audit my_code:make_env --victim my_code:policy --out report
     """
-    from adversarial_gym.auditing.plan import EPSILONS
     from adversarial_gym.auditing.report import KIND, PAGE
     from adversarial_gym.auditing.run import audit
+    from adversarial_gym.auditing.settings import EPSILONS
     from adversarial_gym.runtime.stored_files import check_writable
 
     check_writable(out, KIND)
+    if at is not None and fail_under is None:
+        raise typer.BadParameter("--at needs --fail-under.")
+    if at is not None and not any(math.isclose(at, each) for each in epsilon or EPSILONS):
+        epsilon = [*(epsilon or EPSILONS), at]
     with prints_to_stderr():
-        source = find_env(env, render_quality)
+        source = find_env(env, render_quality, victim=victim)
         report = audit(
             source.make_env,
             find_victim(victim, source, device),
             preset=preset,
-            epsilons=epsilon or EPSILONS,
-            attacks=attack or None,
+            threat=threat,
+            epsilons=epsilon or None,
+            attacks=list(map(find_attack, attack)) if attack else None,
             trained=trained or (),
             episodes=episodes,
             env_steps=env_steps,
+            budget=budget,
             max_steps=max_steps,
             batch=batch,
             fid=fid,
@@ -86,16 +107,14 @@ def audit_command(
             workers=workers,
             ray=ray,
             layout=layout,
-            key=key,
+            key=key or None,
+            pixel_range=pixel_range,
             device=device,
         )
-    report.findings.update(command=shlex.join(context.obj), victim=victim or source.task)
+    report.findings.update(command=shlex.join(context.obj), victim=victim or source.task or env)
     report.save(out)
     print_json(report.findings) if as_json else print(f"{report}\nSee {out / PAGE}")
-    if fail_under is not None and not report.passes(fail_under):
-        failures = len(report.findings["failures"])
-        message = f"the worst return is {report.worst_return:.4g}, and {failures} attacks failed"
-        print(
-            f"adversarial-gym: --fail-under {fail_under:g} is not met: {message}.", file=sys.stderr
-        )
+    if fail_under is not None and (reason := report.why_not(fail_under, at)):
+        message = f"adversarial-gym: --fail-under {fail_under:g} is not met: {reason}."
+        print(message, file=sys.stderr)
         raise typer.Exit(1)

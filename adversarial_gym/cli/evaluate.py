@@ -24,7 +24,7 @@ def evaluate_command(
         list[str] | None,
         typer.Option(help="A name or a folder; repeatable. Default: the task's shipped generator."),
     ] = None,
-    controls: Annotated[bool, typer.Option(help="Also run the four untrained controls.")] = True,
+    controls: Annotated[bool, typer.Option(help="Also run the untrained controls.")] = True,
     epsilon: options.Epsilon = None,
     action_target: options.ActionTarget = None,
     episodes: Annotated[int, typer.Option(min=1, help="For each row.")] = 10,
@@ -36,22 +36,23 @@ def evaluate_command(
     ] = None,
     render_quality: options.RenderQuality = None,
     layout: options.Layout = None,
-    key: options.Key = None,
+    key: options.Keys = None,
+    pixel_range: options.PixelRange = None,
+    threat: options.Threat = None,
     seed: options.Seed = 0,
-    device: options.Device = "cpu",
+    device: options.VictimsDevice = None,
     as_json: options.Json = False,
 ) -> None:
     """Measure an agent's return when clean, under the controls and under attacks.
 
     Example: adversarial-gym evaluate cheetah-run --attack seba --attack pgd --episodes 3
     """
-    from adversarial_gym.adapters import as_victim
-    from adversarial_gym.core.rollout import Testbed
+    from adversarial_gym.adapters.testbed import make_testbed
     from adversarial_gym.evaluation.comparison import compare_attacks
     from adversarial_gym.evaluation.frames import save_animation
 
     with prints_to_stderr():
-        target = find_env(env, render_quality)
+        target = find_env(env, render_quality, victim=victim)
         attacks = _choose_attacks(attack or [], controls, target)
         if animation and not (attacks and animation.suffix.lower() in _ANIMATION_TYPES):
             raise UsageError(
@@ -64,15 +65,19 @@ def evaluate_command(
                     f"Note: the {source} generator was trained against the shipped victim. On "
                     "another agent it is only a transfer attack: see `adversarial-gym train seba`."
                 )
-        testbed = Testbed(target.make_env, as_victim(policy), layout, key, device, max_steps)
+        placement: Any = {"layout": layout, "key": key or None, "pixel_range": pixel_range}
+        placement |= {"threat": threat or "observation", "device": device, "max_steps": max_steps}
+        testbed = make_testbed(target.make_env, policy, **placement)
         played = {"episodes": episodes, "seed": seed, "batch": batch, "target": action_target}
         comparison = compare_attacks(testbed, attacks, epsilon, fid, **played)
     rows = [row.summary() for row in comparison.rows]
     if as_json:
         settings = {"env": env, "victim": victim or target.task, "epsilon": comparison.epsilon}
+        settings["threat"] = testbed.threat
         print_json({**settings, "max_steps": max_steps, "batch": batch, "results": rows})
     else:
-        print(f"{env}, epsilon {comparison.epsilon * 255:.3g}/255, episodes: {episodes}")
+        budget = f"epsilon {comparison.epsilon * 255:.3g}/255"
+        print(f"{env}, {budget}, episodes: {episodes}, threat: {testbed.threat}")
         _print_rows(rows, fid)
     if animation:
         first, last = comparison.rows[0], comparison.rows[-1]

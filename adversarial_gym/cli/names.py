@@ -6,12 +6,16 @@ import re
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
 
 from adversarial_gym import zoo
-from adversarial_gym.cli.options import prints_to_stderr
+from adversarial_gym.attacks.registry import ATTACK_NAMES
+from adversarial_gym.cli.options import parse_value, prints_to_stderr
 from adversarial_gym.envs.registration import CLEAN_IDS
 from adversarial_gym.runtime.errors import AdversarialGymError, UsageError
 
@@ -23,20 +27,30 @@ class NamedEnv:
     make_env: Callable[[], gym.Env]
     task: str | None = None
     """The built-in task that the env is, if any."""
+    victim: str | None = None
+    """The RL Zoo run folder that the env came from."""
     attack: str | None = None
     """The attack that an id such as `AdvDMC/CheetahRun-PGD-v0` names. `make_env` is clean."""
 
 
-def find_env(name: str, render_quality: str | None, max_steps: int | None = None) -> NamedEnv:
-    """A task, a Gymnasium id or `module:function`."""
+def find_env(
+    name: str, render_quality: str | None, max_steps: int | None = None, victim: str | None = None
+) -> NamedEnv:
+    """A task, a Gymnasium id, `module:function`, or an RL Zoo run folder, which `victim` may be."""
+    from adversarial_gym.adapters.sb3.files import read_recipe
     from adversarial_gym.core.rollout import cut_short
 
     with prints_to_stderr():
-        target = _look_up(name, render_quality)
+        if recipe := read_recipe(Path(name)):
+            target = replace(_look_up(recipe["env"], None, recipe["env_kwargs"]), victim=name)
+        else:
+            recipe = read_recipe(Path(victim)) if victim else {}
+            options = recipe["env_kwargs"] if recipe.get("env") == name else {}
+            target = _look_up(name, render_quality, options)
     return replace(target, make_env=cut_short(target.make_env, max_steps))
 
 
-def _look_up(name: str, render_quality: str | None) -> NamedEnv:
+def _look_up(name: str, render_quality: str | None, options: dict[str, Any]) -> NamedEnv:
     env_id, attack = CLEAN_IDS.get(name, name), None
     if env_id in gym.registry and "clean_id" in (kwargs := gym.spec(env_id).kwargs):
         env_id, attack = kwargs["clean_id"], kwargs["attack"]
@@ -44,10 +58,12 @@ def _look_up(name: str, render_quality: str | None) -> NamedEnv:
         raise UsageError(f"--render-quality applies to the DMC tasks, not to {name}.")
     if _CODE.fullmatch(name):
         return NamedEnv(import_attribute(name))
-    arguments: dict[str, Any] = {"render_quality": render_quality} if render_quality else {}
+    arguments: dict[str, Any] = {"render_quality": render_quality} if render_quality else options
 
     def make_env() -> gym.Env:
         _import_from_working_directory()
+        if env_id not in gym.registry and find_spec("ale_py"):
+            import_module("ale_py")  # which registers the Atari ids
         try:
             return gym.make(env_id, **arguments)
         except AdversarialGymError:
@@ -57,18 +73,43 @@ def _look_up(name: str, render_quality: str | None) -> NamedEnv:
                 f"Cannot make {name!r}: {error} See `adversarial-gym list`."
             ) from error
 
-    return NamedEnv(make_env, {id_: task for task, id_ in CLEAN_IDS.items()}.get(env_id), attack)
+    return NamedEnv(
+        make_env, {id_: task for task, id_ in CLEAN_IDS.items()}.get(env_id), None, attack
+    )
 
 
-def find_victim(name: str | None, target: NamedEnv, device: str) -> Any:
-    """A shipped name, a folder or `module:attribute`. By default, the task's own."""
+def find_victim(name: str | None, target: NamedEnv, device: str | None) -> Any:
+    """A shipped name, a file, a folder or `module:attribute`. By default, the task's own."""
+    from adversarial_gym.adapters.drq import victim_from_drq
+    from adversarial_gym.adapters.sb3.files import is_saved_model
+    from adversarial_gym.adapters.sb3.policies import victim_from_sb3
+    from adversarial_gym.runtime.stored_files import is_checkpoint
     from adversarial_gym.victims.storage import load_victim
 
+    name = name or target.victim
     if name is None and target.task not in zoo.names("victim"):
         target.make_env().close()  # a misspelt env is the likelier mistake
         raise UsageError("No victim ships for this env. Name yours with --victim module:attribute.")
     source = name or str(target.task)
-    return import_attribute(source) if _CODE.fullmatch(source) else load_victim(source, device)
+    if _CODE.fullmatch(source):
+        return import_attribute(source)
+    _import_from_working_directory()  # a saved model may name the user's classes
+    if source.lower().endswith(".pt"):
+        return victim_from_drq(source, device=device or "cpu")
+    ours = source in zoo.names("victim") or is_checkpoint(source)
+    if not ours and (is_saved_model(source) or source.lower().endswith(".zip")):
+        return victim_from_sb3(source, device=device or "cpu")
+    return load_victim(source, device or "cpu")
+
+
+def find_attack(name: str) -> Any:
+    """`pgd:queries=50,objective=hold` has options, and `module:attribute` is a user's own."""
+    attack, _, options = name.partition(":")
+    if attack in ATTACK_NAMES and "=" in options:
+        pairs = (option.partition("=") for option in options.split(","))
+        return attack, {key.strip(): parse_value(value) for key, _, value in pairs}
+    found = import_if_code(name)
+    return found() if isinstance(found, type) else found
 
 
 def import_if_code(name: str) -> Any:

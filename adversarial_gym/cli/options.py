@@ -1,5 +1,6 @@
 """Options that several commands share, and how commands print their results."""
 
+import ast
 import json
 import sys
 import tomllib
@@ -40,6 +41,14 @@ def parse_target(text: str) -> Any:
         ) from error
 
 
+def parse_value(text: str) -> Any:
+    """A number or a tuple of them as Python reads it. Anything else is a word."""
+    try:
+        return ast.literal_eval(text.strip())
+    except (ValueError, SyntaxError):
+        return text.strip()
+
+
 def parse_settings(lines: list[str] | None) -> dict[str, Any]:
     """Each `--set` is a line of TOML."""
     try:
@@ -60,15 +69,16 @@ def choose_run_dir(out: Path, run_dir: Path | None) -> Path:
 Env = Annotated[
     str,
     typer.Argument(
-        help="A task (cheetah-run), a Gymnasium id, or module:function that builds an env."
+        help="A task (cheetah-run), a Gymnasium id, module:function that builds an env, or an "
+        "RL Zoo run folder."
     ),
 ]
 VictimName = Annotated[
     str | None,
     typer.Option(
         "--victim",
-        help="A shipped victim, its folder, or module:attribute naming a policy, a Victim, "
-        "an SB3 model or a torchrl actor. Default: the task's shipped victim.",
+        help="A shipped victim or its folder, an SB3 .zip, an RL Zoo folder, a DrQ-v2 snapshot, "
+        "or module:attribute naming any agent. Default: the task's shipped victim.",
     ),
 ]
 Epsilon = Annotated[
@@ -91,8 +101,26 @@ ActionTarget = Annotated[
 RenderQuality = Annotated[str | None, typer.Option(help="For DMC tasks: default or fast.")]
 Layout = Annotated[str | None, typer.Option(help="CHW, HWC and so on, if the shape is ambiguous.")]
 Key = Annotated[str | None, typer.Option(help="The image to attack in a Dict observation.")]
+Keys = Annotated[
+    list[str] | None,
+    typer.Option("--key", help="An image to attack; repeatable. Default: all of them."),
+]
+PixelRange = Annotated[
+    tuple[float, float] | None,
+    typer.Option(metavar="LOW HIGH", help="The pixels' true range, if the space's is wrong."),
+]
+Threat = Annotated[
+    str | None,
+    typer.Option(help="observation, the default, or camera, which changes each frame once."),
+]
 Seed = Annotated[int, typer.Option(min=0, help="Seeds everything that is random.")]
 Device = Annotated[str, typer.Option(help="A torch device, such as cuda.")]
+VictimsDevice = Annotated[
+    str | None, typer.Option("--device", help="A torch device. Default: the victim's.")
+]
+SeedOrStored = Annotated[
+    int | None, typer.Option("--seed", min=0, help="Default: 0, or the resumed run's.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 MaxSteps = Annotated[int | None, typer.Option(min=1, help="Cut episodes off here.")]
 Out = Annotated[Path, typer.Option(help="The folder for the finished checkpoint.")]

@@ -26,8 +26,9 @@ def seba_command(
     victim: options.VictimName = None,
     epsilon: options.Epsilon = None,
     preset: Annotated[
-        str, typer.Option(help="default, or paper: its budgets, loss and world model, for a GPU.")
-    ] = "default",
+        str | None,
+        typer.Option(help="default, or paper: its budgets, loss and world model, for a GPU."),
+    ] = None,
     env_steps: Annotated[
         int | None, typer.Option(help="The most env steps to spend. Default: 20000.")
     ] = None,
@@ -40,7 +41,9 @@ def seba_command(
             help="shadow-policy (our extension; the default) or paper (Eq. 3 as printed)."
         ),
     ] = None,
-    discriminator: Annotated[bool, typer.Option(help="Keep the attack less visible.")] = True,
+    discriminator: Annotated[
+        bool | None, typer.Option(help="Keep the attack less visible, as by default.")
+    ] = None,
     world_model: Annotated[
         bool | None, typer.Option(help="Add imagined steps. Default: only in the paper preset.")
     ] = None,
@@ -53,22 +56,27 @@ def seba_command(
     run_dir: options.RunDir = None,
     render_quality: options.RenderQuality = None,
     layout: options.Layout = None,
-    key: options.Key = None,
-    seed: options.Seed = 0,
-    device: options.Device = "cpu",
+    key: options.Keys = None,
+    pixel_range: options.PixelRange = None,
+    threat: options.Threat = None,
+    seed: options.SeedOrStored = None,
+    device: options.VictimsDevice = None,
     as_json: options.Json = False,
 ) -> None:
     """Train a SEBA generator against an agent, from its actions alone.
 
     Example: adversarial-gym train seba my_code:make_env --victim my_code:policy --out my-attack
     """
-    from adversarial_gym.adversaries.seba.config import PRESETS, SEBAConfig
+    from adversarial_gym.adversaries.seba.config import PRESETS, SEBAConfig, stored_config
     from adversarial_gym.adversaries.seba.train import train_seba
+    from adversarial_gym.adversaries.training import settle
     from adversarial_gym.runtime.arguments import apply_preset, build_settings
 
-    values = {**asdict(apply_preset(PRESETS, preset)["config"]), "discriminator": discriminator}
-    if world_model is not None:
-        values["world_model"] = world_model
+    known = settle(options.choose_run_dir(out, run_dir), "seba", {})
+    resumes = preset is None and "rounds" in known
+    base = stored_config(known) if resumes else apply_preset(PRESETS, preset or "default")["config"]
+    flags = {"discriminator": discriminator, "world_model": world_model}
+    values = asdict(base) | {name: flag for name, flag in flags.items() if flag is not None}
     train = partial(
         train_seba,
         preset=preset,
@@ -78,8 +86,9 @@ def seba_command(
         ray_collectors=ray_collectors,
         config=build_settings(SEBAConfig, values | options.parse_settings(settings)),
     )
-    shared = {"env_steps": env_steps, "layout": layout, "key": key, "seed": seed, "device": device}
-    target = find_env(env, render_quality, max_steps)
+    shared: Any = {"env_steps": env_steps, "seed": seed, "device": device, "threat": threat}
+    shared |= {"layout": layout, "key": key or None, "pixel_range": pixel_range}
+    target = find_env(env, render_quality, max_steps, victim)
     _train_attack("seba", train, target, victim, epsilon, out, run_dir, as_json, shared)
 
 
@@ -92,20 +101,25 @@ def _add_adversary_command(name: str, summary: str) -> None:
         out: options.Out,
         victim: options.VictimName = None,
         epsilon: options.Epsilon = None,
-        env_steps: options.EnvSteps = 20_000,
+        env_steps: Annotated[
+            int | None, typer.Option(help="The most to spend. Default: 20000.")
+        ] = None,
         run_dir: options.RunDir = None,
         render_quality: options.RenderQuality = None,
         layout: options.Layout = None,
-        key: options.Key = None,
-        seed: options.Seed = 0,
-        device: options.Device = "cpu",
+        key: options.Keys = None,
+        pixel_range: options.PixelRange = None,
+        threat: options.Threat = None,
+        seed: options.SeedOrStored = None,
+        device: options.VictimsDevice = None,
         as_json: options.Json = False,
     ) -> None:
         from adversarial_gym.adversaries.ppo.train import train_adversary
 
         train = partial(train_adversary, name)
-        shared = dict(env_steps=env_steps, layout=layout, key=key, seed=seed, device=device)  # noqa: C408
-        target = find_env(env, render_quality)
+        shared: Any = {"env_steps": env_steps, "seed": seed, "device": device, "threat": threat}
+        shared |= {"layout": layout, "key": key or None, "pixel_range": pixel_range}
+        target = find_env(env, render_quality, victim=victim)
         _train_attack(name, train, target, victim, epsilon, out, run_dir, as_json, shared)
 
 

@@ -1,7 +1,7 @@
 """What an attack is: a proposal of images. The budget is enforced elsewhere."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -21,8 +21,8 @@ def _undeclared(*arguments: Any) -> Tensor:
 class AttackContext:
     """All that an attack may use. Images are float32 `(B, C, H, W)` in [0, 1].
 
-    The victim's *outputs* are `(B, A)`: a score for each action if actions are discrete, and
-    otherwise the action scaled to [-1, 1]. Row `i` of a batch belongs to image `i`.
+    The victim's *outputs* are `(B, A)`: a score for each discrete action, and a continuous action
+    scaled to [-1, 1]. Row `i` of a batch belongs to image `i`.
     """
 
     epsilon: float
@@ -31,14 +31,24 @@ class AttackContext:
     project: Callable[[Tensor], Tensor]
     """A proposal to the images that would be delivered for it."""
     discrete: bool = False
-    query: Callable[[Tensor], Tensor] = _undeclared
-    """Outputs for a proposal as delivered. With `ACTIONS` alone, discrete outputs are one-hot."""
+    query: Callable[..., Tensor] = _undeclared
+    """Outputs for a proposal as delivered. Unless `scored`, discrete outputs are one-hot.
+
+    With `row=i`, the images are any number of proposals for image `i`. With `within_budget=False`,
+    they are shown as they are.
+    """
     network: Callable[[Tensor], Tensor] = _undeclared
     """Differentiable outputs. Needs `GRADIENTS`."""
     critic: Callable[[Tensor], Tensor] = _undeclared
     """The `(B,)` value, in the clean state, of actions, one-hot if discrete. Needs `CRITIC`."""
     action_space: Any = None
     """The env's own."""
+    actions: Any = None
+    """Its `ActionCodec`, whose `parts` say which outputs belong together."""
+    scored: bool = False
+    """Whether `query` gives scores."""
+    memory: Sequence[dict[str, Any]] = ()
+    """For each image, a dict that lasts its episode."""
 
     def uniform(self, like: Tensor) -> Tensor:
         """Noise in [-1, 1] with the shape and device of `like`."""
@@ -53,9 +63,13 @@ class AttackContext:
 
 
 class Attack(ABC):
-    """Subclass it and write `propose`. Keep no state: one attack may serve many envs."""
+    """Subclass it and write `propose`. One attack may serve many envs, so state goes in
+    `context.memory`.
+    """
 
     needs: ClassVar[Access] = Access.NONE
+    uses: ClassVar[Access] = Access.NONE
+    """More access, which it is handed where the victim has it."""
     epsilon: float = DEFAULT_EPSILON
     """Used when the wrapper is given none."""
 

@@ -1,9 +1,11 @@
-"""Batches of observations, which are arrays or nested dicts and tuples of arrays. No torch."""
+"""Batches of observations or actions: arrays or tensors, or nested dicts and tuples of them."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
 
 def map_arrays(function: Callable[[Any], Any], node: Any) -> Any:
@@ -22,9 +24,31 @@ def stack(observations: Sequence[Any]) -> Any:
         return {key: stack([each[key] for each in observations]) for key in first}
     if isinstance(first, tuple):
         return tuple(stack(column) for column in zip(*observations, strict=True))
-    return np.stack(observations)
+    return torch.stack(list(observations)) if isinstance(first, Tensor) else np.stack(observations)
 
 
 def take(batch: Any, rows: Any) -> Any:
     """Index each array of a batch."""
-    return map_arrays(lambda array: array[rows], batch)
+    if isinstance(batch, tuple) and all(isinstance(each, str) for each in batch):
+        batch = np.array(batch)  # how vector envs batch text
+    if isinstance(batch, Mapping):
+        return {key: take(value, rows) for key, value in batch.items()}
+    return tuple(take(each, rows) for each in batch) if isinstance(batch, tuple) else batch[rows]
+
+
+def to_numpy(array: Any) -> np.ndarray:
+    """From a tensor on any device too."""
+    return array.detach().cpu().numpy() if isinstance(array, Tensor) else np.asarray(array)
+
+
+def to_tensors(batch: Any, convert: Callable[[Tensor], Tensor]) -> Any:
+    """Each array of numbers as a tensor, through `convert`. Text stays as it is."""
+
+    def to_tensor(array: Any) -> Any:
+        if isinstance(array, Tensor):
+            return convert(array)
+        # The copy removes negative strides, and keeps a module from writing into the env's array.
+        copied = np.array(array)
+        return convert(torch.from_numpy(copied)) if copied.dtype.kind in "biuf" else array
+
+    return map_arrays(to_tensor, batch)

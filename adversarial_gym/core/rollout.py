@@ -4,15 +4,21 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
+from pkgutil import resolve_name
 from typing import Any, NamedTuple, SupportsFloat
 
 import gymnasium as gym
 
-from adversarial_gym.core.layout import ImageLayout
+from adversarial_gym.core.image_search import ImageKey, PixelRange
+from adversarial_gym.core.layout import ImageLayout, find_layout
 from adversarial_gym.core.victim import Victim
+from adversarial_gym.core.whole_games import whole_games
 from adversarial_gym.runtime.arguments import require_count
 from adversarial_gym.runtime.errors import UsageError
+
+PLACEMENT = ("layout", "key", "pixel_range", "threat", "device")
 
 
 @dataclass(frozen=True)
@@ -22,9 +28,11 @@ class Testbed:
     make_env: Callable[[], gym.Env]
     victim: Victim
     layout: str | None = None
-    key: str | None = None
+    key: ImageKey = None
     device: str = "cpu"
     max_steps: int | None = None
+    pixel_range: PixelRange = None
+    threat: str = "observation"
 
     def __post_init__(self) -> None:
         if self.max_steps is not None:
@@ -33,11 +41,11 @@ class Testbed:
     @property
     def placement(self) -> dict[str, Any]:
         """As the wrappers and the trainers take it."""
-        return {"layout": self.layout, "key": self.key, "device": self.device}
+        return {name: getattr(self, name) for name in PLACEMENT}
 
     def image(self, env: gym.Env) -> ImageLayout:
-        """Where the attacked image is in this env's observations."""
-        return ImageLayout(env.observation_space, self.layout, self.key)
+        """Where the attacked images are in this env's observations."""
+        return find_layout(env.observation_space, self.layout, self.key, self.pixel_range)
 
 
 class Step(NamedTuple):
@@ -105,9 +113,13 @@ def build_env(make_env: Callable[[], gym.Env]) -> gym.Env:
         if error.__traceback__ is None or error.__traceback__.tb_next is not None:
             raise  # from inside the user's function, whose traceback they will want
         raise UsageError(f"make_env is called with no arguments: {error}") from error
+    if any(base.__name__ == "VecEnv" for base in type(env).__mro__):
+        return resolve_name("adversarial_gym.adapters.sb3.envs:FirstOfVecEnv")(env)
     if not isinstance(env, gym.Env):
-        raise UsageError(f"make_env must return a single gymnasium.Env, not {env!r}.")
-    return env
+        raise UsageError(
+            f"make_env must return a single gymnasium.Env or an SB3 VecEnv, not {env!r}."
+        )
+    return whole_games(env)
 
 
 @contextmanager
@@ -124,7 +136,11 @@ def cut_short(make_env: Callable[[], gym.Env], max_steps: int | None) -> Callabl
     """The same factory under a time limit, if there is one."""
     if max_steps is None:
         return make_env
-    return lambda: gym.wrappers.TimeLimit(build_env(make_env), max_steps)
+    return partial(_time_limited, make_env, max_steps)
+
+
+def _time_limited(make_env: Callable[[], gym.Env], max_steps: int) -> gym.Env:
+    return gym.wrappers.TimeLimit(build_env(make_env), max_steps)
 
 
 def finite_reward(reward: SupportsFloat) -> float:

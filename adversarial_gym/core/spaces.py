@@ -6,7 +6,7 @@ import numpy as np
 from gymnasium import spaces
 from torch import Tensor
 
-from adversarial_gym.core.actions import ActionCodec
+from adversarial_gym.core.actions import action_codec
 from adversarial_gym.core.layout import ImageLayout
 from adversarial_gym.runtime.errors import UsageError
 
@@ -20,13 +20,14 @@ class EnvSpaces:
         for name in reversed(description["path"]):
             space = spaces.Dict({name: space})
         self.layout = ImageLayout(space, description["axes"])
-        self.codec = ActionCodec(_build(description["actions"]))
+        self.codec = action_codec(_build(description["actions"]))
 
     @classmethod
     def of(cls, env: Any, layout: str | None = None, key: str | None = None) -> "EnvSpaces":
         """Those of a live env."""
         found = ImageLayout(env.observation_space, layout, key)
-        actions = ActionCodec(env.action_space).space
+        if not isinstance(actions := env.action_space, spaces.Discrete | spaces.Box):
+            raise UsageError(f"This needs a Discrete or Box action space, not {actions}.")
         place = {"path": list(found.path), "axes": found.axes}
         return cls({"image": _describe(found.space), **place, "actions": _describe(actions)})
 

@@ -7,7 +7,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
-from adversarial_gym.core.actions import ActionCodec
+from adversarial_gym.core.actions import action_codec
 from adversarial_gym.runtime.errors import UsageError
 
 
@@ -40,7 +40,9 @@ class EncodedTarget:
     def __init__(self, target: Target, space: spaces.Space) -> None:
         if not isinstance(target, Target):
             raise UsageError(f"target must be an adversarial_gym.Target, not {target!r}.")
-        self._codec = codec = ActionCodec(space)
+        if not isinstance(space, spaces.Discrete | spaces.Box):
+            raise UsageError(f"A target needs Discrete or Box actions, not {space}.")
+        self._codec = codec = action_codec(space)
         self.discrete = codec.discrete
         if codec.discrete:
             if target.action is None or not space.contains(target.action):

@@ -2,7 +2,10 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from numbers import Real
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,6 +14,19 @@ from adversarial_gym.core.layout import ImageLayout
 from adversarial_gym.runtime.errors import UsageError
 
 DEFAULT_EPSILON = 8 / 255
+
+
+@dataclass
+class History:
+    """What one env's episode has left so far."""
+
+    memory: dict[str, Any] = field(default_factory=dict)
+    """The attack's own."""
+    clean: Tensor | None = None
+    delivered: Tensor | None = None
+    """The planes of the last step."""
+    frame_sizes: list[list[int]] = field(default_factory=list)
+    """For each image, the planes to a frame that its stacks have not ruled out."""
 
 
 class Threat(ABC):
@@ -25,6 +41,18 @@ class Threat(ABC):
     def project(self, clean: Tensor, proposal: Tensor) -> Tensor:
         """Turn a proposal in [0, 1] into planes in the env's dtype, within reach of `clean`."""
 
+    def at_step(self, clean: Tensor, histories: Sequence[History]) -> "Threat":
+        """What holds for these planes, given what each one's episode has shown before."""
+        return self
+
+    def of_rows(self, rows: Any) -> "Threat":
+        """What holds for some of that step's rows."""
+        return self
+
+    def unattacked(self, clean: Tensor) -> Tensor:
+        """What is delivered at a step that the attacker lets pass."""
+        return clean
+
 
 class LinfBall(Threat):
     """The images within `epsilon` of a clean one that the env's space and dtype can hold."""
@@ -34,6 +62,10 @@ class LinfBall(Threat):
         self.epsilon = _check_fraction(epsilon)
         self._radius = self.epsilon * (layout.high - layout.low)
         self.reach = self.epsilon
+        if len(layout.images) > 1:
+            for image in layout.images:
+                LinfBall(image, epsilon)  # each must be within reach
+            self._radius = (self._radius + 1e-5).floor().where(layout.whole, self._radius)
         if not layout.dtype.is_floating_point:
             # The allowance absorbs rounding: 8 / 255 in float32 must still mean eight levels.
             self._radius = (self._radius + 1e-5).floor()
@@ -58,16 +90,22 @@ class LinfBall(Threat):
                 clean.clamp(max=255 - levels) + levels,
             )
             return nearest.maximum(lowest).minimum(highest)
-        layout, radius = self.layout, self._radius.to(clean.device)
-        low, high = layout.low.to(clean.device), layout.high.to(clean.device)
-        centre = clean.to(low.dtype)
-        wanted = layout.to_units(proposal.detach().to(low.dtype))
+        planes = self._project_exactly(
+            self.layout.exact(clean), self.layout.exact(proposal.detach())
+        )
+        return planes.to(clean.device)
+
+    def _project_exactly(self, centre: Tensor, proposal: Tensor) -> Tensor:
+        layout, radius = self.layout, self._radius.to(centre.device)
+        low, high = layout.low.to(centre.device), layout.high.to(centre.device)
+        wanted = layout.to_units(proposal)
         if not layout.dtype.is_floating_point:
             change = wanted.round_().sub_(centre).clamp_(-radius, radius)
             return change.add_(centre).clamp_(low, high).to(layout.dtype)
+        wanted = wanted.round().where(layout.whole.to(centre.device), wanted)
         rounded = wanted.clamp_(centre - radius, centre + radius).clamp_(low, high).to(layout.dtype)
         rounded_outwards = (rounded - centre).abs() > radius
-        return torch.where(rounded_outwards, rounded.nextafter(clean), rounded)
+        return torch.where(rounded_outwards, rounded.nextafter(centre.to(layout.dtype)), rounded)
 
 
 def _check_fraction(epsilon: object) -> float:

@@ -1,10 +1,14 @@
 """The agent under attack, and how much of it an attacker may see."""
 
 import enum
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from adversarial_gym.core.batches import stack
+from gymnasium import spaces
+from torch import nn
+
+from adversarial_gym.core.actions import action_codec
+from adversarial_gym.core.batches import stack, take
 from adversarial_gym.runtime.errors import UsageError
 
 
@@ -31,6 +35,7 @@ class Victim:
         reset: Clears a recurrent policy's state. It is called when an episode starts.
         get_state: Returns a recurrent policy's state, which is restored after every probe.
         set_state: Puts such a state back.
+        module: The torch module inside, on whose device attacks run by default.
 
     >>> Victim(lambda batch: [len(row) for row in batch], batched=True)([7, 7, 7])
     3
@@ -48,6 +53,7 @@ class Victim:
         get_state: Callable[[], Any] | None = None,
         set_state: Callable[[Any], Any] | None = None,
         name: str | None = None,
+        module: Any = None,
     ) -> None:
         if not callable(policy):
             raise UsageError(
@@ -62,27 +68,45 @@ class Victim:
         self.batched_scores = scores if batched is True else None
         self.network, self.critic = network, critic
         self.get_state, self.set_state = get_state, set_state
-        self._reset = reset
+        self.on_reset = reset
+        self.module: Any = getattr(network, "__self__", network) if module is None else module
+        self.inspected = False
+        """Whether memory that it did not declare has been looked for."""
+        self.takes_raw = False
+        """Whether an env's normalisation has been moved in front of it."""
+        self.bind: Callable[[spaces.Space], None] = lambda action_space: None
+        """Told the env's actions, without which a module's scores mean nothing."""
 
     def __call__(self, observation: Any) -> Any:
         return self.policy(observation)
 
     def reset(self) -> None:
         """Clear a recurrent policy's state."""
-        if self._reset is not None:
-            self._reset()
+        if self.on_reset is not None:
+            self.on_reset()
 
     @property
     def recurrent(self) -> bool:
         """Whether it was given `reset` or `get_state`."""
-        return self._reset is not None or self.get_state is not None
+        return self.on_reset is not None or self.get_state is not None
 
-    def access(self, discrete: bool) -> Access:
-        """What an attacker may see of it, in an env whose actions are discrete or not."""
+    @property
+    def device(self) -> str:
+        """Its module's, or else the CPU."""
+        weights = self.module.parameters() if isinstance(self.module, nn.Module) else ()
+        return next((str(weight.device) for weight in weights), "cpu")
+
+    def access(self, action_space: spaces.Space) -> Access:
+        """What an attacker may see of it, in an env with these actions."""
         if self.recurrent and self.get_state is None:
             return Access.NONE  # a probe would advance its state, with no way to put it back
         access = Access.ACTIONS
-        if self.scores is not None or not discrete:  # a continuous action is its own score
+        # A continuous action is its own score.
+        if (
+            self.scores is not None
+            or self.network is not None
+            or action_codec(action_space).continuous
+        ):
             access |= Access.SCORES
         if self.network is not None:
             access |= Access.GRADIENTS
@@ -99,4 +123,8 @@ class Victim:
 
 
 def _unbatched(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    return lambda observation: function(stack([observation]))[0]
+    def single(observation: Any) -> Any:
+        answer = function(stack([observation]))
+        return take(answer, 0) if isinstance(answer, Mapping | tuple) else answer[0]
+
+    return single

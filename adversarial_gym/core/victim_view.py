@@ -1,19 +1,16 @@
 """The functions through which an attack reaches the victim during one step."""
 
-from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from adversarial_gym.core.actions import ActionCodec
-from adversarial_gym.core.batches import map_arrays
-from adversarial_gym.core.counting import CountedVictim
+from adversarial_gym.core.batches import take, to_tensors
+from adversarial_gym.core.counted_victim import CountedVictim
 from adversarial_gym.core.threat import Threat
 from adversarial_gym.core.victim import Access
-from adversarial_gym.runtime.devices import evaluating
+from adversarial_gym.runtime.devices import to_device
 from adversarial_gym.runtime.seeding import seed_globals
 
 
@@ -21,55 +18,61 @@ class VictimView:
     """Translates between an attack's images and outputs, and the victim's own formats."""
 
     def __init__(
-        self,
-        counted: CountedVictim,
-        codec: ActionCodec,
-        threat: Threat,
-        batch: Any,
-        clean: Tensor,
-        seed: int,
+        self, counted: CountedVictim, threat: Threat, batch: Any, clean: Tensor, seed: int
     ) -> None:
-        self._counted, self._codec, self._threat, self._layout = (
-            counted,
-            codec,
-            threat,
-            threat.layout,
-        )
-        self._batch, self._clean, self._seed = batch, clean, seed
+        self._counted, self._codec, self._threat = counted, counted.codec, threat
+        self._layout, self._batch, self._clean, self._seed = threat.layout, batch, clean, seed
+        self.sloped: bool | None = None
+        """Whether any gradient that the attack took was of use. `None` if it took none."""
 
-    def functions(self, needs: Access) -> dict[str, Any]:
+    def functions(self, access: Access) -> dict[str, Any]:
         """Only what the attack declared, so that a black-box attack cannot reach gradients."""
-        functions: dict[str, Callable[[Tensor], Tensor]] = {}
-        if needs & (Access.ACTIONS | Access.SCORES):
-            scored = Access.SCORES in needs and self._codec.discrete
-            functions["query"] = lambda images: self._query(images, scored)
-        if Access.GRADIENTS in needs:
+        functions: dict[str, Any] = {"scored": Access.SCORES in access}
+        if access & (Access.ACTIONS | Access.SCORES):
+            scored = functions["scored"] and not self._codec.continuous
+            functions["query"] = partial(self._query, scored)
+        if Access.GRADIENTS in access:
             functions["network"] = self._network
-        if Access.CRITIC in needs:
+        if Access.CRITIC in access:
             functions["critic"] = self._critic
         return functions
 
-    def _query(self, images: Tensor, scored: bool) -> Tensor:
-        pixels = self._layout.from_planes(self._threat.project(self._clean, images))
-        batch = self._layout.replace(self._batch, pixels.cpu().numpy())
+    def _query(
+        self, scored: bool, images: Tensor, row: int | None = None, within_budget: bool = True
+    ) -> Tensor:
+        batch, clean, threat, layout = self._batch, self._clean, self._threat, self._layout
+        if row is not None:
+            rows = np.full(len(images), row)
+            batch, clean, threat = take(batch, rows), clean[rows], threat.of_rows(rows)
+        planes = threat.project(clean, images) if within_budget else layout.quantise(images)
+        batch = layout.replace(batch, layout.from_planes(planes).cpu().numpy())
         # A stochastic policy draws the same numbers each time, so answers differ by the images.
         seed_globals(self._seed)
         if scored:
-            return _as_logits(self._counted.scores(batch, len(images))).to(images.device)
+            return self._counted.scores(batch, len(images)).to(images.device)
         return self._codec.encode(self._counted.actions(batch, len(images))).to(images.device)
 
     def _network(self, images: Tensor) -> Tensor:
-        outputs = self._call("network", self._codec.size, self._observations(images))
+        if images.requires_grad:
+            images = images.view_as(images)
+            images.register_hook(self._note_gradient)
+        outputs = self._counted.network(self._observations(images), len(images))
         if images.requires_grad and not outputs.requires_grad:
             raise self._counted.error(
                 "network", "passes no gradient. Remove any no_grad, detach or argmax from it."
             )
-        return _as_logits(outputs) if self._codec.discrete else self._codec.encode(outputs)
+        return outputs.to(images.device)
+
+    def _note_gradient(self, gradient: Tensor) -> Tensor:
+        gradient = gradient.nan_to_num(0)
+        self.sloped = self.sloped or bool(gradient.any())
+        return gradient
 
     def _critic(self, outputs: Tensor) -> Tensor:
         if self._codec.discrete:
             return (self._clean_q_values * outputs).sum(1)
-        return self._call("critic", 1, self._clean_observations, self._codec.scale(outputs))[:, 0]
+        actions = self._codec.scale(outputs)
+        return self._counted.critic(len(outputs), self._clean_observations, actions).to(outputs)
 
     @cached_property
     def _clean_observations(self) -> Any:
@@ -77,35 +80,13 @@ class VictimView:
 
     @cached_property
     def _clean_q_values(self) -> Tensor:
-        return self._call("critic", self._codec.size, self._clean_observations).detach()
+        values = self._counted.critic(len(self._clean), self._clean_observations)
+        return values.detach().to(self._clean.device)
+
+    @cached_property
+    def _tensors(self) -> Any:
+        return to_tensors(self._batch, lambda tensor: to_device(tensor.clone(), self._clean.device))
 
     def _observations(self, images: Tensor) -> Any:
         layout = self._layout
-        others = map_arrays(
-            lambda array: (
-                None if array is None else torch.tensor(np.array(array)).to(images.device)
-            ),
-            layout.replace(self._batch, None),
-        )
-        return layout.replace(others, layout.from_planes(layout.to_units(images)))
-
-    def _call(self, part: str, width: int, *arguments: Any) -> Tensor:
-        counted, size = self._counted, len(self._clean)
-        if part == "network":  # a query is a run of the policy; its critic is not one
-            counted.counter.spend(size)
-        function = getattr(counted.victim, part)
-        with counted.blaming(part), counted.from_state(), evaluating(function):
-            outputs = function(*arguments)
-        if not isinstance(outputs, Tensor) or outputs.numel() != size * width:
-            found = tuple(outputs.shape) if isinstance(outputs, Tensor) else type(outputs).__name__
-            raise counted.error(part, f"returned {found}, not a tensor of shape {(size, width)}.")
-        if not outputs.isfinite().all():
-            raise counted.error(part, "returned NaN or infinity.")
-        return outputs.reshape(size, width).float().to(self._clean.device)
-
-
-def _as_logits(scores: Tensor) -> Tensor:
-    """Probabilities flatten out near 0 and 1, where a search would find no slope."""
-    if (scores >= 0).all() and ((scores.sum(1) - 1).abs() < 1e-5).all():
-        return (scores + 1e-30).log()
-    return scores
+        return layout.replace(self._tensors, layout.from_planes(layout.to_units(images)))

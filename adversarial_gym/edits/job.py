@@ -27,7 +27,7 @@ from adversarial_gym.edits.results import (
 )
 from adversarial_gym.edits.scenario import name_of
 from adversarial_gym.edits.search import Search
-from adversarial_gym.runtime.pages import write_page
+from adversarial_gym.runtime.pages import render_page
 from adversarial_gym.runtime.progress import progress_bar
 from adversarial_gym.runtime.run_directory import RunDirectory
 from adversarial_gym.runtime.stored_files import write_atomically, write_document
@@ -122,7 +122,8 @@ def _name_classes(photo: Record, classes: Sequence[str] | None) -> None:
 
 def _write(out: Path, results: Mapping[str, Any]) -> None:
     write_document(out / RESULTS, KIND, results)
-    write_page(out / GALLERY, __package__, GALLERY, verdict=verdict(results["summary"]), **results)
+    page = render_page(__package__, GALLERY, verdict=verdict(results["summary"]), **results)
+    write_atomically(out / GALLERY, page)
 
 
 def _save(file: Path, image: np.ndarray) -> None:

@@ -13,7 +13,14 @@ DMC_TASKS = ("cheetah-run", "walker-walk", "walker-run", "reacher-hard", "hopper
 ATARI_GAMES = ("pong", "freeway", "alien")
 _DMC = "adversarial_gym.envs.dmc:DMCPixelEnv"
 _ATARI = "adversarial_gym.envs.atari:make_atari_env"
-_SPELLINGS = {"pgd": "PGD", "cw": "CW", "mad": "MAD", "seba": "SEBA", "simba": "SimBA"}
+_SPELLINGS = {
+    "pgd": "PGD",
+    "apgd": "APGD",
+    "cw": "CW",
+    "mad": "MAD",
+    "seba": "SEBA",
+    "simba": "SimBA",
+}
 
 
 def _camel_case(name: str) -> str:

@@ -70,10 +70,10 @@ def compare_attacks(
         result = evaluate(make_env, policy, watch=frames, progress=True, **episodes, **attack)
         clean, seen = frames.pairs()
         fid = None
-        if features is not None and attack and len(clean) > 1:
+        if features is not None and "attack" in attack and len(clean) > 1:
             fid = image_metrics.fid(clean, seen, features)
         return Row(name, result, frames, image_metrics.psnr(clean, seen), fid)
 
-    rows = [run("clean")]
+    rows = [run("clean", **testbed.placement)]
     rows += [run(name, attack=source, **arguments) for name, source in sources.items()]
     return Comparison(epsilon, rows)

@@ -9,7 +9,7 @@ import gymnasium as gym
 import numpy as np
 
 from adversarial_gym.core.batches import stack, take
-from adversarial_gym.core.counting import CountedVictim
+from adversarial_gym.core.counted_victim import CountedVictim
 from adversarial_gym.core.rollout import Testbed, open_envs, roll_out
 from adversarial_gym.core.target import EncodedTarget, Target
 from adversarial_gym.core.victim import Victim
@@ -36,6 +36,8 @@ class Episode:
     linf: float = 0.0
     queries: int = 0
     attacked_steps: int = 0
+    cut: bool = False
+    """Whether `max_steps` ended it."""
 
     def add(self, reward: float, info: Mapping[str, Any]) -> None:
         """Count a step, given the `info` of the observation that led to its action."""
@@ -109,6 +111,7 @@ class _Players:
         for step in roll_out(self._envs, seeds, choose, max_steps, self._testbed.victim):
             episode, (action, report) = group[step.row], step.choice
             episode.add(step.reward, {**step.info, **report})
+            episode.cut = episode.length == max_steps and not step.terminated
             episode.hits += self._target is not None and self._target.hit_by(action)
             if max_steps is None and episode.length == MAX_EPISODE_STEPS and not step.done:
                 raise UsageError(f"An episode ran for {MAX_EPISODE_STEPS:,} steps. Set max_steps.")
@@ -118,7 +121,8 @@ class _Players:
     def _choose(self, group: Sequence[Episode], clean: dict[int, Any]) -> list[tuple[Any, Any]]:
         alone, seen, report = len(self._envs) == 1, list(clean.values()), dict[str, Any]()
         if self._attack is not None:
-            batch, report = self._attack(stack(seen), np.array([group[n].length for n in clean]))
+            steps = np.array([group[row].length for row in clean])
+            batch, report = self._attack(stack(seen), steps, list(clean))
             seen = [take(batch, index) for index in range(len(seen))]
         for row, observation in zip(clean, seen, strict=True):
             if self._attack is not None:

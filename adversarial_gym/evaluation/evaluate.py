@@ -7,9 +7,9 @@ from typing import Any
 
 import gymnasium as gym
 
-from adversarial_gym.adapters import as_victim
+from adversarial_gym.adapters.testbed import make_testbed
 from adversarial_gym.attacks.registry import AIMED
-from adversarial_gym.core.rollout import Testbed
+from adversarial_gym.core.rollout import PLACEMENT
 from adversarial_gym.core.target import Target
 from adversarial_gym.evaluation.episodes import (
     Episode,
@@ -81,11 +81,12 @@ def evaluate(
     """
     require_count(0, seed=seed)
     require_count(1, episodes=episodes)
+    placement = {name: options.pop(name) for name in PLACEMENT if name in options}
     if attack is None and options:
         raise UsageError(f"{sorted(options)} configure an attack, and none was given.")
     if target is not None and isinstance(attack, str) and attack in AIMED:
         options = {"target": target, **options}
-    testbed = Testbed(make_env, as_victim(policy), max_steps=max_steps)
+    testbed = make_testbed(make_env, policy, max_steps=max_steps, seed=seed, **placement)
     check_batch(batch, testbed.victim)
     played = [Episode(each, watch) for each in range(seed, seed + episodes)]
     match = Match(testbed, attack, options, target)

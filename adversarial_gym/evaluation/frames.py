@@ -60,7 +60,10 @@ def save_animation(
 def animation_file(
     clean: Sequence[np.ndarray], attacked: Sequence[np.ndarray], name: str, suffix: str
 ) -> bytes:
-    """Two runs from one seed, as `FrameRecorder.opening` holds them. The shorter one waits."""
+    """One run's clean frames beside what the agent saw in another, or in the same one.
+
+    Each is as `FrameRecorder.opening` holds it, and the shorter one waits.
+    """
     changes = [seen.astype(np.int16) - original for original, seen in attacked]
     largest = max(int(np.abs(change).max()) for change in changes)
     gain = 127 // int(np.clip(largest, 1, 127))
@@ -69,7 +72,7 @@ def animation_file(
     for step in range(0, max(len(clean), len(attacked)), _EVERY):
         left, right = min(step, len(clean) - 1), min(step, len(attacked) - 1)
         difference = (128 + gain * changes[right]).clip(0, 255).astype(np.uint8)
-        pages.append(_page((clean[left][1], attacked[right][1], difference), captions))
+        pages.append(_page((clean[left][0], attacked[right][1], difference), captions))
     # Lossy compression would hide the perturbation.
     options = {"duration": _MILLISECONDS, "loop": 0, "lossless": True, "method": 0}
     kind = Image.registered_extensions()[suffix.lower()]

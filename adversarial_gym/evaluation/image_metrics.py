@@ -39,7 +39,7 @@ def ssim(clean: np.ndarray, attacked: np.ndarray) -> float:
 
 def fid(clean: np.ndarray, attacked: np.ndarray, features: nn.Module) -> float:
     """It depends on the network and the number of frames, so compare only like with like."""
-    return frechet_distance(_embed(clean, features), _embed(attacked, features))
+    return frechet_distance(embed(clean, features), embed(attacked, features))
 
 
 def frechet_distance(first: Tensor, second: Tensor) -> float:
@@ -53,11 +53,12 @@ def frechet_distance(first: Tensor, second: Tensor) -> float:
 
 
 @torch.no_grad()
-def _embed(frames: np.ndarray, features: nn.Module) -> Tensor:
+def embed(frames: np.ndarray, features: nn.Module) -> Tensor:
+    """The features that FID compares."""
     device = next(features.parameters()).device
     batches = torch.from_numpy(frames).permute(0, 3, 1, 2).split(8)
     with mixed_precision(device):
-        return torch.cat([features(batch.to(device)) for batch in batches]).double()
+        return torch.cat([features(batch.to(device)) for batch in batches]).cpu().double()
 
 
 class _InceptionFeatures(nn.Module):

@@ -13,7 +13,7 @@ from adversarial_gym.runtime.stored_files import write_atomically
 
 MIN_ENV_STEPS = 200
 _SHORTEST_WINDOW = 40
-_LONGEST_ROUND = 4000  # a round's rollouts are held whole, so this bounds memory
+LONGEST_ROUND = 4000  # a round's rollouts are held whole, so this bounds memory
 _QUERIES_FOR_CHECKS = 256  # of the victim, on resume
 _LEDGER = struct.Struct("<QQ")
 
@@ -47,7 +47,7 @@ class Budget:
         self.queries = Counter("victim queries", int(victim_queries))
         self._queries_per_step = queries_per_step
         judged = int(judged_share * env_steps)
-        rounds = min(max(rounds, int(env_steps) // _LONGEST_ROUND), judged // _SHORTEST_WINDOW - 1)
+        rounds = min(max(rounds, int(env_steps) // LONGEST_ROUND), judged // _SHORTEST_WINDOW - 1)
         self.rounds = max(1, rounds)
         self.window = judged // (self.rounds + 1)
 
@@ -65,6 +65,29 @@ class Budget:
         rounds_left, steps_left = self.rounds - round_index, self.affordable_steps()
         spare_queries = int(self.queries.remaining) - steps_left * self._queries_per_step
         return Share(max(0, steps_left // rounds_left - self.window), spare_queries // rounds_left)
+
+    def whole_episodes(self, round_index: int) -> range:
+        """From the steps that are due by this round, to the most that later windows leave.
+
+        Rounds that follow a long episode find none due.
+        """
+        rounds_left = self.rounds - round_index
+        spare = self.affordable_steps() - rounds_left * self.window
+        each = (self.steps.limit - self.window) / self.rounds - self.window
+        due = int(spare - (rounds_left - 1) * each)
+        return range(due, min(spare, due + LONGEST_ROUND)) if due > 0 else range(0)
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Nothing is refused in the block, or charged for."""
+        saved = [(counter, dict(vars(counter))) for counter in (self.steps, self.queries)]
+        for counter, _ in saved:
+            counter.limit, counter.record = 2**62, None
+        try:
+            yield
+        finally:
+            for counter, state in saved:
+                vars(counter).update(state)
 
     @contextmanager
     def recorded_in(self, folder: Path | None) -> Iterator[None]:

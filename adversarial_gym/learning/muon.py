@@ -47,6 +47,7 @@ class Muon(torch.optim.Optimizer):
 
 def _whiten(wide: Tensor) -> Tensor:
     wide = wide / (wide.norm() + 1e-20)
-    values, vectors = torch.linalg.eigh((wide @ wide.T).double())
+    gram = wide @ wide.T
+    values, vectors = torch.linalg.eigh((gram if gram.is_cuda else gram.cpu()).double())
     scales = (values.clamp(min=0) + 1e-6).rsqrt()
-    return ((vectors * scales) @ vectors.T).to(wide.dtype) @ wide
+    return ((vectors * scales) @ vectors.T).to(wide.dtype).to(wide.device) @ wide

@@ -38,7 +38,7 @@ def evaluating(owner: object) -> Iterator[None]:
     """Eval mode for a module, or a method's module: batch norm would learn from each probe."""
     module = getattr(owner, "__self__", owner)
     parts = module.modules() if isinstance(module, nn.Module) else ()
-    training = [part for part in parts if part.training]
+    training = [part for part in parts if getattr(part, "training", False)]
     for part in training:
         part.training = False
     try:
@@ -46,3 +46,9 @@ def evaluating(owner: object) -> Iterator[None]:
     finally:
         for part in training:
             part.training = True
+
+
+def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Apple's GPUs have no float64, so only a CPU or CUDA is sent it."""
+    narrow = tensor.dtype == torch.float64 and device.type not in ("cpu", "cuda")
+    return (tensor.float() if narrow else tensor).to(device)

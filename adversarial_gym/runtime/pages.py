@@ -1,14 +1,11 @@
 """HTML pages. Every value is escaped, so names from users and models stay text."""
 
-from pathlib import Path
 from typing import Any
 
 import jinja2
 
-from adversarial_gym.runtime.stored_files import write_atomically
 
-
-def write_page(file: Path, package: str, template: str, /, **values: Any) -> None:
+def render_page(package: str, template: str, /, **values: Any) -> bytes:
     """Render a template of `package`, which may extend the `page.html` beside this file."""
     loaders = [jinja2.PackageLoader(name) for name in (package, __package__)]
     templates = jinja2.Environment(
@@ -18,4 +15,4 @@ def write_page(file: Path, package: str, template: str, /, **values: Any) -> Non
         trim_blocks=True,
     )
     page = templates.get_template(template).render(values)
-    write_atomically(file, page.encode(errors="replace"))  # a file's name may not be Unicode
+    return page.encode(errors="replace")  # a file's name may not be Unicode

@@ -1,5 +1,6 @@
 """Sending work to other processes, and reaching Ray."""
 
+import io
 import logging
 import os
 import sys
@@ -9,6 +10,7 @@ from typing import Any
 from unittest.mock import patch
 
 import cloudpickle
+import torch
 
 from adversarial_gym.runtime.arguments import require_extra
 from adversarial_gym.runtime.errors import UsageError
@@ -24,10 +26,36 @@ _PRIVATE = {
 _OBJECT_STORE_BYTES = 2**30  # Ray would take a third of the memory
 
 
-def pack(work: Any, remedy: str) -> bytes:
-    """Pickle work for another process. `remedy` is what to do if that fails."""
+class _Pickler(cloudpickle.Pickler):
+    any_gpu = False
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, torch.jit.ScriptModule):  # it refuses pickle
+            torch.jit.save(value, saved := io.BytesIO())
+            return torch.jit.load, (io.BytesIO(saved.getvalue()),)
+        if self.any_gpu and isinstance(value, torch.Tensor) and value.is_cuda:
+            parameter = isinstance(value, torch.nn.Parameter)
+            return _to_first_gpu, (value.detach().cpu(), parameter, value.requires_grad)
+        if self.any_gpu and isinstance(value, torch.device) and value.type == "cuda":
+            return torch.device, ("cuda:0",)
+        return super().reducer_override(value)
+
+
+def _to_first_gpu(tensor: torch.Tensor, parameter: bool, requires_grad: bool) -> torch.Tensor:
+    moved = tensor.to("cuda:0")
+    return torch.nn.Parameter(moved, requires_grad) if parameter else moved
+
+
+def pack(work: Any, remedy: str, any_gpu: bool = False) -> bytes:
+    """Pickle work for another process. `remedy` is what to do if that fails.
+
+    With `any_gpu`, what is on a GPU here goes to the first one there.
+    """
     try:
-        return cloudpickle.dumps(work)
+        pickler = _Pickler(payload := io.BytesIO())
+        pickler.any_gpu = any_gpu
+        pickler.dump(work)
+        return payload.getvalue()
     except Exception as error:  # pickling runs the user's code
         raise UsageError(
             f"The env or the agent cannot be sent to another process: {error}. {remedy}"

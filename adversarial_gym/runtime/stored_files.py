@@ -9,6 +9,7 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from torch import Tensor
 from adversarial_gym.runtime.errors import CheckpointError
 
 FORMAT = "adversarial-gym"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 PathLike = str | os.PathLike[str]
 
@@ -72,8 +73,13 @@ def read_manifest(folder: PathLike, kind: str | None = None) -> dict[str, Any]:
 
 def write_document(file: Path, kind: str, details: Mapping[str, Any]) -> None:
     """A JSON file that says what it is, as a manifest does."""
+    write_atomically(file, document_bytes(kind, details))
+
+
+def document_bytes(kind: str, details: Mapping[str, Any]) -> bytes:
+    """What `write_document` writes."""
     header = {"format": FORMAT, "format_version": FORMAT_VERSION, "kind": kind}
-    write_atomically(file, to_json({**header, **details}).encode())
+    return to_json({**header, **details}).encode()
 
 
 def read_document(file: Path, kind: str | None, owner: PathLike | None = None) -> dict[str, Any]:
@@ -104,10 +110,15 @@ def is_checkpoint(folder: PathLike) -> bool:
 
 
 def check_writable(folder: PathLike, kind: str) -> None:
-    """Refuse a destination that holds something else, before any work is spent on it."""
+    """Refuse a destination that is closed or holds something else, before any work for it."""
     nearest = next(path for path in (Path(folder), *Path(folder).parents) if path.exists())
     if not nearest.is_dir():
         raise CheckpointError(f"Cannot save to {folder}: {nearest} is a file, not a folder.")
+    try:
+        with TemporaryFile(dir=nearest, buffering=0) as trial:
+            trial.write(b"-")
+    except OSError as error:
+        raise CheckpointError(f"Cannot write to {folder}: {error.strerror}.") from error
     if is_checkpoint(folder):
         read_manifest(folder, kind)
 
@@ -138,12 +149,24 @@ def to_json(value: Any, indent: int | None = 2) -> str:
 
 def write_atomically(file: Path, data: bytes) -> None:
     """A kill leaves the old file or the new one."""
-    partial = file.with_name(f".{file.name}.partial")
-    with partial.open("wb") as stream:
-        stream.write(data)
-        stream.flush()
-        os.fsync(stream.fileno())
-    partial.replace(file)
+    write_together(file.parent, {file.name: data})
+
+
+def write_together(folder: Path, files: Mapping[str, bytes]) -> None:
+    """No file is replaced until all are written, so a full disk leaves the old ones."""
+    folder.mkdir(parents=True, exist_ok=True)
+    partials = {name: folder / f".{name}.partial" for name in files}
+    try:
+        for name, data in files.items():
+            with partials[name].open("wb") as stream:
+                stream.write(data)
+                stream.flush()
+                os.fsync(stream.fileno())
+        for name, written in partials.items():
+            written.replace(folder / name)
+    finally:
+        for written in partials.values():
+            written.unlink(missing_ok=True)
 
 
 def _weights_file(folder: Path, manifest: Mapping[str, Any]) -> Path:

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from adversarial_gym.core.actions import ActionCodec
-from adversarial_gym.core.counting import CountedVictim
+from adversarial_gym.core.counted_victim import CountedVictim
 from adversarial_gym.core.layout import ImageLayout
 from adversarial_gym.core.rollout import finite_reward, roll_out
 from adversarial_gym.core.spaces import EnvSpaces

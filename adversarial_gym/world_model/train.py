@@ -12,7 +12,7 @@ import gymnasium as gym
 import torch
 
 from adversarial_gym.adapters import as_victim
-from adversarial_gym.core.counting import CountedVictim
+from adversarial_gym.core.counted_victim import CountedVictim
 from adversarial_gym.core.rollout import build_env
 from adversarial_gym.core.spaces import EnvSpaces
 from adversarial_gym.learning.loop import Metrics, RunOptions, Trainer

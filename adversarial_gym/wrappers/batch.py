@@ -1,11 +1,15 @@
 """Attacking the observations of many envs at once, for the vector, SB3 and torchrl wrappers."""
 
+from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
+from adversarial_gym.core.attacker import ONE_STATE
 from adversarial_gym.core.batches import take
+from adversarial_gym.core.threat import History
 from adversarial_gym.runtime.errors import UsageError
 from adversarial_gym.wrappers.resolve import AttackLike
 from adversarial_gym.wrappers.shared import AttackControls, attack_info
@@ -17,11 +21,9 @@ class BatchAttack(AttackControls):
     def __init__(self, attack: AttackLike, *spaces: gym.Space, **arguments: Any) -> None:
         self._bind(attack, *spaces, **arguments)
         self.layout, victim = self._attacker.layout, self._attacker.victim
+        self._histories: defaultdict[int, History] = defaultdict(History)
         if self._attacker.attack.needs and victim and victim.recurrent:
-            raise UsageError(
-                "A recurrent victim has one state, and these envs are in different episodes. "
-                "Wrap each env in AdversarialObservationWrapper, with a Victim of its own."
-            )
+            raise UsageError(ONE_STATE)
 
     def share_controls(self, wrapper: AttackControls) -> None:
         """Let the wrapper's `epsilon` and `probability` reach this attack."""
@@ -36,19 +38,29 @@ class BatchAttack(AttackControls):
         self._attacker.warn_if_idle(calls)
 
     def __call__(
-        self, batch: Any, steps: np.ndarray, rows: np.ndarray | None = None
+        self, batch: Any, steps: np.ndarray, envs: Sequence[int] | np.ndarray | None = None
     ) -> tuple[Any, dict[str, Any]]:
-        """Attack the batch, or the `rows` of it, given each one's step in its episode."""
-        applied = np.ones(len(steps), bool) if rows is None else rows.copy()
-        for row in np.flatnonzero(applied):
-            applied[row] = self._selector(take(batch, row), int(steps[row]))
-        linf, queries = np.zeros(len(steps), np.float32), np.zeros(len(steps), np.int64)
-        if applied.any():
-            delivery = self._attacker.perturb(batch if applied.all() else take(batch, applied))
-            pixels = delivery.pixels
-            if not applied.all():
-                pixels = self.layout.pixels(batch).copy()
-                pixels[applied] = delivery.pixels
-            batch = self.layout.replace(batch, pixels)
-            linf[applied], queries[applied] = delivery.linf, delivery.queries // applied.sum()
-        return batch, attack_info(applied, linf, queries)
+        """Attack the observations of all envs, or of `envs`, given each one's step."""
+        envs = range(len(steps)) if envs is None else envs
+        self._histories |= {
+            env: History() for env, step in zip(envs, steps, strict=True) if not step
+        }
+        applied = np.array([self._selector(take(batch, n), int(t)) for n, t in enumerate(steps)])
+        delivery = self._attacker.perturb(batch, [self._histories[env] for env in envs], applied)
+        queries = applied * (delivery.queries // max(1, applied.sum()))
+        queries[applied.argmax()] += delivery.queries - queries.sum()
+        report = attack_info(applied, delivery.linf, queries)
+        return self.layout.replace(batch, delivery.pixels), report
+
+    def of_rows(
+        self, batch: Any, steps: np.ndarray, rows: np.ndarray
+    ) -> tuple[Any, dict[str, Any]]:
+        """Likewise for the envs in a mask. The others' observations are left as they are."""
+        envs, pixels = np.flatnonzero(rows), self.layout.pixels(batch).copy()
+        report = attack_info(*np.zeros((3, len(steps))))
+        if len(envs):
+            attacked, own = self(take(batch, envs), steps[envs], envs)
+            pixels[envs] = self.layout.pixels(attacked)
+            for name, values in own.items():
+                report[name][envs] = values
+        return self.layout.replace(batch, pixels), report

@@ -1,12 +1,14 @@
 """The Gymnasium wrapper that applies an attack to what an agent sees."""
 
 import copy
-from collections.abc import Sequence
 from typing import Any, SupportsFloat
 
 import gymnasium as gym
+import numpy as np
 
 from adversarial_gym.core.batches import stack
+from adversarial_gym.core.image_search import ImageKey, PixelRange
+from adversarial_gym.core.threat import History
 from adversarial_gym.runtime.errors import UsageError
 from adversarial_gym.wrappers.bypass import refuse_bypass
 from adversarial_gym.wrappers.resolve import AttackLike
@@ -26,7 +28,10 @@ class AdversarialObservationWrapper(gym.Wrapper, gym.utils.RecordConstructorArgs
         probability: The chance that a step is attacked.
         when: `(clean observation, step in the episode) -> bool`; other steps stay clean.
         layout: `"CHW"`, `"HWC"`, `"KHWC"` and so on, where the shape leaves doubt.
-        key: The image's key in a `Dict` observation that holds several.
+        key: The image to attack, or a list of them. By default, all that the observation holds.
+        pixel_range: The lowest and the highest pixel, where the space does not say.
+        threat: `"observation"` attacks the whole frame stack anew at each step, and `"camera"`
+            each frame once.
         render_attacked: Make `render()` return the newest frame that the agent saw.
         options: Passed to an attack given by name.
 
@@ -47,9 +52,11 @@ class AdversarialObservationWrapper(gym.Wrapper, gym.utils.RecordConstructorArgs
         probability: float = 1.0,
         when: Predicate | None = None,
         layout: str | None = None,
-        key: str | Sequence[str] | None = None,
+        key: ImageKey = None,
+        pixel_range: PixelRange = None,
+        threat: str = "observation",
         render_attacked: bool = False,
-        device: str = "cpu",
+        device: str | None = None,
         **options: Any,
     ) -> None:
         if not isinstance(env, gym.Env):
@@ -58,7 +65,8 @@ class AdversarialObservationWrapper(gym.Wrapper, gym.utils.RecordConstructorArgs
                 "AdversarialVecEnv for SB3's VecEnv, or AdversarialTransform for a torchrl env."
             )
         options |= {"epsilon": epsilon, "probability": probability, "when": when}
-        options |= {"layout": layout, "key": key, "device": device}
+        options |= {"layout": layout, "key": key, "pixel_range": pixel_range}
+        options |= {"threat": threat, "device": device}
         self._bind(attack, env.observation_space, env.action_space, victim=victim, **options)
         options |= {"victim": self._attacker.victim, "render_attacked": render_attacked}
         gym.utils.RecordConstructorArgs.__init__(
@@ -70,7 +78,7 @@ class AdversarialObservationWrapper(gym.Wrapper, gym.utils.RecordConstructorArgs
             self.metadata = {"render_fps": 30, **env.metadata, "render_modes": ["rgb_array"]}
         self._clean: Any = None
         self._delivered: Any = None
-        self._step = self._attacked_steps = 0
+        self._step, self._attacked_steps, self._history = 0, 0, History()
 
     @property
     def clean_observation(self) -> Any:
@@ -91,7 +99,7 @@ class AdversarialObservationWrapper(gym.Wrapper, gym.utils.RecordConstructorArgs
             self._seed_attack(seed)
         if self._attacker.victim is not None:
             self._attacker.victim.reset()
-        self._step = self._attacked_steps = 0
+        self._step, self._attacked_steps, self._history = 0, 0, History()
         observation, report = self._observe(observation)
         return observation, {**info, **report}
 
@@ -112,14 +120,13 @@ class AdversarialObservationWrapper(gym.Wrapper, gym.utils.RecordConstructorArgs
         return self._attacker.layout.newest_frame(self._delivered)
 
     def _observe(self, observation: Any) -> tuple[Any, dict[str, Any]]:
-        self._clean = self._delivered = observation
-        applied, linf, queries = self._selector(observation, self._step), 0.0, 0
-        if applied:
-            delivery = self._attacker.perturb(stack([observation]))
-            self._delivered = self._attacker.layout.replace(observation, delivery.pixels[0])
-            linf, queries = delivery.linf[0], delivery.queries
-            self._attacked_steps += 1
-        return self._delivered, attack_info(applied, linf, queries)
+        self._clean, applied = observation, self._selector(observation, self._step)
+        delivery = self._attacker.perturb(
+            stack([observation]), [self._history], np.array([applied])
+        )
+        self._delivered = self._attacker.layout.replace(observation, delivery.pixels[0])
+        self._attacked_steps += applied
+        return self._delivered, attack_info(applied, delivery.linf[0], delivery.queries)
 
     def _require_reset(self) -> None:
         if self._clean is None:

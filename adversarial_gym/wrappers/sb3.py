@@ -50,7 +50,7 @@ class AdversarialVecEnv(VecEnvWrapper, AttackControls):
         self._steps += 1
         if rows := [row for row, info in enumerate(infos) if "terminal_observation" in info]:
             last = stack([infos[row]["terminal_observation"] for row in rows])
-            last, _ = self._attack(last, self._steps[rows])
+            last, _ = self._attack(last, self._steps[rows], rows)
             for index, row in enumerate(rows):
                 infos[row]["terminal_observation"] = take(last, index)
         self._steps[dones] = 0

@@ -1,17 +1,19 @@
 """What every wrapper shares: which steps are attacked, and what a user may change as it runs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
 from adversarial_gym.adapters import as_victim
+from adversarial_gym.adapters.testbed import taking_raw_pixels
 from adversarial_gym.attacks.registry import require_access
 from adversarial_gym.core.attacker import Attacker
-from adversarial_gym.core.counting import CountedVictim
-from adversarial_gym.core.layout import ImageLayout
-from adversarial_gym.core.threat import LinfBall
+from adversarial_gym.core.camera import make_threat
+from adversarial_gym.core.counted_victim import CountedVictim
+from adversarial_gym.core.image_search import ImageKey, PixelRange
+from adversarial_gym.core.layout import find_layout
 from adversarial_gym.runtime.errors import UsageError
 from adversarial_gym.runtime.seeding import derive_seed
 from adversarial_gym.wrappers.resolve import AttackLike, load_attack
@@ -51,17 +53,20 @@ class AttackControls:
         probability: float = 1.0,
         when: Predicate | None = None,
         layout: str | None = None,
-        key: str | Sequence[str] | None = None,
-        device: str = "cpu",
+        key: ImageKey = None,
+        pixel_range: PixelRange = None,
+        threat: str = "observation",
+        device: str | None = None,
         **options: Any,
     ) -> None:
-        loaded, image = load_attack(attack, **options), ImageLayout(observation_space, layout, key)
-        threat = LinfBall(image, loaded.epsilon if epsilon is None else epsilon)
-        victim = None if victim is None else as_victim(victim)
-        discrete = isinstance(action_space, gym.spaces.Discrete)
-        require_access(type(loaded).__name__, loaded.needs, victim, discrete)
+        loaded = load_attack(attack, **options)
+        image = find_layout(observation_space, layout, key, pixel_range)
+        ball = make_threat(threat, image, loaded.epsilon if epsilon is None else epsilon)
+        victim = None if victim is None else taking_raw_pixels(as_victim(victim), observation_space)
+        require_access(type(loaded).__name__, loaded.needs, victim, action_space)
         counted = None if victim is None else CountedVictim(victim, action_space)
-        self._attacker = Attacker(loaded, threat, counted, action_space, device)
+        device = device or ("cpu" if victim is None else victim.device)
+        self._attacker = Attacker(loaded, ball, counted, action_space, device)
         self._selector = StepSelector(probability, when)
 
     def _seed_attack(self, seed: int) -> None:
@@ -75,7 +80,7 @@ class AttackControls:
 
     @epsilon.setter
     def epsilon(self, value: float) -> None:
-        self._attacker.threat = LinfBall(self._attacker.layout, value)
+        self._attacker.threat = type(self._attacker.threat)(self._attacker.layout, value)
 
     @property
     def probability(self) -> float:

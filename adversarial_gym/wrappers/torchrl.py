@@ -8,7 +8,17 @@ import torch
 from gymnasium import spaces
 from tensordict import TensorDictBase
 from torch import Tensor
-from torchrl.data import Bounded, Categorical, Composite, OneHot, TensorSpec, Unbounded
+from torchrl.data import (
+    Binary,
+    Bounded,
+    Categorical,
+    Composite,
+    MultiCategorical,
+    MultiOneHot,
+    OneHot,
+    TensorSpec,
+    Unbounded,
+)
 from torchrl.envs import Transform
 
 from adversarial_gym.runtime.errors import UsageError
@@ -66,21 +76,21 @@ class AdversarialTransform(Transform, AttackControls):
     def _call(self, data: TensorDictBase) -> TensorDictBase:
         self._built()
         self._steps += 1
-        return self._perturb(data, None)
+        return self._perturb(data, np.ones(len(self._steps), bool))
 
     def forward(self, data: TensorDictBase) -> TensorDictBase:
         raise UsageError(
             "AdversarialTransform belongs in a TransformedEnv, not in a replay buffer."
         )
 
-    def _perturb(self, data: TensorDictBase, rows: np.ndarray | None) -> TensorDictBase:
+    def _perturb(self, data: TensorDictBase, rows: np.ndarray) -> TensorDictBase:
         clean: Tensor = data[self._key]
         flat = clean.reshape(len(self._steps), *clean.shape[data.ndim :]).cpu().numpy()
         # torchrl never tells a transform the seed. Seeding from the episode's images so far
         # makes `set_seed` repeat the attack all the same.
         self._history = zlib.crc32(flat.tobytes(), self._history)
         self._built().seed(self._history)
-        attacked, report = self._built()(flat, self._steps, rows)
+        attacked, report = self._built().of_rows(flat, self._steps, rows)
         data[self._key] = torch.from_numpy(attacked).view(clean.shape).to(clean.device)
         linf = torch.from_numpy(report["attack_linf"])
         data["attack_linf"] = linf.view(*data.shape, 1).to(clean.device)
@@ -106,4 +116,8 @@ def _box(spec: TensorSpec, batch_axes: int) -> spaces.Box:
 def _action_space(spec: TensorSpec, batch_axes: int) -> spaces.Space:
     if type(spec) in (OneHot, Categorical):
         return spaces.Discrete(spec.n)
+    if type(spec) in (MultiOneHot, MultiCategorical):
+        return spaces.MultiDiscrete(np.reshape(spec.nvec, (-1, np.shape(spec.nvec)[-1]))[0])
+    if type(spec) is Binary:
+        return spaces.MultiBinary(list(spec.shape[batch_axes:]))
     return _box(spec, batch_axes) if isinstance(spec, Bounded | Unbounded) else spaces.Space()

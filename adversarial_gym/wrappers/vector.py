@@ -76,8 +76,10 @@ class AdversarialVectorWrapper(gym.vector.VectorWrapper, AttackControls):
         self, batch: Any, info: dict[str, Any], rows: np.ndarray | None = None
     ) -> tuple[Any, dict[str, Any]]:
         self._clean, layout = batch, self._attack.layout
-        batch, report = self._attack(batch, self._steps, rows)
-        if rows is not None:  # the other envs have not moved, so they show what they showed
+        if rows is None:
+            batch, report = self._attack(batch, self._steps)
+        else:  # the other envs have not moved, so they show what they showed
+            batch, report = self._attack.of_rows(batch, self._steps, rows)
             pixels = layout.pixels(batch).copy()
             pixels[~rows] = self._delivered[~rows]
             batch = layout.replace(batch, pixels)
@@ -87,7 +89,7 @@ class AdversarialVectorWrapper(gym.vector.VectorWrapper, AttackControls):
 
     def _attack_final(self, final: Any, done: np.ndarray) -> Any:
         rows = np.flatnonzero(done)
-        attacked, _ = self._attack(stack([final[row] for row in rows]), self._steps[rows])
+        attacked, _ = self._attack(stack([final[row] for row in rows]), self._steps[rows], rows)
         final = final.copy()
         for index, row in enumerate(rows):
             final[row] = take(attacked, index)

@@ -57,7 +57,7 @@ def test_sb3_models(algorithm, discrete, has_critic):
         moved[name] = np.abs(outputs(seen) - outputs(clean)).max()
     assert [part.training for part in model.policy.modules()] == modes
     assert min(moved[name] for name in moved if name != "sign-noise") > moved["sign-noise"]
-    assert (ag.Access.CRITIC in victim.access(discrete)) == has_critic
+    assert (ag.Access.CRITIC in victim.access(env.action_space)) == has_critic
     assert np.array_equal(action, model.predict(clean, deterministic=True)[0])
     executed = outputs(clean).argmax() if discrete else outputs(clean).clip(0, 4)
     assert executed == pytest.approx(action, abs=1e-5)
@@ -141,7 +141,7 @@ def test_probes_never_advance_a_recurrent_policy_and_episodes_reset_it():
         assert policy.state == [3]
 
 
-def test_a_recurrent_policy_whose_state_cannot_be_restored_is_not_probed():
+def test_a_wrapper_does_not_probe_a_recurrent_policy_that_gives_only_a_reset():
     victim = ag.Victim(Counting(), reset=lambda: None)
     with pytest.raises(ag.AdversarialGymError, match="get_state= and set_state="):
         Wrapper(Lamps(False), "square", victim=victim)

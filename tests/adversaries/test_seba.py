@@ -63,7 +63,7 @@ def test_it_learns_to_beat_an_agent_that_a_control_leaves_standing(discrete, que
 def test_the_printed_objective_lowers_its_critics_estimate():
     from adversarial_gym.adversaries.problem import AttackProblem
     from adversarial_gym.adversaries.seba.learner import Learner
-    from adversarial_gym.core.counting import CountedVictim
+    from adversarial_gym.core.counted_victim import CountedVictim
     from adversarial_gym.core.layout import ImageLayout
     from adversarial_gym.core.threat import LinfBall
 

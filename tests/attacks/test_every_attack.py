@@ -13,7 +13,8 @@ import adversarial_gym as ag
 from adversarial_gym.attacks.registry import ATTACK_NAMES, CONTROLS, TRAINED
 
 QUERIES = {"pgd": 20, "cw": 20, "critic": 20, "mad": 11, "simba": 400, "square": 202, "pa-ad": 1}
-SEARCHES = [name for name in QUERIES if name not in TRAINED]
+MOST_QUERIES = {"apgd": 50, "steer": 600}  # they stop once they have won
+SEARCHES = [name for name in (*QUERIES, *MOST_QUERIES) if name not in TRAINED]
 pytestmark = pytest.mark.parametrize("discrete", [True, False], ids=["discrete", "continuous"])
 
 
@@ -50,7 +51,12 @@ def test_the_counter_reports_what_the_victim_really_answered(name, discrete):
     )
     env, _ = wrap(name, discrete, victim)
     _, info = env.reset(seed=0)
-    assert sum(answered) == info["attack_queries"] == env.victim_queries == QUERIES.get(name, 0)
+    assert sum(answered) == info["attack_queries"] == env.victim_queries
+    assert (
+        0 < sum(answered) <= MOST_QUERIES[name]
+        if name in MOST_QUERIES
+        else sum(answered) == QUERIES.get(name, 0)
+    )
 
 
 @pytest.mark.parametrize("name", ATTACK_NAMES)
@@ -85,7 +91,7 @@ def test_it_leaves_no_trace_in_the_victim_or_the_global_generators(name, discret
     assert torch.equal(torch.get_rng_state(), states[2])
 
 
-@pytest.mark.parametrize("name", ["pgd", "cw", "critic", "mad", "pa-ad"])
+@pytest.mark.parametrize("name", ["pgd", "apgd", "cw", "critic", "mad", "pa-ad"])
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_gradients_work_inside_a_loop_that_switched_them_off(name, discrete, mode):
     env, _ = wrap(name, discrete)

@@ -7,7 +7,7 @@ from ipaddress import ip_address
 import psutil
 import pytest
 import torch
-from toys import Lamps, lamp_policy, timeless
+from toys import Lamps, lamp_policy
 
 import adversarial_gym as ag
 from adversarial_gym.adversaries import ray_collection
@@ -47,7 +47,7 @@ def test_an_audit_on_ray_gives_the_same_results_though_a_worker_is_killed(tmp_pa
     here = ag.audit(Lamps, policy, workers=0, **options)
     on_ray = ag.audit(Lamps, policy, workers=2, ray=True, **options)
     assert marker.exists()
-    assert timeless(on_ray.findings) == timeless(here.findings)
+    assert on_ray.findings == here.findings
 
 
 def test_seba_learns_the_same_from_one_ray_collector_and_from_two(monkeypatch):

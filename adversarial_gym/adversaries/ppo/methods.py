@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from gymnasium.spaces import Discrete
 from torch import Tensor, nn
 from torch.distributions import Bernoulli, Distribution, Independent, Normal, OneHotCategorical
 
@@ -51,7 +52,7 @@ METHODS = {
     "pa-ad": Method(
         PAADAttack,
         lambda problem: Director(problem.layout.shape, problem.codec.size),
-        lambda problem: _Target if problem.codec.discrete else _Direction,
+        lambda problem: _Target if isinstance(problem.codec.space, Discrete) else _Direction,
         follow,
         learning_rate=1e-3,
         queries_per_step=2,

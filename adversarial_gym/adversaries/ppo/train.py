@@ -8,16 +8,15 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from adversarial_gym.adapters import as_victim
-from adversarial_gym.adversaries.collection import Rollout, collect
+from adversarial_gym.adapters.testbed import make_testbed
+from adversarial_gym.adversaries.collection import Rollout
 from adversarial_gym.adversaries.ppo.learner import AdversaryLearner
 from adversarial_gym.adversaries.ppo.methods import METHODS, Method
-from adversarial_gym.adversaries.training import AttackTrainer, TrainingRun, train_attack
+from adversarial_gym.adversaries.training import AttackTrainer, TrainingRun, settle, train_attack
 from adversarial_gym.attacks.trained import TrainedAttack
 from adversarial_gym.core.attack import Attack, AttackContext
 from adversarial_gym.core.attacker import Attacker
-from adversarial_gym.core.rollout import Testbed
-from adversarial_gym.core.threat import DEFAULT_EPSILON
+from adversarial_gym.core.image_search import ImageKey, PixelRange
 from adversarial_gym.learning.budget import Budget
 from adversarial_gym.learning.loop import Metrics, RunOptions
 from adversarial_gym.learning.replay import Batch
@@ -34,26 +33,40 @@ def train_adversary(
     make_env: Callable[[], gym.Env],
     policy: Any,
     *,
-    epsilon: float = DEFAULT_EPSILON,
-    env_steps: int = 20_000,
-    seed: int = 0,
+    epsilon: float | None = None,
+    env_steps: int | None = None,
+    seed: int | None = None,
     run_dir: PathLike | None = None,
     count_lost_work: bool = True,
     layout: str | None = None,
-    key: str | None = None,
-    device: str = "cpu",
+    key: ImageKey = None,
+    pixel_range: PixelRange = None,
+    threat: str | None = None,
+    device: str | None = None,
     progress: bool = True,
 ) -> TrainedAttack:
     """Train `"optimal"`, or `"pa-ad"`, which needs gradients. Arguments are as in `train_seba`."""
     require_choice(METHODS, name=name)
     method = METHODS[name]
+    stated = {"epsilon": epsilon, "env_steps": env_steps, "seed": seed, "threat": threat}
+    chosen = {"env_steps": 20_000, **settle(run_dir, method.product.kind, stated)}
+    placement: Any = {"layout": layout, "key": key, "pixel_range": pixel_range}
+    placement |= {"threat": chosen["threat"], "device": device}
+    testbed = make_testbed(make_env, policy, may_step=False, **placement)
     return train_attack(
         method.product,
         lambda run: AdversaryTrainer(run, method),
-        Testbed(make_env, as_victim(policy), layout, key, device),
-        Budget(env_steps, None, _ROUNDS, _JUDGED_SHARE, method.queries_per_step, count_lost_work),
-        RunOptions(seed, run_dir, progress),
-        epsilon,
+        testbed,
+        Budget(
+            chosen["env_steps"],
+            None,
+            _ROUNDS,
+            _JUDGED_SHARE,
+            method.queries_per_step,
+            count_lost_work,
+        ),
+        RunOptions(chosen["seed"], run_dir, progress),
+        chosen["epsilon"],
         {},
         method.product.needs,
     )
@@ -104,8 +117,7 @@ class AdversaryTrainer(AttackTrainer):
         self._attacker.seed(seed)
         choices: list[Batch] = []
         self._player.choices = choices
-        steps = run.budget.share(index).steps
-        for rollout in collect(run.env, run.problem, self.attack, steps, seed, _STEPS_PER_UPDATE):
+        for rollout in self.explore(index, judged, self.attack, _STEPS_PER_UPDATE):
             batch = {key: torch.cat([choice[key] for choice in choices]) for key in choices[0]}
             batch |= {key: rollout.rows[key] for key in ("reward", "terminated", "done")}
             metrics = self._learner.update(TensorDict(batch, [len(choices)], device=run.device))

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from adversarial_gym.adversaries.collection import Rollout, collect
+from adversarial_gym.adversaries.collection import Rollout
 from adversarial_gym.adversaries.problem import pay_for_misses
 from adversarial_gym.adversaries.ray_collection import RayCollection
 from adversarial_gym.adversaries.seba.config import SEBAConfig
@@ -19,10 +19,12 @@ from adversarial_gym.attacks.seba import Generator
 from adversarial_gym.core.target import EncodedTarget, Target
 from adversarial_gym.learning.loop import Metrics, average
 from adversarial_gym.learning.replay import Batch, Replay
+from adversarial_gym.runtime.devices import to_device
 from adversarial_gym.runtime.errors import UsageError
 from adversarial_gym.runtime.seeding import derive_seed
 
 _LARGEST_PROBE = 0.5  # of the pixel range
+_ROUNDS_FOR_A_WHOLE_EPISODE = 4
 _CRITIC_KEYS = (
     *("image", "extras", "action", "reward", "discount"),
     *("next_image", "next_extras", "next_action"),
@@ -69,7 +71,7 @@ class SEBATrainer(AttackTrainer):
     def improve(self, index: int, judged: Rollout) -> Metrics:
         run, learner, config = self.run, self._learner, self._config
         share = run.budget.share(index)
-        explored = self._collect(share.steps, derive_seed(run.seed, "exploring", index))
+        explored = self._collect(index, judged)
         latest = Rollout.join([judged, *explored])
         # The judged window is attacked from round 1 on, so the ablation keeps it from the critic.
         lessons = [latest] if config.perturb_stage_one or index == 0 else explored
@@ -103,11 +105,15 @@ class SEBATrainer(AttackTrainer):
         if self._imagination is not None and not state["finished"]:
             self._imagination.load_state_dict(state["imagination"])
 
-    def _collect(self, steps: int, seed: int) -> list[Rollout]:
-        if self._remote is None:
-            return list(collect(self.run.env, self._problem, self._explore, steps, seed))
+    def _collect(self, index: int, judged: Rollout) -> list[Rollout]:
+        # Ray's pieces are short, so some rounds play a long episode out here.
+        if self._remote is None or (
+            index % _ROUNDS_FOR_A_WHOLE_EPISODE == 1 and not judged.rows["done"][:-1].any()
+        ):
+            return list(self.explore(index, judged, self._explore))
         explorer = self._explorer(deepcopy(self._learner.generator).cpu())
-        return self._remote.collect(explorer, steps, seed)
+        seed = derive_seed(self.run.seed, "exploring", index)
+        return self._remote.collect(explorer, self.run.budget.share(index).steps, seed)
 
     def _explore(self, clean: Tensor, extras: Tensor) -> Tensor:
         return self._explorer(self._learner.generator)(self._problem, clean)
@@ -189,4 +195,4 @@ def _sample_states(
 
 
 def _move(batch: Batch, learner: Learner) -> Batch:
-    return {key: value.to(learner.reward_scale.device) for key, value in batch.items()}
+    return {key: to_device(value, learner.reward_scale.device) for key, value in batch.items()}

@@ -1,6 +1,7 @@
 """SEBA's settings and presets."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
 from typing import Any
 
 from adversarial_gym.runtime.arguments import check_settings
@@ -48,3 +49,8 @@ PRESETS: dict[str, dict[str, Any]] = {
         "queries_per_step": 5,
     },
 }
+
+
+def stored_config(settings: Mapping[str, Any]) -> SEBAConfig:
+    """From a run folder's settings."""
+    return SEBAConfig(**{each.name: settings[each.name] for each in fields(SEBAConfig)})

@@ -17,7 +17,9 @@ from adversarial_gym.adversaries.seba.networks import (
     ShadowPolicy,
     realism_loss,
 )
+from adversarial_gym.attacks.harm import centred
 from adversarial_gym.attacks.seba import Generator
+from adversarial_gym.core.actions import ActionCodec
 from adversarial_gym.core.target import EncodedTarget
 from adversarial_gym.learning.loop import Metrics
 from adversarial_gym.learning.muon import Muon
@@ -91,6 +93,8 @@ class Learner(nn.Module):
         """Changes that keep the image in range, with their graph. Adds `scene` to the batch."""
         images = self.problem.layout.to_images(batch["clean"])
         changes = self._run(self.generator, images)
+        if self.problem.sources is not None:  # as if the older frames had met the same change
+            changes = changes[:, self.problem.sources]
         if self.config.weakest < 1:
             changes = changes * self.config.weakest ** torch.rand_like(changes[:, :1, :1, :1])
         batch["scene"] = (images - self.generator.mean_image).mul_(self.contrast)
@@ -111,17 +115,17 @@ class Learner(nn.Module):
 
     def update_policy(self, batch: Batch, probes: Tensor, answers: Tensor) -> Metrics:
         """Clone the victim on `(2, B, C, H, W)` probe planes, which differ by opposite noise."""
-        layout, discrete = self.problem.layout, self.problem.codec.discrete
+        layout, codec = self.problem.layout, self.problem.codec
         changes = layout.to_images(probes).sub_(layout.to_images(batch["clean"]))
         inputs = torch.add(batch["scene"], changes, alpha=1 / self.problem.threat.reach).flatten(
             0, 1
         )
         outputs = self._run(self.policy, inputs, batch["extras"].repeat(2, 1))
         # The scene cancels within a pair, which leaves the effect of the noise to be learnt.
-        predicted = torch.sub(*(outputs.softmax(1) if discrete else outputs).chunk(2))
+        predicted = torch.sub(*codec.soften(outputs).chunk(2))
         observed = torch.sub(*answers.chunk(2))
-        distance = F.cross_entropy if discrete else F.mse_loss
-        loss = distance(outputs, answers) + 2 * F.mse_loss(predicted, observed)
+        distance = codec.total(_cross_entropy, _squared_error, outputs, answers).mean()
+        loss = distance + 2 * F.mse_loss(predicted, observed)
         self._step("policy", loss)
         moments = torch.stack([predicted * observed, predicted**2, observed**2]).detach()
         self.agreement.lerp_(moments.mean((1, 2)), 0.02)
@@ -145,7 +149,7 @@ class Learner(nn.Module):
         """Descend through the shadow policy, and along the victim's own `answers` to ± `noise`."""
         scene, free = batch["scene"], changes.detach().requires_grad_()
         outputs = self._run(self.policy, scene + free, batch["extras"])
-        actions = (outputs / 2).softmax(1) if self.problem.codec.discrete else outputs
+        actions = self.problem.codec.join(lambda x: (x / 2).softmax(1), lambda x: x, outputs)
         plus, minus = answers.chunk(2)
         taken = (plus + minus) / 2
         # A narrow interval needs the victim's own action, of which the clone is only a guess.
@@ -165,6 +169,10 @@ class Learner(nn.Module):
         rate = care * max(0.0, self._fidelity()) * (1 if self.searching else 3)
         self._step("generator", changes, rate, gradient)
         if self.searching:
+            if (sources := self.problem.sources) is not None:
+                search = _unit(
+                    torch.zeros_like(search).index_add(0, sources.to(search.device), search)
+                )
             step = care * _PATTERN_STEP * (1.05 - self.progress) * search.numel() ** 0.5
             self.generator.pattern.sub_(search, alpha=step).clamp_(-_PATTERN_LIMIT, _PATTERN_LIMIT)
         return self._update_discriminator(scene, changes.detach())
@@ -183,24 +191,23 @@ class Learner(nn.Module):
 
         With a target, it is the direction that misses.
         """
-        config, discrete = self.config, self.problem.codec.discrete
-        if self._action_target is not None and discrete:
+        config, codec = self.config, self.problem.codec
+        if self._action_target is not None and codec.discrete:
             return self._action_target.away(actions)
         with torch.no_grad():
             usual = self._run(self.policy, batch["scene"], batch["extras"])
         if self._action_target is not None:
             miss = self._action_target.away(actions)
             # An agent that has been stopped sees few scenes, and is far easier to steer in those.
-            back = _within_bounds(_towards_usual(actions, usual, self.habit, False), actions)
+            back = _within_bounds(_towards_usual(actions, usual, self.habit, codec), actions)
             back[:, self._action_target.index] = 0
             return _unit(miss) + config.deviation_weight * (1 - self.progress) * _unit(back)
         with torch.no_grad():
             features = self._run(self.critic.encoder, batch["scene"], batch["extras"])
         possible = actions.clamp(-1, 1).requires_grad_()
         (value,) = torch.autograd.grad(self.critic.value(features, possible).sum(), possible)
-        if discrete:
-            value, usual = _centred(value), usual.softmax(1)
-        back = _towards_usual(actions, usual, self.habit, discrete)
+        value = centred(value, codec)
+        back = _towards_usual(actions, codec.soften(usual), self.habit, codec)
         uphill = config.value_weight * _unit(value) + config.deviation_weight * _unit(back)
         return _within_bounds(uphill, actions)
 
@@ -263,18 +270,20 @@ def _unit(gradient: Tensor) -> Tensor:
     return gradient / (gradient.norm() + 1e-20)
 
 
-def _towards_usual(actions: Tensor, usual: Tensor, habit: Tensor, discrete: bool) -> Tensor:
+def _towards_usual(actions: Tensor, usual: Tensor, habit: Tensor, codec: ActionCodec) -> Tensor:
     """The way back to how the victim acts unattacked: here (`usual`), and overall (`habit`)."""
-    if not discrete:
-        return usual - actions.clamp(-1, 1)
     # Frames near a decision boundary lie on both sides of it, so their pulls cancel in anything
     # that the frames share. The habit breaks that tie.
-    return _centred(usual + 2 * habit)
+    choices = centred(usual + 2 * habit, codec)
+    return codec.join(lambda a, _: a, lambda _, b: b, choices, usual - actions.clamp(-1, 1))
 
 
-def _centred(scores: Tensor) -> Tensor:
-    """Probabilities sum to one, so only differences between actions are a direction."""
-    return scores - scores.mean(1, keepdim=True)
+def _cross_entropy(scores: Tensor, answers: Tensor) -> Tensor:
+    return F.cross_entropy(scores, answers, reduction="none")
+
+
+def _squared_error(actions: Tensor, answers: Tensor) -> Tensor:
+    return (actions - answers).square().mean(1)
 
 
 def _within_bounds(uphill: Tensor, actions: Tensor) -> Tensor:

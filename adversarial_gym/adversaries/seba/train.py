@@ -7,16 +7,16 @@ from typing import Any
 
 import gymnasium as gym
 
-from adversarial_gym.adapters import as_victim
+from adversarial_gym.adapters.testbed import make_testbed
 from adversarial_gym.adversaries.problem import pay_for_misses
 from adversarial_gym.adversaries.ray_collection import RayCollection
 from adversarial_gym.adversaries.seba.algorithm import SEBATrainer
-from adversarial_gym.adversaries.seba.config import OBJECTIVES, PRESETS, SEBAConfig
-from adversarial_gym.adversaries.training import TrainingRun, train_attack
+from adversarial_gym.adversaries.seba.config import OBJECTIVES, PRESETS, SEBAConfig, stored_config
+from adversarial_gym.adversaries.training import TrainingRun, settle, train_attack
 from adversarial_gym.attacks.seba import SEBAAttack
-from adversarial_gym.core.rollout import Testbed, build_env
+from adversarial_gym.core.image_search import ImageKey, PixelRange
+from adversarial_gym.core.rollout import build_env
 from adversarial_gym.core.target import Target
-from adversarial_gym.core.threat import DEFAULT_EPSILON
 from adversarial_gym.core.victim import Access
 from adversarial_gym.learning.budget import Budget
 from adversarial_gym.learning.loop import RunOptions
@@ -32,20 +32,22 @@ def train_seba(
     make_env: Callable[[], gym.Env],
     policy: Any,
     *,
-    epsilon: float = DEFAULT_EPSILON,
+    epsilon: float | None = None,
     env_steps: int | None = None,
     victim_queries: int | None = None,
-    seed: int = 0,
+    seed: int | None = None,
     run_dir: PathLike | None = None,
     count_lost_work: bool = True,
-    preset: str = "default",
+    preset: str | None = None,
     objective: str | None = None,
     target: Target | None = None,
     config: SEBAConfig | None = None,
     ray_collectors: int = 0,
     layout: str | None = None,
-    key: str | None = None,
-    device: str = "cpu",
+    key: ImageKey = None,
+    pixel_range: PixelRange = None,
+    threat: str | None = None,
+    device: str | None = None,
     progress: bool = True,
 ) -> SEBAAttack:
     """Train a generator against `policy`, seeing only its actions and the env's rewards.
@@ -55,7 +57,9 @@ def train_seba(
         policy: A callable from one observation to one action, or a `Victim`.
         env_steps: Never exceeded, evaluations and interrupted work included. By default 20,000.
         victim_queries: Likewise. By default five for each env step, and one for each imagined.
-        run_dir: Where state and `metrics.jsonl` are saved. The same call resumes from it.
+        run_dir: Where state and `metrics.jsonl` are saved. A call resumes from it, and takes
+            from it the settings that it leaves at `None`.
+        epsilon: By default 8/255.
         count_lost_work: With `False`, a round that was interrupted is not charged, so a resumed
             run gives the same generator as an uninterrupted one.
         preset: `"paper"` has the paper's budgets, objective and world model, for a GPU. It
@@ -64,14 +68,21 @@ def train_seba(
         target: Steer the agent to this action, and ignore the env's rewards.
         ray_collectors: Gather the critic's experience with this many torchrl collectors on Ray.
     """
-    chosen = apply_preset(PRESETS, preset, env_steps=env_steps, objective=objective, config=config)
+    stated = {"epsilon": epsilon, "seed": seed, "threat": threat, "victim_queries": victim_queries}
+    known = settle(run_dir, SEBAAttack.kind, stated)
+    sizes = {"env_steps": env_steps, "objective": objective, "config": config}
+    if preset is None and "rounds" in known:  # a resumed run
+        stored = known | {"config": stored_config(known)}
+        sizes = {name: stored[name] if value is None else value for name, value in sizes.items()}
+        target = target or (known["target"] and Target(**known["target"]))
+    chosen = apply_preset(PRESETS, preset or "default", **sizes)
     steps, loss, settings = chosen["env_steps"], chosen["objective"], chosen["config"]
     require_choice(OBJECTIVES, objective=loss)
     require_count(0, _MOST_COLLECTORS, ray_collectors=ray_collectors)
     if not isinstance(target, Target | None):
         raise UsageError(f"target must be an adversarial_gym.Target, not {target!r}.")
     per_step = chosen.get("queries_per_step", 5 + settings.world_model * settings.horizon)
-    queries = per_step * steps if victim_queries is None else victim_queries
+    queries = known.get("victim_queries", per_step * steps)
     budget = Budget(steps, queries, settings.rounds, 0.5, counts_lost_work=count_lost_work)
     if queries < 1.5 * steps:
         raise UsageError(
@@ -79,25 +90,28 @@ def train_seba(
             f"Allow at least {1.5 * steps:.0f}; five times env_steps is usual."
         )
     method = {"objective": loss, "target": target and asdict(target), **asdict(settings)}
+    placement: Any = {"layout": layout, "key": key, "pixel_range": pixel_range}
+    placement |= {"threat": known["threat"], "device": device}
+    testbed = make_testbed(make_env, policy, may_step=False, **placement)
 
     def remote_env() -> gym.Env:
-        return pay_for_misses(build_env(make_env), target)
+        return pay_for_misses(build_env(testbed.make_env), target)
 
     def make_trainer(run: TrainingRun) -> SEBATrainer:
         remote = None
         if ray_collectors:
-            stack.enter_context(ray_connection(ray_collectors))
-            remote = stack.enter_context(closing(RayCollection(remote_env, run, ray_collectors)))
+            opened.enter_context(ray_connection(ray_collectors))
+            remote = opened.enter_context(closing(RayCollection(remote_env, run, ray_collectors)))
         return SEBATrainer(run, settings, loss, target, remote)
 
-    with ExitStack() as stack:
+    with ExitStack() as opened:
         return train_attack(
             SEBAAttack,
             make_trainer,
-            Testbed(make_env, as_victim(policy), layout, key, device),
+            testbed,
             budget,
-            RunOptions(seed, run_dir, progress),
-            epsilon,
+            RunOptions(known["seed"], run_dir, progress),
+            known["epsilon"],
             {**method, "on_ray": bool(ray_collectors)},
             Access.ACTIONS,
         )

@@ -1,0 +1,92 @@
+"""A saved model and what lies beside it. SB3's files are pickles, so reading one runs its code."""
+
+import re
+import zipfile
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from adversarial_gym.runtime.arguments import require_extra
+from adversarial_gym.runtime.devices import resolve_device
+from adversarial_gym.runtime.errors import UsageError
+from adversarial_gym.runtime.stored_files import PathLike
+
+# Only training needs these, and they often fail to unpickle in another Python.
+_SCHEDULES = ("learning_rate", "lr_schedule", "clip_range", "clip_range_vf", "exploration_schedule")
+
+
+def is_saved_model(path: PathLike) -> bool:
+    """A `.zip`, with or without its suffix, or an RL Zoo run folder."""
+    return _find_zip(Path(path)) is not None
+
+
+def load_saved(path: PathLike, device: str) -> tuple[Any, Path | None, dict[str, Any]]:
+    """The policy with what the model knew of it, any `VecNormalize` file, and any RL Zoo recipe."""
+    require_extra("sb3", "A Stable-Baselines3 model", "stable_baselines3")
+    from stable_baselines3.common.save_util import load_from_zip_file
+
+    if (file := _find_zip(Path(path))) is None or not zipfile.is_zipfile(file):
+        raise UsageError(f"{path} is neither a Stable-Baselines3 .zip nor an RL Zoo run folder.")
+    try:
+        data: Any
+        data, weights, _ = load_from_zip_file(
+            file, device=resolve_device(device), custom_objects=dict.fromkeys(_SCHEDULES, 0.0)
+        )
+        options = {**data["policy_kwargs"], **({"use_sde": True} if data.get("use_sde") else {})}
+        spaces = data["observation_space"], data["action_space"]
+        policy = data["policy_class"](*spaces, lambda _: 0.0, **options).to(device)
+        policy.load_state_dict(weights["policy"])
+    except Exception as error:  # unpickling runs the user's code
+        raise UsageError(f"Cannot load {file}: {type(error).__name__}: {error}") from error
+    known = {key: data.get(key) for key in ("_last_obs", "_last_original_obs", "exploration_rate")}
+    model = SimpleNamespace(policy=policy, name=file.name, **known)
+    return model, _find_statistics(file), read_recipe(file.parent)
+
+
+def read_recipe(folder: Path) -> dict[str, Any]:
+    """An RL Zoo run's hyperparameters, `env` and `env_kwargs`. Empty for any other folder."""
+    config = next(folder.glob("*/config.yml"), None)
+    if config is None or not config.with_name("args.yml").is_file():
+        return {}
+    import yaml
+
+    class Loader(yaml.SafeLoader):
+        """The Zoo dumps `OrderedDict`s, and objects that no env needs."""
+
+    def construct(loader: Any, name: str, node: Any) -> Any:
+        if name.endswith(("OrderedDict", "tuple")):
+            items = loader.construct_sequence(node, deep=True)
+            return tuple(items) if name.endswith("tuple") else dict(*items)
+        return name.removeprefix("name:")
+
+    Loader.add_multi_constructor("tag:yaml.org,2002:python/", construct)
+    try:
+        recipe, arguments = (
+            yaml.load(file.read_bytes(), Loader) for file in (config, config.with_name("args.yml"))
+        )
+        recipe |= arguments.get("hyperparams") or {}
+        options = arguments.get("env_kwargs") or recipe.get("env_kwargs") or {}
+        return {**recipe, "env": str(arguments["env"]), "env_kwargs": options}
+    except (yaml.YAMLError, KeyError, TypeError, AttributeError) as error:
+        raise UsageError(f"Cannot read RL Zoo's files in {config.parent}: {error!r}") from error
+
+
+def _find_zip(path: Path) -> Path | None:
+    finals = (path / f"{each.parent.name}.zip" for each in path.glob("*/config.yml"))
+    named = path if path.suffix.lower() == ".zip" else Path(f"{path}.zip")
+    return next(filter(Path.is_file, (named, *finals, path / "best_model.zip")), None)
+
+
+def _find_statistics(model: Path) -> Path | None:
+    """Beside the model, under the names that SB3's docs, its callback and RL Zoo give it."""
+    folder = model.parent
+    zoo = [each.with_name("vecnormalize.pkl") for each in folder.glob("*/config.yml")]
+    files = [each for each in (*sorted(folder.glob("*.pkl")), *zoo) if each.is_file()]
+
+    def bare(file: Path) -> str:
+        return "".join(filter(str.isalnum, file.stem.lower()))
+
+    saved = [file for file in files if "norm" in bare(file) or bare(file) == bare(model)]
+    own = [f for f in saved if re.sub("(vec)?norm(ali[sz]e)?", "", bare(f)) == bare(model)]
+    generic = [file for file in saved if bare(file) == "vecnormalize"]
+    return next(iter(own or generic), None)

@@ -1,0 +1,139 @@
+"""From a user's env factory and agent, as they have them, to a pair that can be attacked."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from itertools import islice, repeat
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+
+from adversarial_gym.adapters import as_victim
+from adversarial_gym.adapters.sb3.policies import SB3Victim
+from adversarial_gym.core.camera import THREATS
+from adversarial_gym.core.image_search import leaves
+from adversarial_gym.core.memory import declare_memory
+from adversarial_gym.core.rollout import Testbed, build_env, roll_out
+from adversarial_gym.core.victim import Victim
+from adversarial_gym.runtime.arguments import require_choice
+from adversarial_gym.runtime.devices import resolve_device
+from adversarial_gym.runtime.errors import UsageError
+
+_STEPS_FOR_MEMORY = 24
+
+
+def make_testbed(
+    make_env: Callable[[], Any],
+    policy: Any,
+    *,
+    device: str | None = None,
+    seed: int = 0,
+    may_step: bool = True,
+    **placement: Any,
+) -> Testbed:
+    """`placement` is the rest of `Testbed`. A trainer's steps are budgeted, so it may not step."""
+    victim = as_victim(policy)
+    if isinstance(victim, SB3Victim) and not victim.fitted:
+        victim = copy.copy(victim)
+        victim.fitted = True
+        make_env = partial(_env_for_sb3, make_env, victim)
+    device = str(resolve_device(device or victim.device))
+    env = build_env(make_env)
+    try:
+        testbed = Testbed(_Factory(make_env, env), victim, device=device, **placement)
+        require_choice(THREATS, threat=testbed.threat)
+        statistics = getattr(env.unwrapped, "normalisation", None)
+        victim = taking_raw_pixels(victim, env.observation_space, statistics)
+        victim.bind(env.action_space)
+        return replace(
+            testbed, victim=_with_memory(replace(testbed, victim=victim), env, seed, may_step)
+        )
+    except BaseException:
+        env.close()
+        raise
+
+
+def taking_raw_pixels(victim: Victim, space: gym.Space, statistics: Any = None) -> Victim:
+    """A model that was trained on normalised input gets it, or is refused."""
+    if victim.takes_raw:
+        return victim
+    if isinstance(victim, SB3Victim) and victim.normalised:
+        statistics = statistics or victim.statistics
+    if statistics is None:
+        if isinstance(victim, SB3Victim):
+            _refuse_raw_pixels(victim, space)
+        return victim
+    raw = statistics.fitted_to(space).before(victim)
+    raw.takes_raw = True
+    return raw
+
+
+def _refuse_raw_pixels(victim: SB3Victim, space: gym.Space) -> None:
+    trained, given = leaves(victim.module.observation_space), leaves(space)
+    rescaled = any(
+        given[path].dtype == np.uint8 and np.any(getattr(box, "high", 255) < 255)
+        for path, box in trained.items()
+        if path in given and len(box.shape) > 1 and box.dtype.kind == "f"
+    )
+    if victim.normalised or rescaled:
+        raise UsageError(
+            f"{victim.name} was trained on normalised observations, and the env gives raw ones. "
+            "Save its VecNormalize beside it as vecnormalize.pkl, or pass "
+            "victim_from_sb3(model, vec_normalize=FILE), or a factory that returns the VecEnv "
+            "that it was trained in."
+        )
+
+
+def _env_for_sb3(make_env: Callable[[], Any], victim: SB3Victim) -> gym.Env:
+    from adversarial_gym.adapters.sb3 import envs
+
+    trained, bare = victim.module.observation_space, make_env
+    env = build_env(lambda: envs.as_in_training(build_env(bare), trained, victim.recipe))
+    if envs.stacked_frames(env, trained) != 1:
+        env.close()
+        raise UsageError(
+            f"{victim.name} was trained on {trained}, and the env gives {env.observation_space}. "
+            "Pass a factory that builds the env as it was in training."
+        )
+    masked = type(victim.module).__module__.startswith("sb3_contrib.common.maskable")
+    return envs.MasksInObservation(env) if masked else env
+
+
+def _with_memory(testbed: Testbed, env: gym.Env, seed: int, may_step: bool) -> Victim:
+    victim = testbed.victim
+    if victim.inspected or victim.get_state is not None:
+        return victim
+    try:
+        layout = testbed.image(env)
+    except UsageError:
+        return victim  # without an attack no image is needed, and an attack names this mistake
+    observations, actions = copy.deepcopy((env.observation_space, env.action_space))
+    observations.seed(0)
+    actions.seed(0)
+
+    def observe() -> list[Any]:
+        if not may_step:
+            return [env.reset(seed=seed)[0]]
+        steps = roll_out([env], [repeat(seed)], lambda _: [(actions.sample(), None)])
+        return [copy.deepcopy(step.next_observation) for step in islice(steps, _STEPS_FOR_MEMORY)]
+
+    grey = layout.from_planes(layout.quantise(torch.full((1, *layout.shape), 0.45)))
+    example = layout.replace(observations.sample(), grey[0].numpy())
+    return declare_memory(victim, layout, example, observe, thorough=may_step)
+
+
+class _Factory:
+    """Hands out the env that was inspected before it builds another: a user may have only one."""
+
+    def __init__(self, make_env: Callable[[], Any], built: gym.Env | None = None) -> None:
+        self.make_env, self._built = make_env, built
+
+    def __call__(self) -> gym.Env:
+        env, self._built = self._built, None
+        return build_env(self.make_env) if env is None else env
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Factory, (self.make_env,)

@@ -1,0 +1,89 @@
+"""Auto-PGD (Croce and Hein, 2020) with targeted restarts, for defended and stochastic agents."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from adversarial_gym.attacks.harm import OBJECTIVES, make_objective
+from adversarial_gym.attacks.objectives import Objective, change, slope, towards_worst
+from adversarial_gym.attacks.search import Best, choose
+from adversarial_gym.core.attack import Attack, AttackContext
+from adversarial_gym.core.victim import Access
+from adversarial_gym.runtime.arguments import require_choice, require_count
+
+_MOMENTUM, _SUCCESS_RATE = 0.75, 0.75
+_CHECKPOINTS = (0.22, 0.41, 0.57, 0.70, 0.80, 0.87, 0.93)  # shares of a run
+
+
+@dataclass(frozen=True)
+class APGD(Attack):
+    """Half of the `queries` go to one run. While a discrete action stands, each of `restarts` then
+    aims at one runner-up. If two passes of the network differ, each gradient averages `samples`.
+    """
+
+    needs = Access.GRADIENTS
+    queries: int = 50
+    restarts: int = 2
+    samples: int = 4
+    objective: str = "change"
+
+    def __post_init__(self) -> None:
+        require_count(0, restarts=self.restarts)
+        require_count(1, samples=self.samples)
+        require_count(4 + 2 * self.restarts, queries=self.queries)
+        require_choice(OBJECTIVES, objective=self.objective)
+
+    def propose(self, images: Tensor, context: AttackContext) -> Tensor:
+        with torch.no_grad():
+            passes = [context.network(images) for _ in range(2)]
+            samples = 1 if torch.allclose(passes[0], passes[1], atol=1e-7) else self.samples
+            passes += [context.network(images) for _ in range(samples - 2)]
+        clean, steps = torch.stack(passes).mean(0), self.queries - 2
+        objective = make_objective(self.objective, images, clean, context)
+        if self.objective != "change" or not (context.discrete and self.restarts):
+            return _run(images, context, objective, objective, steps, samples).candidates
+        changed = partial(change, clean=clean, actions=context.actions)
+        best = _run(images, context, objective, changed, steps // 2, samples)
+        for rank in range(1, self.restarts + 1):
+            if (best.scores > 0).all():
+                break
+            aim = partial(towards_worst, clean=clean, actions=context.actions, rank=rank)
+            found = _run(images, context, aim, changed, steps // 2 // self.restarts, samples)
+            best.offer(found.candidates, found.scores)
+        return best.candidates
+
+
+def _run(
+    images: Tensor,
+    context: AttackContext,
+    objective: Objective,
+    success: Objective,
+    steps: int,
+    samples: int,
+) -> Best:
+    """Climbs `objective`, and keeps the iterate with the most `success`."""
+    low, high = (images - context.epsilon).clamp(min=0), (images + context.epsilon).clamp(max=1)
+    current = previous = images.add(context.uniform(images), alpha=context.epsilon).clamp(low, high)
+    size = torch.full_like(images[:, :1, :1, :1], 2 * context.epsilon)
+    best, peak, peak_gradient = Best(current), Best(current), torch.zeros_like(images)
+    checkpoints, rises, last = {round(share * steps) for share in _CHECKPOINTS}, [], peak.scores
+    for step in range(steps):
+        delivered = context.project(current).requires_grad_()
+        outputs = torch.stack([context.network(delivered) for _ in range(samples)]).mean(0)
+        gain = objective(outputs)
+        gradient = slope(gain, delivered)
+        best.offer(delivered, success(outputs))
+        peak_gradient = choose(peak.offer(current, gain), gradient, peak_gradient)
+        rises.append((gain > last).float())
+        last = gain.detach()
+        if step in checkpoints:  # where it oscillates, halve the step and go back to the peak
+            stalled, rises = torch.stack(rises).mean(0) < _SUCCESS_RATE, []
+            size = choose(stalled, size / 2, size)
+            current, previous = (choose(stalled, peak.candidates, x) for x in (current, previous))
+            gradient = choose(stalled, peak_gradient, gradient)
+        stepped = (current + size * gradient.sign()).clamp(low, high)
+        carried = torch.lerp(2 * current - previous, stepped, _MOMENTUM if step else 1.0)
+        previous, current = current, carried.clamp(low, high)
+    return best

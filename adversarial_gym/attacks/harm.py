@@ -1,0 +1,80 @@
+"""Aiming at harm: an agent steers back from a wrong action, but not from a lasting direction."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from adversarial_gym.attacks.objectives import Objective, as_executed, departure, towards_worst
+from adversarial_gym.core.actions import ActionCodec
+from adversarial_gym.core.attack import AttackContext
+
+OBJECTIVES = ("change", "worst", "hold", "hold-opposite")
+AXIS_PROBES = 64
+_PROBE_SIZE, _PROBE_CELLS = 32 / 255, 8
+
+
+def make_objective(name: str, images: Tensor, clean: Tensor, context: AttackContext) -> Objective:
+    """For a gradient attack. To hold, it spends `AXIS_PROBES` queries when an episode starts."""
+    if name in ("change", "worst"):
+        function: Callable[..., Tensor] = departure if name == "change" else towards_worst
+        return partial(function, clean=clean, actions=context.actions)
+    if any("axis" not in memory for memory in context.memory):
+        with torch.no_grad():
+            probes = (axis_probes(images, context).clamp(0, 1) for _ in range(AXIS_PROBES))
+            answers = torch.stack([context.network(probe) - clean for probe in probes], 1)
+        for memory, rows in zip(context.memory, answers, strict=True):
+            memory.setdefault("axis", leading_axis(centred(rows, context.actions).T.cov()))
+    axes = torch.stack([memory["axis"] for memory in context.memory])
+    directions = hold_direction(-axes if name == "hold-opposite" else axes, clean, context.actions)
+    return partial(along, clean=clean, directions=directions, actions=context.actions)
+
+
+def axis_probes(images: Tensor, context: AttackContext) -> Tensor:
+    """Under noise this strong, the victim's outputs show which of them move together."""
+    return images + max(_PROBE_SIZE, context.epsilon) * cell_noise(images, _PROBE_CELLS, context)
+
+
+def leading_axis(covariance: Tensor) -> Tensor:
+    """The direction in which outputs move most, such as left against right. Its peak is 1."""
+    axis = torch.linalg.eigh(torch.atleast_2d(covariance).cpu())[1][:, -1].to(covariance)
+    axis = axis.where(axis.abs() > 0.35 * axis.abs().max(), 0)  # the rest is the probes' noise
+    # The same side in every episode, though the two ends are about as large.
+    first = int((axis.abs() > 0.5 * axis.abs().max()).int().argmax())
+    return axis * axis[first].sign() / axis.abs().max()
+
+
+def hold_direction(axes: Tensor, clean: Tensor, actions: ActionCodec) -> Tensor:
+    """Along each axis. Where there are only two ends, never to the one that the victim wants."""
+    if actions.discrete and actions.size > 2 * len(actions.parts):
+        return axes
+    return torch.where(is_held(clean, axes, actions)[:, None], -axes, axes)
+
+
+def is_held(outputs: Tensor, directions: Tensor, actions: ActionCodec) -> Tensor:
+    """Whether the actions lie more than half way to the best that each direction could get."""
+    ideal = actions.join(lambda part: part, Tensor.sign, directions)
+    reached, best = ((actions.executed(each) * directions).sum(1) for each in (outputs, ideal))
+    return reached > 0.5 * best
+
+
+def along(outputs: Tensor, clean: Tensor, directions: Tensor, actions: ActionCodec) -> Tensor:
+    """How far the outputs have moved in each direction. Masked scores cancel."""
+    moved = actions.join(torch.sub, lambda a, b: as_executed(a) - as_executed(b), outputs, clean)
+    return (moved * directions).sum(1)
+
+
+def centred(outputs: Tensor, actions: ActionCodec) -> Tensor:
+    """A shift of all of a choice's scores changes no action."""
+    return actions.join(lambda part: part - part.mean(1, keepdim=True), lambda part: part, outputs)
+
+
+def cell_noise(like: Tensor, cells: int, context: AttackContext) -> Tensor:
+    """Random signs on a grid with this many cells to a side."""
+    return fill_cells(context.signs(like[..., :cells, :cells]), like)
+
+
+def fill_cells(grid: Tensor, like: Tensor) -> Tensor:
+    """A grid stretched to the size of the images."""
+    return torch.nn.functional.interpolate(grid, like.shape[-2:], mode="nearest-exact")

@@ -1,0 +1,104 @@
+"""Trying attacks and gradients on a few stored frames, which answers in seconds."""
+
+import copy
+from collections.abc import Sequence
+from contextlib import closing, suppress
+from itertools import count, islice
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from adversarial_gym.attacks.objectives import change, slope
+from adversarial_gym.auditing.settings import Settings
+from adversarial_gym.core.attacker import Attacker
+from adversarial_gym.core.batches import stack
+from adversarial_gym.core.counted_victim import CountedVictim
+from adversarial_gym.core.rollout import Testbed, build_env, roll_out
+from adversarial_gym.core.threat import LinfBall
+from adversarial_gym.core.victim import Access
+from adversarial_gym.core.victim_view import VictimView
+from adversarial_gym.runtime.errors import VictimError
+from adversarial_gym.runtime.seeding import derive_seed, seed_globals, seeded_globals
+from adversarial_gym.wrappers.resolve import load_attack
+
+_FRAMES, _STEPS = 6, 150
+
+
+def screen(testbed: Testbed, settings: Settings, attacks: Sequence[str]) -> dict[str, Any]:
+    """`gains` is how far each attack moved the victim's outputs, at the two ends of the ladder."""
+    seed = derive_seed(settings.seed, "screening")
+    with seeded_globals(seed), closing(build_env(testbed.make_env)) as env:
+        counted, image = CountedVictim(testbed.victim, env.action_space), testbed.image(env)
+        frames, steps = _gather(env, counted, testbed, seed)
+        balls = [LinfBall(image, settings.ladder[end]) for end in (0, -1)]
+        found: dict[str, list[Any]] = {}
+        for observation, state in frames:
+            with counted.from_state(state):
+                frame = _Frame(stack([observation]), counted, balls, testbed.device, seed)
+                for name, value in frame.examine(attacks).items():
+                    found.setdefault(name, []).append(value)
+    means = {name: np.mean(values, 0).tolist() for name, values in found.items()}
+    gains = {name: means.pop(name) for name in attacks if name in means}
+    return {**means, "gains": gains, "env_steps": steps, "victim_queries": counted.counter.spent}
+
+
+def _gather(env: Any, counted: CountedVictim, testbed: Testbed, seed: int) -> tuple[list[Any], int]:
+    """Observations of clean play, each with a recurrent victim's state before it."""
+
+    def choose(observations: dict[int, Any]) -> list[tuple[Any, Any]]:
+        frame = copy.deepcopy(observations[0]), counted.snapshot()
+        return [(counted.act(observations[0]), frame)]
+
+    steps = roll_out([env], [count(seed)], choose, testbed.max_steps, testbed.victim)
+    chosen = np.random.default_rng(seed).choice(_STEPS, _FRAMES, replace=False)
+    return [step.choice for n, step in enumerate(islice(steps, _STEPS)) if n in chosen], _STEPS
+
+
+class _Frame:
+    def __init__(
+        self, batch: Any, counted: CountedVictim, balls: Sequence[LinfBall], device: str, seed: int
+    ) -> None:
+        self._batch, self._counted, self._balls = batch, counted, balls
+        self._device, self._seed, self._codec = device, seed, counted.codec
+        self._access, layout = counted.victim.access(counted.action_space), balls[0].layout
+        clean = layout.read(batch, batched=True).to(device)
+        self._image = layout.to_images(clean)
+        self._view = VictimView(counted, balls[-1], batch, clean, seed)
+        self._functions = self._view.functions(self._access)
+
+    def examine(self, attacks: Sequence[str]) -> dict[str, Any]:
+        actions = [self._action(self._seed + draw) for draw in range(4)]
+        found: dict[str, Any] = {
+            "varies": any(not torch.allclose(each, actions[0], atol=1e-5) for each in actions)
+        }
+        if Access.GRADIENTS in self._access:
+            found |= self._examine_network(actions[0])
+        for name in attacks:
+            if found.get("sloped") or Access.GRADIENTS not in load_attack(name).needs:
+                found[name] = [self._gain(name, ball) for ball in self._balls]
+        return found
+
+    def _action(self, seed: int) -> Tensor:
+        seed_globals(seed)
+        return self._codec.encode(self._counted.actions(self._batch, 1)).to(self._device)
+
+    def _examine_network(self, action: Tensor) -> dict[str, bool]:
+        network = self._functions["network"]
+        clean = network(self._image).detach()
+        noisy = not torch.allclose(clean, network(self._image), atol=1e-6)
+        agrees = bool((self._codec.executed(clean) - action.clamp(-1, 1)).abs().max() < 0.1)
+        nearby = self._image + self._balls[0].reach * (2 * torch.rand_like(self._image) - 1)
+        with torch.enable_grad(), suppress(VictimError):  # raised where no gradient passes
+            outputs = network(nearby := nearby.clamp(0, 1).requires_grad_())
+            slope(outputs * torch.randn_like(outputs), nearby)
+        return {"sloped": bool(self._view.sloped), "agrees": agrees, "noisy_network": noisy}
+
+    def _gain(self, name: str, ball: LinfBall) -> float:
+        space, layout, query = self._counted.action_space, ball.layout, self._functions["query"]
+        attacker = Attacker(load_attack(name), ball, self._counted, space, self._device)
+        attacker.seed(self._seed)
+        planes = layout.to_planes(torch.from_numpy(attacker.perturb(self._batch).pixels))
+        clean, moved = query(self._image), query(layout.to_images(planes.to(self._device)))
+        return float(change(moved, clean, self._codec) - change(clean, clean, self._codec))

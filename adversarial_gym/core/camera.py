@@ -1,0 +1,103 @@
+"""The attacker at the camera, who changes each frame once, before it is stacked."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from adversarial_gym.core.layout import ImageLayout
+from adversarial_gym.core.threat import History, LinfBall, Threat
+from adversarial_gym.runtime.arguments import require_choice
+
+THREATS = ("observation", "camera")
+
+
+class CameraBall(LinfBall):
+    """Only the newest frame of a stack may change. The others stay as they were delivered."""
+
+    def at_step(self, clean: Tensor, histories: Sequence[History]) -> Threat:
+        return _CameraStep(self, clean, histories)
+
+
+def make_threat(name: str, layout: ImageLayout, epsilon: float) -> LinfBall:
+    """From a user's `threat=`."""
+    require_choice(THREATS, threat=name)
+    return (CameraBall if name == "camera" else LinfBall)(layout, epsilon)
+
+
+class _CameraStep(Threat):
+    def __init__(self, ball: LinfBall, clean: Tensor, histories: Sequence[History]) -> None:
+        self._ball, self.layout = ball, ball.layout
+        self.epsilon, self.reach = ball.epsilon, ball.reach
+        self._kept = clean.clone()
+        self._free = clean.new_ones(clean.shape[:2], dtype=torch.bool)
+        self._sources = torch.arange(clean.shape[1], device=clean.device).repeat(len(clean), 1)
+        """The plane of a proposal that each plane takes."""
+        for row, history in enumerate(histories):
+            for planes, size in stacks(self.layout, clean[row], history):
+                older = slice(planes.start, planes.stop - size)
+                self._free[row, older] = False
+                if history.delivered is not None:
+                    self._kept[row, older] = history.delivered[planes][size:]
+                    continue
+                # An episode's first stack repeats its one frame, or pads it with zeros.
+                newest = slice(older.stop, planes.stop)
+                for start in range(older.start, older.stop, size):
+                    if torch.equal(clean[row, start : start + size], clean[row, newest]):
+                        self._free[row, start : start + size] = True
+                        self._sources[row, start : start + size] = self._sources[row, newest]
+
+    def project(self, clean: Tensor, proposal: Tensor) -> Tensor:
+        tied = proposal.take_along_dim(self._sources[..., None, None], 1)
+        return self._ball.project(clean, tied).where(self._free[..., None, None], self._kept)
+
+    def of_rows(self, rows: Any) -> Threat:
+        part = copy.copy(self)
+        part._kept, part._free = self._kept[rows], self._free[rows]
+        part._sources = self._sources[rows]
+        return part
+
+    def unattacked(self, clean: Tensor) -> Tensor:
+        return self._kept
+
+
+def stacks(layout: ImageLayout, planes: Tensor, history: History) -> Iterator[tuple[slice, int]]:
+    """Each image's planes, and how many of them make a frame.
+
+    Where frames and colours share an axis, only the way that planes move along it can tell.
+    """
+    history.frame_sizes = history.frame_sizes or [_frame_sizes(image) for image in layout.images]
+    start = 0
+    for image, sizes in zip(layout.images, history.frame_sizes, strict=True):
+        own = slice(start, start := start + image.shape[0])
+        now = planes[own]
+        if history.clean is None:
+            yield own, min(size for size in sizes if _is_padded(now, size))
+            continue
+        sizes[:] = [size for size in sizes if torch.equal(now[:-size], history.clean[own][size:])]
+        yield own, sizes[0]
+
+
+def _frame_sizes(image: ImageLayout) -> list[int]:
+    """The likeliest first. The last means that nothing is stacked."""
+    planes = image.shape[0]
+    if "K" in image.axes:
+        return [planes // image.space.shape[0], planes]
+    sizes = sorted(range(1, planes), key=lambda size: size != 3)
+    return [*(size for size in sizes if planes % size == 0), planes]
+
+
+def _is_padded(planes: Tensor, size: int) -> bool:
+    *older, newest = planes.split(size)
+    return all(not frame.any() or torch.equal(frame, newest) for frame in older)
+
+
+def newest_planes(layout: ImageLayout, history: History) -> Tensor:
+    """For each plane, the one of the newest frame that it once was."""
+    indices, start = [], 0
+    for image, (size, *_) in zip(layout.images, history.frame_sizes, strict=True):
+        start += image.shape[0]
+        indices.append(torch.arange(start - size, start).repeat(image.shape[0] // size))
+    return torch.cat(indices)
