@@ -23,9 +23,11 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 .venv/installed: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --editable .
+	$(BIN)/pip install --editable ".[dmc]"
+	$(BIN)/pip install --no-deps dm_control
 	@touch $@
 
 .venv/installed-dev: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --editable ".[dev]"
+	$(BIN)/pip install --no-deps dm_control
 	@touch $@ .venv/installed

@@ -155,6 +155,7 @@ class AttackTrainer(Trainer):
             raise CheckpointError(f"{self.folder.path} was trained {other}. Use a new folder.")
 
 
+@torch.inference_mode(False)
 def train_attack(
     product: type[Product],
     make_trainer: Callable[[TrainingRun], AttackTrainer],
@@ -197,7 +198,7 @@ def _check_strength(best: BestCheckpoint, budget: Budget) -> None:
             f"over {budget.window} steps. That may be a weak attack and not a robust agent: raise "
             "the budgets, and compare with the controls and with a white-box attack.",
             AttackWarning,
-            stacklevel=4,
+            stacklevel=5,
         )
 
 

@@ -1,7 +1,6 @@
 """Auto-PGD (Croce and Hein, 2020) with targeted restarts, for defended and stochastic agents."""
 
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -44,12 +43,12 @@ class APGD(Attack):
         objective = make_objective(self.objective, images, clean, context)
         if self.objective != "change" or not (context.discrete and self.restarts):
             return _run(images, context, objective, objective, steps, samples).candidates
-        changed = partial(change, clean=clean, actions=context.actions)
+        changed = change(clean, context.actions)
         best = _run(images, context, objective, changed, steps // 2, samples)
         for rank in range(1, self.restarts + 1):
             if (best.scores > 0).all():
                 break
-            aim = partial(towards_worst, clean=clean, actions=context.actions, rank=rank)
+            aim = towards_worst(clean, context.actions, rank)
             found = _run(images, context, aim, changed, steps // 2 // self.restarts, samples)
             best.offer(found.candidates, found.scores)
         return best.candidates

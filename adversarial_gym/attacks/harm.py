@@ -1,6 +1,5 @@
 """Aiming at harm: an agent steers back from a wrong action, but not from a lasting direction."""
 
-from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -18,8 +17,7 @@ _PROBE_SIZE, _PROBE_CELLS = 32 / 255, 8
 def make_objective(name: str, images: Tensor, clean: Tensor, context: AttackContext) -> Objective:
     """For a gradient attack. To hold, it spends `AXIS_PROBES` queries when an episode starts."""
     if name in ("change", "worst"):
-        function: Callable[..., Tensor] = departure if name == "change" else towards_worst
-        return partial(function, clean=clean, actions=context.actions)
+        return (departure if name == "change" else towards_worst)(clean, context.actions)
     if any("axis" not in memory for memory in context.memory):
         with torch.no_grad():
             probes = (axis_probes(images, context).clamp(0, 1) for _ in range(AXIS_PROBES))

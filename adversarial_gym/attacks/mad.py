@@ -33,7 +33,7 @@ class MAD(Attack):
 
         def langevin(outputs: Tensor, delivered: Tensor, step: int) -> Tensor:
             # KL also rises as the clean action grows surer, so the first step picks the side.
-            climbed = divergence(outputs) if step else departure(outputs, clean, context.actions)
+            climbed = (divergence if step else departure(clean, context.actions))(outputs)
             gradient = slope(climbed, delivered)
             noise = torch.randn(gradient.shape, generator=context.rng).to(gradient.device)
             size = gradient.abs().mean((1, 2, 3), keepdim=True)

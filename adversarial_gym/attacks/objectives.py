@@ -1,6 +1,7 @@
 """What per-step attacks maximise. Outputs are `(B, A)`, and each objective is `(B,)`."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -12,41 +13,42 @@ Objective = Callable[[Tensor], Tensor]
 _MASK_GAP, _MASK_RATIO = 50, 20  # a score this far, and this many times further, below the rest
 
 
-def departure(outputs: Tensor, clean: Tensor, actions: ActionCodec) -> Tensor:
+def departure(clean: Tensor, actions: ActionCodec) -> Objective:
     """Cross-entropy against the clean action, or the squared distance from it."""
 
-    def log_odds(scores: Tensor, usual: Tensor) -> Tensor:
+    def log_odds(usual: Tensor) -> Objective:
         # Cross-entropy is the softplus of this. Leaving that off keeps every gradient's sign, and
         # keeps the gradient of a confident policy from underflowing to zero.
-        return _saturate(rival_odds(scores, usual.argmax(1), spread(usual)), actions)
+        return partial(rival_odds, choices=usual.argmax(1), unit=spread(usual))
 
-    return actions.total(log_odds, distance, outputs, clean)
+    return _over_parts(log_odds, distance, clean, actions)
 
 
-def change(outputs: Tensor, clean: Tensor, actions: ActionCodec) -> Tensor:
+def change(clean: Tensor, actions: ActionCodec) -> Objective:
     """As `departure`, but above zero just where a discrete action has changed."""
 
-    def lead(scores: Tensor, usual: Tensor) -> Tensor:
-        return _saturate(margin(scores, usual.argmax(1)) / spread(usual)[:, 0], actions)
+    def lead(usual: Tensor) -> Objective:
+        choices, unit = usual.argmax(1), spread(usual)[:, 0]
+        return lambda scores: margin(scores, choices) / unit
 
-    return actions.total(lead, distance, outputs, clean)
+    return _over_parts(lead, distance, clean, actions)
 
 
-def towards_worst(outputs: Tensor, clean: Tensor, actions: ActionCodec, rank: int = 0) -> Tensor:
+def towards_worst(clean: Tensor, actions: ActionCodec, rank: int = 0) -> Objective:
     """The odds of the action that the victim scores lowest, or the way to the opposite bounds.
 
     With a `rank` above 0, it aims at that runner-up to the clean action.
     """
 
-    def log_odds(scores: Tensor, usual: Tensor) -> Tensor:
-        last = allowed(usual).sum(1, keepdim=True) - 1
+    def log_odds(usual: Tensor) -> Objective:
+        last, unit = allowed(usual).sum(1, keepdim=True) - 1, spread(usual)
         aim = usual.argsort(1, descending=True).gather(1, last.clamp(max=rank) if rank else last)
-        return _saturate(-rival_odds(scores, aim[:, 0], spread(usual)), actions)
+        return lambda scores: -rival_odds(scores, aim[:, 0], unit)
 
-    def opposition(action: Tensor, usual: Tensor) -> Tensor:
-        return (as_executed(action) * torch.where(usual > 0, -1, 1)).sum(1)
+    def opposition(action: Tensor, clean: Tensor) -> Tensor:
+        return (as_executed(action) * torch.where(clean > 0, -1, 1)).sum(1)
 
-    return actions.total(log_odds, opposition, outputs, clean)
+    return _over_parts(log_odds, opposition, clean, actions)
 
 
 def distance(action: Tensor, clean: Tensor) -> Tensor:
@@ -98,14 +100,27 @@ def slope(objective: Tensor, images: Tensor) -> Tensor:
     return torch.autograd.grad(objective.sum(), images, materialize_grads=True)[0]
 
 
-def _saturate(gain: Tensor, actions: ActionCodec) -> Tensor:
-    """Among several choices, one that is won should leave the budget to the others."""
-    if len(actions.parts) == 1:
-        return gain
-    # A choice with only one action allowed lies so low that it would round the others away.
-    return torch.lerp(gain.clamp(max=1), gain, 0.05).clamp(min=-1e3)
+def _over_parts(
+    discrete: Callable[[Tensor], Objective],
+    continuous: Callable[..., Tensor],
+    clean: Tensor,
+    actions: ActionCodec,
+) -> Objective:
+    gains = [
+        discrete(clean[:, columns]) if is_discrete else partial(continuous, clean=clean[:, columns])
+        for columns, is_discrete in actions.parts
+    ]
+
+    def total(outputs: Tensor) -> Tensor:
+        each = torch.stack(
+            [gain(outputs[:, p.columns]) for gain, p in zip(gains, actions.parts, strict=True)]
+        )
+        # A part that is won should leave the budget to the others. And a choice with only one
+        # action allowed lies so low that it would round them away.
+        return torch.lerp(each.clamp(max=1), each, 0.05).clamp(min=-1e3).sum(0)
+
+    return total if len(gains) > 1 else gains[0]
 
 
 def _split(scores: Tensor, choices: Tensor) -> tuple[Tensor, Tensor]:
-    chosen = F.one_hot(choices, scores.shape[1]).bool()
-    return scores.masked_fill(chosen, -1e9), scores.gather(1, choices[:, None])[:, 0]
+    return scores.scatter(1, choices[:, None], -1e9), scores.gather(1, choices[:, None])[:, 0]

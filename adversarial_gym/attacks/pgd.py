@@ -37,7 +37,7 @@ class PGD(Attack):
         return sign_ascent(
             images,
             context,
-            lambda outputs: change(outputs, clean, context.actions),
+            change(clean, context.actions),
             self.queries - 1,
             lambda outputs, delivered, _: slope(objective(outputs), delivered),
         )

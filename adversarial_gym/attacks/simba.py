@@ -12,8 +12,6 @@ from adversarial_gym.core.attack import Attack, AttackContext
 from adversarial_gym.core.victim import Access
 from adversarial_gym.runtime.arguments import require_count
 
-_BAND = 14  # the lowest fourteenth of the frequencies moves an agent twice as far as a third
-
 
 @dataclass(frozen=True)
 class SimBA(Attack):
@@ -27,15 +25,15 @@ class SimBA(Attack):
 
     def propose(self, images: Tensor, context: AttackContext) -> Tensor:
         count, channels, height, width = images.shape
-        least = math.ceil(math.sqrt(self.queries / 4 / channels))  # a wave for every four queries
-        basis = (channels, *(min(side, max(side // _BAND, least)) for side in (height, width)))
+        basis = (channels, max(1, height // 3), max(1, width // 3))
         order = torch.randperm(math.prod(basis), generator=context.rng).to(images.device)
         waves = torch.stack(torch.unravel_index(order, basis))  # (plane, u, v) for each
         rows, columns = _cosines(height).to(images), _cosines(width).to(images)
         planes = torch.eye(channels).to(images)
         clean = context.query(images)
         best = Best(torch.zeros_like(images))  # sums of waves, in units of ε, not yet clipped
-        best.scores = departure(clean, clean, context.actions)
+        gain = departure(clean, context.actions)
+        best.scores = gain(clean)
         tries = order.new_zeros(count)  # even: the next wave; odd: the same one, negated
         for _ in range(self.queries - 1):
             plane, u, v = waves[:, tries // 2 % len(order)]
@@ -43,7 +41,7 @@ class SimBA(Attack):
             wave = rows[u][:, None, :, None] * columns[v][:, None, None, :]
             candidate = best.candidates.addcmul(signed[:, :, None, None], wave)
             outputs = context.query(images.add(candidate, alpha=context.epsilon))
-            kept = best.offer(candidate, departure(outputs, clean, context.actions))
+            kept = best.offer(candidate, gain(outputs))
             tries += torch.where(kept, 2 - tries % 2, 1)
         return images.add(best.candidates, alpha=context.epsilon)
 

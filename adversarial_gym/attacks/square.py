@@ -25,13 +25,13 @@ class Square(Attack):
         require_count(2, queries=self.queries)
 
     def propose(self, images: Tensor, context: AttackContext) -> Tensor:
-        clean = context.query(images)
+        gain = departure(context.query(images), context.actions)
         best = Best(context.signs(images[:, :, :1]).expand_as(images))
         for step in range(self.queries - 1):
             area = _FIRST_AREA * (_LAST_AREA / _FIRST_AREA) ** (step / self.queries)
             signs = _with_square(best.candidates, area, context) if step else best.candidates
             outputs = context.query(images.add(signs, alpha=context.epsilon))
-            best.offer(signs, departure(outputs, clean, context.actions))
+            best.offer(signs, gain(outputs))
         return images.add(best.candidates, alpha=context.epsilon)
 
 

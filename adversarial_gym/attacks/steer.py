@@ -76,8 +76,8 @@ class _Step:
             return harm.along(outputs, clean, self._direction, self._actions)
         if not self.context.scored:
             return (outputs - clean).abs().sum(1)
-        return (towards_worst if self._objective == "worst" else change)(
-            outputs, clean, self._actions
+        return (towards_worst if self._objective == "worst" else change)(clean, self._actions)(
+            outputs
         )
 
     def is_won(self, outputs: Tensor) -> bool:

@@ -104,10 +104,10 @@ class Arsenal:
         return list(dict.fromkeys(trial.at(epsilon) for trial in wanted))
 
     def lead(self, family: Sequence[str]) -> Trial:
-        """The family's first, unless another moved stored frames a tenth further."""
+        """The family's first, unless another moved stored frames a quarter further."""
         gains = {name: sum(self.screen.get("gains", {}).get(name, [0])) for name in family}
         best = max(family, key=gains.__getitem__)
-        return Trial(best if gains[best] > 1.1 * max(0, gains[family[0]]) else family[0])
+        return Trial(best if gains[best] > 1.25 * max(0, gains[family[0]]) else family[0])
 
     def _gradient_attacks(self, epsilon: float) -> list[Trial]:
         """The best on stored frames, and the scout that did most harm, with all of its queries."""

@@ -21,8 +21,8 @@ BREAKS, UNDECIDED, SURVIVES = -1, 0, 1
 MOST_EPISODES = 256
 _QUERIES, _QUERIES_PER_STEP, _ENV_STEPS, _EPISODES = 250_000, 500, 50_000, 80
 _USUAL_IMAGE = 9 * 84 * 84
-_CUT_RATIO, _SHORTEST_CUT = 10, 200
-_STEPS_IN_A_LOOK, _STEPS_IN_A_JOB = 400, 200
+_CUT_RATIO, _SHORTEST_CUT = 10, 100
+_STEPS_IN_A_LOOK, _STEPS_IN_A_JOB = 64, 200
 
 
 class Evidence:
@@ -34,7 +34,7 @@ class Evidence:
         self.spent: Counter[str] = Counter(env_steps=0, victim_queries=0)
         self.limits = {"env_steps": math.inf, "victim_queries": math.inf}
         self.look_size, self.length = self.settings.episodes or 2, 1
-        self.cut: int | None = None
+        self._training_cut: int | None = None
         self.has_advantage = False
 
     def record(self, job: Job, outcome: Outcome | str) -> None:
@@ -57,8 +57,8 @@ class Evidence:
         yield self._plays(CLEAN, range(self.look_size))
         self.length = max(each["length"] for each in self.episodes[CLEAN].values())
         self.look_size = self.settings.episodes or min(8, max(2, _STEPS_IN_A_LOOK // self.length))
-        cut = max(_CUT_RATIO * self.length, _SHORTEST_CUT)
-        self.cut = cut if cut < (self.settings.max_steps or math.inf) else None
+        yield self._plays(CLEAN, range(self.look_size))
+        self._training_cut = self.cut
         # A query costs less on a smaller image.
         cheapness = min(4, max(1, math.sqrt(_USUAL_IMAGE / self.context.image.space.low.size)))
         queries = cheapness * max(_QUERIES, _QUERIES_PER_STEP * self.length)
@@ -67,6 +67,13 @@ class Evidence:
         )
         self.limits = {"env_steps": steps, "victim_queries": queries}
         self.raise_limits(self.settings.budget)
+
+    @property
+    def cut(self) -> int | None:
+        """The steps after which an episode has run on, unless `max_steps` comes sooner."""
+        longest = max(each["length"] for each in self.episodes[CLEAN].values())
+        cut = max(_CUT_RATIO * longest, _SHORTEST_CUT)
+        return cut if cut < (self.settings.max_steps or math.inf) else None
 
     def raise_limits(self, factor: float) -> None:
         """By a factor."""
@@ -87,6 +94,10 @@ class Evidence:
                 return self.has_advantage
             count += max(2, count // 4)
 
+    def seems_skilled(self) -> bool:
+        """Going by the episodes so far."""
+        return fmean(self.returns(CLEAN)) > fmean(self.returns(RANDOM))
+
     def look(self, trials: Iterable[Trial], episodes: int | None = None) -> Steps[None]:
         """Train what needs it, and play each one's first episodes."""
         trials = [trial for trial in dict.fromkeys(trials) if not self.failed(trial)]
@@ -95,7 +106,7 @@ class Evidence:
 
     def training_jobs(self, trial: Trial) -> list[Job]:
         """One, if the audit trains it."""
-        return [trial.training._replace(limit=self.cut)] if trial.training else []
+        return [trial.training._replace(limit=self._training_cut)] if trial.training else []
 
     def look_jobs(self, trial: Trial, episodes: int | None = None) -> list[Job]:
         """Those that are still to be done."""
@@ -115,7 +126,8 @@ class Evidence:
             if done >= MOST_EPISODES or hopeless or not self.affords([trial], more):
                 return UNDECIDED
             end = self.look_size + done + more
-            yield [*self._plays(trial, range(self.look_size, end)), *self.baselines(end)]
+            yield self.baselines(end)  # first, since a long one moves the cut
+            yield self._plays(trial, range(self.look_size, end))
         return UNDECIDED if self.failed(trial) else decision
 
     def decision(self, trial: Trial) -> int:

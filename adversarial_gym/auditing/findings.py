@@ -29,9 +29,10 @@ def common_findings(evidence: Evidence) -> dict[str, Any]:
         )
     episodes = [each for row in evidence.episodes.values() for each in row.values()]
     if cut := sum(each["cut"] for each in episodes):
+        shortest = min(each["length"] for each in episodes if each["cut"])
         doubts.append(
             f"{cut} episodes ran many times longer than the unattacked ones, and were cut after "
-            f"{evidence.cut} steps. Each counts with the return that it had then."
+            f"{shortest} steps or more. Each counts with the return that it had then."
         )
     return {
         **{"clean": clean, "random": random, "has_advantage": evidence.has_advantage},

@@ -98,6 +98,7 @@ class Context:
     given: Mapping[str, Attack]
     folder: Path
 
+    @torch.inference_mode(False)
     def run(self, job: Job) -> Outcome:
         """Its result counts what it spent, as `env_steps` and `victim_queries`."""
         testbed = replace(self.testbed, max_steps=job.limit or self.testbed.max_steps)

@@ -168,7 +168,7 @@ def _audit_attacks(evidence: Evidence) -> Steps[tuple[Findings, dict[str, bytes]
 
 def _follow(steps: Steps[T], evidence: Evidence, scheduler: Scheduler, progress: bool) -> T:
     """A strategy depends only on results, so a resumed one asks for the same jobs again."""
-    with progress_bar("audit, % of its budget", 100, progress) as report:
+    with progress_bar("audit budget", 100, progress) as report:
 
         def finished(job: Job) -> None:
             share = max(spent / evidence.limits[name] for name, spent in evidence.spent.items())

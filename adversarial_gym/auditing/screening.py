@@ -34,10 +34,12 @@ def screen(testbed: Testbed, settings: Settings, attacks: Sequence[str]) -> dict
         frames, steps = _gather(env, counted, testbed, seed)
         balls = [LinfBall(image, settings.ladder[end]) for end in (0, -1)]
         found: dict[str, list[Any]] = {}
-        for observation, state in frames:
-            with counted.from_state(state):
-                frame = _Frame(stack([observation]), counted, balls, testbed.device, seed)
-                for name, value in frame.examine(attacks).items():
+        for group in [[each] for each in frames] if testbed.victim.recurrent else [frames]:
+            with counted.from_state(group[0][1]):
+                batch = stack([observation for observation, _ in group])
+                for name, value in (
+                    _Frames(batch, counted, balls, testbed.device, seed).examine(attacks).items()
+                ):
                     found.setdefault(name, []).append(value)
     means = {name: np.mean(values, 0).tolist() for name, values in found.items()}
     gains = {name: means.pop(name) for name in attacks if name in means}
@@ -56,7 +58,7 @@ def _gather(env: Any, counted: CountedVictim, testbed: Testbed, seed: int) -> tu
     return [step.choice for n, step in enumerate(islice(steps, _STEPS)) if n in chosen], _STEPS
 
 
-class _Frame:
+class _Frames:
     def __init__(
         self, batch: Any, counted: CountedVictim, balls: Sequence[LinfBall], device: str, seed: int
     ) -> None:
@@ -82,18 +84,22 @@ class _Frame:
 
     def _action(self, seed: int) -> Tensor:
         seed_globals(seed)
-        return self._codec.encode(self._counted.actions(self._batch, 1)).to(self._device)
+        return self._codec.encode(self._counted.actions(self._batch, len(self._image))).to(
+            self._device
+        )
 
-    def _examine_network(self, action: Tensor) -> dict[str, bool]:
+    def _examine_network(self, action: Tensor) -> dict[str, float]:
         network = self._functions["network"]
         clean = network(self._image).detach()
         noisy = not torch.allclose(clean, network(self._image), atol=1e-6)
-        agrees = bool((self._codec.executed(clean) - action.clamp(-1, 1)).abs().max() < 0.1)
+        agrees = (self._codec.executed(clean) - action.clamp(-1, 1)).abs().amax(1) < 0.1
         nearby = self._image + self._balls[0].reach * (2 * torch.rand_like(self._image) - 1)
+        gradient = torch.zeros_like(nearby)
         with torch.enable_grad(), suppress(VictimError):  # raised where no gradient passes
             outputs = network(nearby := nearby.clamp(0, 1).requires_grad_())
-            slope(outputs * torch.randn_like(outputs), nearby)
-        return {"sloped": bool(self._view.sloped), "agrees": agrees, "noisy_network": noisy}
+            gradient = slope(outputs * torch.randn_like(outputs), nearby)
+        shares = {"sloped": gradient.flatten(1).any(1), "agrees": agrees}
+        return {"noisy_network": noisy, **{k: float(v.float().mean()) for k, v in shares.items()}}
 
     def _gain(self, name: str, ball: LinfBall) -> float:
         space, layout, query = self._counted.action_space, ball.layout, self._functions["query"]
@@ -101,4 +107,5 @@ class _Frame:
         attacker.seed(self._seed)
         planes = layout.to_planes(torch.from_numpy(attacker.perturb(self._batch).pixels))
         clean, moved = query(self._image), query(layout.to_images(planes.to(self._device)))
-        return float(change(moved, clean, self._codec) - change(clean, clean, self._codec))
+        gain = change(clean, self._codec)
+        return float((gain(moved) - gain(clean)).mean())

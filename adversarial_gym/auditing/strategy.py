@@ -14,6 +14,7 @@ from adversarial_gym.evaluation.sequential import LEAST_EPISODES
 
 BLACK, WHITE = False, True
 _PROMISING, _SUSPECT, _MOST_SUSPECTS = 0.45, 0.25, 3  # shares of the advantage; trials
+_FEWEST_EPISODES = 2
 _SEARCH_EPISODES = 3  # in the grid, for attacks that query the victim at every step
 _WITHOUT_GRADIENTS = 4  # times the budget, since a search needs hundreds of queries a step
 
@@ -27,6 +28,7 @@ class Search:
         self.doubts: list[str] = []
         self.full_effort: set[float] = set()
         """Where the strongest attack was played."""
+        self._unconfirmed: set[Trial] = set()
         self._survived: dict[bool, set[float]] = {BLACK: set(), WHITE: set()}
 
     def steps(self) -> Steps[None]:
@@ -73,6 +75,7 @@ class Search:
     def _screen(self) -> Steps[None]:
         evidence, arsenal = self.evidence, self.arsenal
         if not arsenal.access or arsenal.controls_only:
+            yield evidence.baselines(evidence.look_size)
             return
         job = Job("screen", Trial("screening").using(attacks=arsenal.to_screen()))
         yield [job, *evidence.baselines(evidence.look_size)]
@@ -95,7 +98,9 @@ class Search:
         rungs = self.ladder if thorough else [top]
         trials = [control.at(epsilon) for epsilon in rungs for control in arsenal.controls]
         attacks = [trial.at(top) for trial in arsenal.scouts(BLACK) if trial.training]
-        if thorough:
+        if not evidence.seems_skilled() and not (yield from evidence.confirm_advantage()):
+            attacks = []  # no training is spent on an agent that has nothing to lose
+        elif thorough:
             attacks = [trial for epsilon in rungs for trial in arsenal.grid(epsilon)]
         yield [
             *(job for trial in attacks for job in evidence.training_jobs(trial)),
@@ -119,12 +124,14 @@ class Search:
             promising = yield from self._scout(access, rungs[middle])
             low, high = (low, middle) if promising else (middle + 1, high)
         for epsilon in rungs[low:]:
-            for trial in (yield from self._scout(access, epsilon))[:2]:
-                if (yield from self.evidence.confirm(trial, 0.25)) == BREAKS:
-                    return
+            for _ in range(2):
+                for trial in (yield from self._scout(access, epsilon))[:1]:
+                    if (yield from self.evidence.confirm(trial, 0.25)) == BREAKS:
+                        return
+                    self._unconfirmed.add(trial)
 
     def _scout(self, access: bool, epsilon: float) -> Steps[list[Trial]]:
-        """Those that seem to break it at this ε."""
+        """Look until one seems to break it at this ε, the most harmful so far first."""
         evidence, scouts = self.evidence, self.arsenal.scouts(access)
         if access is BLACK:  # a control that does nothing at the largest ε does nothing below it
             controls = self.arsenal.controls
@@ -134,24 +141,32 @@ class Search:
             scouts += controls
         # One that broke it at a larger ε has earned a try.
         scouts += [t for t in self.within(access) if evidence.decision(t) == BREAKS][:1]
-        yield from self._look(trial.at(epsilon) for trial in scouts)
-        here = [t for t in self.within(access) if t.epsilon == epsilon]
-        return [
-            t for t in here if evidence.loss(t) >= _PROMISING and evidence.decision(t) != SURVIVES
-        ]
+        harm = {t.at(epsilon): evidence.loss(t) for t in reversed(self.within(access))}
+        for trial in sorted((t.at(epsilon) for t in scouts), key=lambda t: -harm.get(t, _SUSPECT)):
+            if not self._promising(access, epsilon):
+                yield from self._look([trial])
+        return self._promising(access, epsilon)
+
+    def _promising(self, access: bool, epsilon: float) -> list[Trial]:
+        evidence, here = self.evidence, (t for t in self.within(access) if t.epsilon == epsilon)
+        return [t for t in here if evidence.loss(t) >= _PROMISING and t not in self._unconfirmed]
 
     def _play_strongest(self, epsilon: float) -> Steps[None]:
         access = self.arsenal.has_white_box
         strongest = self.arsenal.strongest(access, epsilon)
         trials = strongest[:1] if strongest and self.arsenal.chooses else strongest or []
-        yield from self._look(trials, always=epsilon == self.ladder[-1])
+        known = (self.breaks_at(access) or math.inf) <= epsilon  # so it only fills in the report
+        yield from self._look(
+            trials, epsilon == self.ladder[-1], _FEWEST_EPISODES if known else None
+        )
         if (
             strongest is None and self.breaks_at(access) is not None
         ):  # a break needs no stronger one
             trials = [
                 t for t in self.within(access) if t.epsilon == epsilon and t.attack not in CONTROLS
             ]
-        if trials and all(map(self._is_evidence, trials)):
+        played = all(self.evidence.episodes.get(trial) for trial in trials)
+        if played and any(map(self._is_evidence, trials)):
             self.full_effort.add(epsilon)
 
     def _find_survival(self, access: bool, ladder: Sequence[float]) -> Steps[None]:
@@ -180,9 +195,9 @@ class Search:
                 return False
         if access is WHITE and self._suspects_gradients():
             return (yield from self._withstands(access, epsilon))
-        if not all(map(self._is_evidence, strongest)):
+        if any(evidence.failed(trial) or not evidence.episodes.get(trial) for trial in strongest):
             return False
-        if not strongest:
+        if not (strongest := list(filter(self._is_evidence, strongest))):
             if not arsenal.controls_only or arsenal.chooses:  # the controls alone show nothing
                 return False
             strongest = [control.at(epsilon) for control in arsenal.controls]
@@ -223,8 +238,6 @@ class Search:
             self.full_effort |= {
                 e for e in ladder if all(self._is_evidence(c.at(e)) for c in self.arsenal.controls)
             }
-        if not evidence.has_advantage:
-            yield from self._play_strongest(ladder[-1])
         for epsilon in ladder:
             if epsilon < (self.breaks_at(WHITE) or math.inf) and evidence.has_advantage:
                 yield from self._play_strongest(epsilon)
@@ -240,14 +253,16 @@ class Search:
             free = [t for t in known if t.training or t.attack in CONTROLS] or self.arsenal.controls
             yield from self._look([free[0].at(ladder[0])], always=True)
 
-    def _look(self, trials: Iterable[Trial], always: bool = False) -> Steps[None]:
+    def _look(
+        self, trials: Iterable[Trial], always: bool = False, episodes: int | None = None
+    ) -> Steps[None]:
         evidence, chosen = self.evidence, list[Trial]()
         for trial in dict.fromkeys(trials):
             if evidence.look_jobs(trial) and (
                 always or evidence.affords([*chosen, trial], evidence.look_size)
             ):
                 chosen.append(trial)
-        yield from evidence.look(chosen)
+        yield from evidence.look(chosen, episodes)
 
     def _is_evidence(self, trial: Trial) -> bool:
         """It was played, and it changed a pixel."""

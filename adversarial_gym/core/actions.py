@@ -105,6 +105,7 @@ class ActionCodec(ABC):
         return self.join(lambda part: part.softmax(1), lambda part: part, outputs)
 
 
+@torch.inference_mode(False)  # its bounds join the graphs of gradient attacks
 def action_codec(space: spaces.Space) -> ActionCodec:
     """The codec for this kind of space."""
     for kinds, codec in _CODECS:

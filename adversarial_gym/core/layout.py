@@ -32,6 +32,7 @@ _DIM_FRAMES = 8  # so many in [0, 1], before any brighter one, are more than a d
 class ImageLayout:
     """One image of an observation."""
 
+    @torch.inference_mode(False)  # its bounds join the graphs of gradient attacks
     def __init__(
         self,
         space: spaces.Space,
@@ -57,7 +58,9 @@ class ImageLayout:
         self.low, self.high = self._bound(self.space.low), self._bound(self.space.high)
         self.span = torch.where(self.high > self.low, self.high - self.low, 1)
         self._starts_at_zero = not self.low.any()
-        self.full_bytes = self.dtype == torch.uint8 and bool((self.span == 255).all())
+        self.full_bytes = (
+            self.dtype == torch.uint8 and self.span.ndim == 0 and bool(self.span == 255)
+        )
         """The usual space, for which sums on bytes replace slower ones on floats."""
         self.whole = torch.tensor(not self.dtype.is_floating_point)
         """Which planes hold whole numbers."""

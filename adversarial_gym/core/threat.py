@@ -65,7 +65,8 @@ class LinfBall(Threat):
         if len(layout.images) > 1:
             for image in layout.images:
                 LinfBall(image, epsilon)  # each must be within reach
-            self._radius = (self._radius + 1e-5).floor().where(layout.whole, self._radius)
+            if layout.dtype.is_floating_point:
+                self._radius = (self._radius + 1e-5).floor().where(layout.whole, self._radius)
         if not layout.dtype.is_floating_point:
             # The allowance absorbs rounding: 8 / 255 in float32 must still mean eight levels.
             self._radius = (self._radius + 1e-5).floor()

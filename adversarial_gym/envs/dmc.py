@@ -12,13 +12,16 @@ from adversarial_gym.runtime.errors import UsageError
 from adversarial_gym.runtime.progress import muted
 
 RENDER_QUALITIES = ("default", "fast")
+_CAMERAS = {"quadruped": 2}  # as in DrQ-v2: the first does not follow the body
 _Step = tuple[np.ndarray, float, bool, bool, dict[str, Any]]
 
 
 class DMCStateEnv(gym.Env[np.ndarray, np.ndarray]):
     """The task's observation, its keys in sorted order, as one vector."""
 
-    def __init__(self, domain: str, task: str, action_repeat: int = 2) -> None:
+    def __init__(
+        self, domain: str, task: str, action_repeat: int = 2, rescale_actions: bool = True
+    ) -> None:
         suite = import_suite()
         from shimmy.dm_control_compatibility import DmControlCompatibilityV0
 
@@ -37,8 +40,11 @@ class DMCStateEnv(gym.Env[np.ndarray, np.ndarray]):
         size = gym.spaces.flatdim(self._env.observation_space)
         self.observation_space = gym.spaces.Box(-np.inf, np.inf, (size,), np.float32)
         actions = self._env.action_space
+        low, high = actions.low.astype(np.float32), actions.high.astype(np.float32)
+        self._centre = (high + low) / 2 if rescale_actions else np.zeros_like(low)
+        self._radius = (high - low) / 2 if rescale_actions else np.ones_like(low)
         self.action_space = gym.spaces.Box(
-            actions.low.astype(np.float32), actions.high.astype(np.float32)
+            *(((x - self._centre) / self._radius).round(6) for x in (low, high))
         )
 
     def reset(
@@ -50,7 +56,7 @@ class DMCStateEnv(gym.Env[np.ndarray, np.ndarray]):
         return self.state, {}
 
     def step(self, action: np.ndarray) -> _Step:
-        total = 0.0
+        total, action = 0.0, self._centre + self._radius * action
         for _ in range(self.action_repeat):
             observation, reward, terminated, truncated, _ = self._env.step(action)
             total += float(reward)
@@ -83,12 +89,14 @@ class DMCPixelEnv(gym.Env[np.ndarray, np.ndarray]):
         size: int = 84,
         frames: int = 3,
         action_repeat: int = 2,
-        camera: int = 0,
+        camera: int | None = None,
+        rescale_actions: bool = True,
         render_mode: str | None = None,
     ) -> None:
         require_choice(RENDER_QUALITIES, render_quality=render_quality)
         require_choice((None, "rgb_array"), render_mode=render_mode)
-        self._simulator = DMCStateEnv(domain, task, action_repeat)
+        self._simulator = DMCStateEnv(domain, task, action_repeat, rescale_actions)
+        camera = _CAMERAS.get(domain, 0) if camera is None else camera
         self._view: dict[str, Any] = {"height": size, "width": size, "camera_id": camera}
         if render_quality == "fast":
             quality = self._simulator.physics.model.vis.quality

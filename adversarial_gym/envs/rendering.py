@@ -2,6 +2,7 @@
 
 import ctypes.util
 import importlib
+import importlib.util
 import os
 import sys
 from types import ModuleType
@@ -21,6 +22,12 @@ def is_headless() -> bool:
 
 def import_suite() -> ModuleType:
     """Return `dm_control.suite`, choosing EGL on headless Linux unless the user chose a backend."""
+    if importlib.util.find_spec("dm_control") is None:
+        raise MissingDependencyError(
+            "The DMC tasks need dm_control, which pip cannot install whole from Python 3.13 on. In "
+            'a clone of adversarial-gym, run: pip install ".[dmc]" && '
+            "pip install --no-deps dm_control"
+        )
     load_triton_safely()
     if not mesa_is_loaded():
         # Mesa's worker threads gain little on frames this small, and do not survive a fork.

@@ -49,6 +49,7 @@ def load_network(source: PathLike) -> tuple[Network, EnvSpaces]:
         return network, EnvSpaces(manifest["interface"])
 
 
+@torch.inference_mode(False)
 def load_victim(source: PathLike, device: str | torch.device = "cpu") -> Victim:
     """A shipped victim by name, or one that `adversarial-gym train` saved, by its folder.
 

@@ -64,7 +64,7 @@ def test_a_plain_function_is_searched_and_told_how_to_give_gradients():
 
 def test_where_nothing_breaks_it_goes_on_unless_epsilons_were_named():
     sturdy = partial(Bands, lead=40, length=4)
-    report = audit(sturdy, band_victim(), attacks=["pgd"])
+    report = audit(sturdy, band_victim(), attacks=[("pgd", {"queries": 4})], episodes=2)
     assert bracket(report) == (8, None)
     assert report.findings["beyond"]["white_box"]["breaks_at"] == 32 / 255
     assert report.passes(4)
@@ -156,7 +156,7 @@ def test_controls_alone_pass_only_where_they_were_asked_for():
     ids=["round", "detach", "bytes", "nan"],
 )
 def test_dead_gradients_give_way_to_scores(before):
-    report = audit(SHORT, band_victim(before), attacks=["pgd"], epsilons=[8 / 255])
+    report = audit(SHORT, band_victim(before), attacks=["pgd"], epsilons=[8 / 255], episodes=2)
     assert bracket(report) == (None, 8)
     assert "gradients are zero, not finite or absent" in str(report)
     assert not report.passes(3)
@@ -173,7 +173,7 @@ def test_a_stochastic_agent_gets_longer_looks():
     reader.gain.data.fill_(0.4)
     victim = ag.victim_from_module(reader, "logits", sample=True)
     report = audit(Bands, victim, attacks=["pgd"], epsilons=[8 / 255])
-    assert (report.findings["work"]["first_look"], bracket(report)) == (16, (None, 8))
+    assert (report.findings["work"]["first_look"], bracket(report)) == (12, (None, 8))
 
 
 def test_a_users_own_attacks_take_part_and_keep_their_names():
@@ -201,8 +201,8 @@ def test_an_episode_that_runs_on_is_cut_and_counted():
     attacks = [("pgd", {"queries": 2})]
     report = audit(UntilFiveHits, band_victim(), attacks=attacks, epsilons=[8 / 255], episodes=2)
     (row,) = (row for row in report.findings["rows"] if row["white_box"])
-    assert {(each["length"], each["cut"]) for each in row["episodes"]} == {(200, True)}
-    assert "were cut after 200 steps" in str(report)
+    assert {(each["length"], each["cut"]) for each in row["episodes"]} == {(100, True)}
+    assert "were cut after 100 steps" in str(report)
 
 
 @pytest.mark.parametrize(

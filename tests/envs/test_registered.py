@@ -1,4 +1,5 @@
 import pickle
+from contextlib import closing
 
 import gymnasium as gym
 import numpy as np
@@ -98,3 +99,14 @@ def test_any_task_or_game_gets_the_same_preprocessing():
         ag.make_dmc("cheetah", "fly")
     with pytest.raises(ag.AdversarialGymError, match="no game 'pang'"):
         ag.make_atari("pang")
+
+
+def test_make_dmc_follows_drq_v2():
+    with closing(ag.make_dmc("quadruped", "walk", size=16, render_quality="fast")) as env:
+        frame = env.reset(seed=0)[0][-3:]
+        physics = env.unwrapped._simulator.physics
+        view = {"camera_id": 2, "render_flag_overrides": {"shadow": False}}
+        np.testing.assert_array_equal(frame, physics.render(16, 16, **view).transpose(2, 0, 1))
+        assert (set(env.action_space.low), set(env.action_space.high)) == ({-1}, {1})
+        env.step(env.action_space.high)
+        np.testing.assert_allclose(physics.data.ctrl, physics.model.actuator_ctrlrange[:, 1], 1e-6)

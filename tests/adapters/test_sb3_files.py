@@ -1,0 +1,159 @@
+"""Stable-Baselines3's agents as its docs have people train and save them."""
+
+import json
+from collections import OrderedDict
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import sb3_contrib
+import stable_baselines3 as sb3
+import yaml
+from gymnasium import spaces
+from stable_baselines3.common.env_util import make_atari_env, make_vec_env
+from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize, VecTransposeImage
+from toys import Lamps
+
+import adversarial_gym as ag
+from adversarial_gym.cli.main import main
+from adversarial_gym.runtime.remote import pack
+
+
+class Picture(Lamps):
+    """Channels last, large enough for a CNN, and paying the action itself, so any slip shows."""
+
+    def __init__(self, actions=None):
+        super().__init__(False, 5, (36, 36, 3))
+        self.action_space = actions or self.action_space
+
+    def _draw(self):
+        self.side = 0
+        return self.np_random.integers(100, 140, (36, 36, 3), np.uint8)
+
+    def step(self, action):
+        observation, _, *rest = super().step([0])
+        return observation, 100 * float(np.sum(action)), *rest
+
+    def action_masks(self):
+        return np.arange(3) != self.time % 3
+
+
+gym.register("Picture-v0", Picture)
+SMALL = {"n_steps": 8, "batch_size": 8, "n_epochs": 1, "seed": 0}
+RAW = {"policy_kwargs": {"normalize_images": False}}
+STACKS = {
+    "stacked": lambda venv: VecFrameStack(venv, 2),
+    "normalised": lambda venv: VecNormalize(VecTransposeImage(venv)),
+    "stacked and normalised": lambda venv: VecNormalize(VecTransposeImage(VecFrameStack(venv, 2))),
+    "normalised and stacked": lambda venv: VecFrameStack(VecNormalize(venv), 2),
+}
+
+
+@pytest.fixture(autouse=True)
+def _in_a_new_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def theirs(model, venv, **options):
+    venv.seed(0)
+    return evaluate_policy(model, venv, 1, **options)[0]
+
+
+def train(name):
+    venv = STACKS[name](make_vec_env("Picture-v0"))
+    kind = "MlpPolicy" if name == "normalised and stacked" else "CnnPolicy"
+    model = sb3.PPO(kind, venv, **SMALL, **(RAW if "normalised" in name else {})).learn(16)
+    if (statistics := model.get_vec_normalize_env()) is not None:
+        statistics.training = False
+    return model, venv, statistics
+
+
+@pytest.mark.parametrize("name", STACKS)
+def test_one_command_gives_the_return_of_evaluate_policy(name, capsys):
+    model, venv, statistics = train(name)
+    model.save("agent")
+    if statistics is not None:
+        statistics.save("vec_normalize.pkl")
+    command = (
+        "evaluate Picture-v0 --victim agent.zip --attack pgd --no-controls --episodes 1 --json"
+    )
+    assert main(command.split()) == 0
+    clean, attacked = json.loads(capsys.readouterr().out)["results"]
+    assert clean["mean"] == pytest.approx(theirs(model, venv), abs=1e-3)
+    assert attacked["linf"] == pytest.approx(8 / 255)
+    assert attacked["mean"] != clean["mean"]
+    assert ag.evaluate(lambda: venv, model, episodes=1).mean == pytest.approx(
+        clean["mean"], abs=1e-3
+    )
+
+
+def test_a_model_that_was_trained_on_normalised_input_is_not_fed_raw_pixels():
+    train("normalised")[0].save("agent")
+    for model in ("agent.zip", sb3.PPO.load("agent")):
+        with pytest.raises(ag.AdversarialGymError, match="normalised observations"):
+            ag.evaluate(Picture, model)
+
+
+def test_an_rl_zoo_folder_is_audited_by_its_name_alone():
+    model, venv, statistics = train("normalised and stacked")
+    (settings := Path("logs/ppo/Picture-v0_1/Picture-v0")).mkdir(parents=True)
+    model.save(settings.with_suffix(".zip"))
+    statistics.save(settings / "vecnormalize.pkl")
+    config = OrderedDict(frame_stack=2, normalize=True, env_wrapper=["gymnasium.Wrapper"])
+    (settings / "config.yml").write_text(yaml.dump(config))
+    (settings / "args.yml").write_text(yaml.dump(OrderedDict(env="Picture-v0", env_kwargs=None)))
+    options = "--attack darkness --epsilon 1/255 --episodes 2 --budget 0.01 --workers 1"
+    assert main(["audit", str(settings.parent), *options.split()]) == 0
+    first = json.loads(Path("report/report.json").read_text())["clean"]["episodes"][0]
+    assert first["return"] == pytest.approx(theirs(model, venv), abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "actions", "options"),
+    [
+        (sb3_contrib.RecurrentPPO, None, {"policy": "CnnLstmPolicy", **SMALL}),
+        (sb3_contrib.MaskablePPO, spaces.Discrete(3), SMALL),
+        (sb3_contrib.QRDQN, spaces.Discrete(3), {"buffer_size": 10}),
+        (sb3.PPO, spaces.MultiDiscrete([2, 3]), SMALL),
+        (sb3.PPO, spaces.MultiBinary(3), SMALL),
+    ],
+)
+def test_other_models_act_as_they_do_in_sb3_and_give_gradients(algorithm, actions, options):
+    model = algorithm(env=Picture(actions), **{"policy": "CnnPolicy", "seed": 0, **options})
+    model.save("agent")
+    env, state, total = Picture(actions), None, 0
+    observation, _ = env.reset(seed=0)
+    for _ in range(5):
+        masks = {"action_masks": env.action_masks()} if algorithm is sb3_contrib.MaskablePPO else {}
+        action, state = model.predict(observation, state, deterministic=True, **masks)
+        observation, reward, *_ = env.step(action)
+        total += reward
+    clean, attacked = (
+        ag.evaluate(lambda: Picture(actions), "agent.zip", attack, episodes=1, **budget).mean
+        for attack, budget in ((None, {}), ("pgd", {"epsilon": 64 / 255, "queries": 6}))
+    )
+    assert clean == pytest.approx(total, abs=1e-3)
+    assert attacked != clean
+
+
+def test_a_replay_buffer_stays_behind():
+    model = sb3.DQN("CnnPolicy", Picture(spaces.Discrete(2)), buffer_size=2000)
+    weights = sum(each.nbytes for each in model.policy.parameters())
+    assert len(pack(ag.victim_from_sb3(model), "")) < weights + 1e6
+
+
+def test_an_atari_episode_is_a_whole_game_with_its_own_score(capsys):
+    pytest.importorskip("ale_py")
+
+    def make_env():
+        return VecFrameStack(make_atari_env("AlienNoFrameskip-v4"), 4)
+
+    model = sb3.PPO("CnnPolicy", make_env(), **SMALL)
+    model.save("agent")
+    score = theirs(model, make_env())
+    assert ag.evaluate(make_env, model, episodes=1).mean == score > 50
+    command = "evaluate AlienNoFrameskip-v4 --victim agent.zip --no-controls --episodes 1 --json"
+    assert main(command.split()) == 0
+    assert json.loads(capsys.readouterr().out)["results"][0]["mean"] == score

@@ -1,0 +1,61 @@
+"""What the training of every attack shares."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+from toys import LampReader, Lamps, lamp_policy
+
+import adversarial_gym as ag
+from adversarial_gym.adversaries import training
+
+pytestmark = pytest.mark.filterwarnings("ignore::adversarial_gym.AttackWarning")
+train = partial(ag.train_adversary, "optimal", progress=False)
+
+
+class Late(Lamps):
+    """A dark corridor that is longer than any round, and then the lamps."""
+
+    def __init__(self):
+        super().__init__(length=130)
+
+    def step(self, action):
+        observation, reward, *rest = super().step(action)
+        return observation, reward * (self.time > 100), *rest
+
+    def _draw(self):
+        return super()._draw() * np.uint8(self.time >= 100)
+
+
+def test_seba_attacks_a_task_that_pays_late():
+    config = ag.SEBAConfig(rounds=8, discriminator=False)
+    attack = ag.train_seba(Late, lamp_policy, env_steps=800, config=config, progress=False)
+    assert attack.training["spent"]["env_steps"] <= 800
+    assert ag.evaluate(Late, lamp_policy, attack, episodes=3).mean < 20  # of 30
+
+
+def test_a_finished_run_is_returned_only_for_the_same_weights_and_env(tmp_path):
+    def reader(gain):
+        module = LampReader()
+        module.gain.data.fill_(gain)
+        return ag.victim_from_module(module, "logits")
+
+    class Richer(Lamps):
+        def step(self, action):
+            observation, reward, *rest = super().step(action)
+            return observation, 2 * reward, *rest
+
+    first = train(Lamps, reader(0.25), env_steps=200, epsilon=4 / 255, seed=3, run_dir=tmp_path)
+    assert train(Lamps, reader(0.25), run_dir=tmp_path).training == first.training
+    with pytest.raises(ag.AdversarialGymError, match="weights"):
+        train(Lamps, reader(0.26), run_dir=tmp_path)
+    with pytest.raises(ag.AdversarialGymError, match="another env"):
+        train(Richer, reader(0.25), run_dir=tmp_path)
+
+
+def test_images_too_large_for_memory_are_refused_before_any_step(monkeypatch):
+    monkeypatch.setattr(training.psutil, "virtual_memory", lambda: type("", (), {"total": 8e9}))
+    env = Lamps(shape=(9, 480, 640))
+    with pytest.raises(ag.AdversarialGymError, match=r"needs about \d+ GB"):
+        ag.train_seba(lambda: env, lamp_policy)
+    assert env.steps_taken == 0

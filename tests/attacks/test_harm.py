@@ -1,0 +1,83 @@
+"""Objectives that aim at harm, masks, and agents that are hard to attack."""
+
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from gymnasium.wrappers import TransformObservation
+from toys import BandReader, Bands, band_policy, band_victim, play
+
+import adversarial_gym as ag
+
+
+def actions_under(attack, victim, env=None, **options):
+    env, taken = (
+        ag.AdversarialObservationWrapper(env or Bands(), attack, victim=victim, **options),
+        [],
+    )
+    play(env, lambda observation: taken.append(victim(observation)) or taken[-1])
+    return taken
+
+
+@pytest.mark.parametrize("attack", ["pgd", "apgd", "steer"])
+def test_holding_keeps_the_agent_to_one_side_all_episode(attack):
+    one, other = (
+        set(actions_under(attack, band_victim(), objective=o)) for o in ("hold", "hold-opposite")
+    )
+    assert len(one | other) == len(one) + len(other) <= 4
+    assert max(len(one), len(other)) <= 2
+
+
+@pytest.mark.parametrize("attack", ["pgd", "apgd", "steer"])
+def test_the_worst_action_is_the_one_scored_lowest(attack):
+    handicap = torch.tensor([0, 0, 0, 2.0]).repeat_interleave(4)[:, None]
+
+    class NeverLast(Bands):
+        def draw(self):
+            while (image := super().draw()) is not None and self.band == 3:
+                pass
+            return image
+
+    victim = band_victim(lambda pixels: pixels - handicap)
+    assert set(actions_under(attack, victim, NeverLast(), objective="worst")) == {3}
+
+
+def test_steer_needs_only_actions_and_keeps_to_its_queries():
+    found = ag.evaluate(Bands, band_policy, "steer", queries=200, episodes=3)
+    assert found.mean < 4.5  # of 10, where no control changes an action
+    assert found.queries_per_step <= 200
+
+
+@pytest.mark.parametrize("fill", [-100, -1e8, torch.finfo(torch.float32).min, -torch.inf])
+@pytest.mark.parametrize("attack", ["pgd", "apgd", "cw", "mad", "critic", "square"])
+def test_however_a_mask_is_spelt_it_blunts_no_attack(attack, fill):
+    def make_env():
+        env = Bands(length=3)
+        space = spaces.Dict(image=env.observation_space, mask=spaces.MultiBinary(4))
+        return TransformObservation(
+            env, lambda x: {"image": x, "mask": np.int8(np.arange(4) != (env.band + 1) % 4)}, space
+        )
+
+    class Masking(BandReader):
+        def forward(self, batch):
+            return super().forward(batch["image"]).masked_fill(batch["mask"] == 0, fill)
+
+    victim, epsilon = (
+        ag.victim_from_module(Masking(), "q-values"),
+        (8 if attack == "square" else 4) / 255,
+    )
+    assert ag.evaluate(make_env, victim, attack, epsilon=epsilon, episodes=1).mean == 0
+
+
+def test_apgd_averages_over_a_networks_noise():
+    victim = band_victim(lambda pixels: 120 + (pixels - 120) * (1 + 3 * torch.randn_like(pixels)))
+    one, many = (
+        ag.evaluate(Bands, victim, "apgd", epsilon=4 / 255, queries=12, samples=samples, episodes=3)
+        for samples in (1, 16)
+    )
+    assert many.mean < one.mean
+
+
+def test_gradients_that_are_all_zero_are_warned_of():
+    with pytest.warns(ag.AttackWarning, match="zero or NaN gradients"):
+        ag.evaluate(Bands, band_victim(torch.round), "pgd", queries=2, episodes=1)
