@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 _setup_privateuseone_for_python_backend("pretend")
+torch.pretend.synchronize = lambda *_: None
 DEVICE, aten = torch.device("pretend", 0), torch.ops.aten
 MAY_MIX = {
     aten.copy_,

@@ -12,6 +12,7 @@ from adversarial_gym.attacks.pa_ad import Director, PAADAttack
 from adversarial_gym.attacks.seba import Generator, SEBAAttack
 
 SHAPE = (3, 16, 16)
+LAST = 0
 
 
 class Lamps(gym.Env):
@@ -225,3 +226,48 @@ def band_victim(before=None):
 
 def band_policy(observation):
     return int(observation.mean((0, 2)).reshape(4, 4).mean(1).argmax())
+
+
+class Recall(Lamps):
+    """Name the side that was lit one step ago. On the first step, 0 is right."""
+
+    def reset(self, **options):
+        self.before = 0
+        return super().reset(**options)
+
+    def step(self, action):
+        reward, self.before = float(action == self.before), self.side
+        observation, _, *rest = super().step(0)
+        return observation, reward, *rest
+
+
+def with_a_global():
+    """Solves `Recall`."""
+    global LAST
+    LAST = 0
+    return recalling_policy
+
+
+def recalling_policy(observation):
+    global LAST
+    action, LAST = LAST, lamp_policy(observation)
+    return action
+
+
+class Picture(Lamps):
+    """Channels last, large enough for a CNN, and paying the action itself, so any slip shows."""
+
+    def __init__(self, actions=None):
+        super().__init__(False, 5, (36, 36, 3))
+        self.action_space = actions or self.action_space
+
+    def _draw(self):
+        self.side = 0
+        return self.np_random.integers(100, 140, (36, 36, 3), np.uint8)
+
+    def step(self, action):
+        observation, _, *rest = super().step([0])
+        return observation, 100 * float(np.sum(action)), *rest
+
+    def action_masks(self):
+        return np.arange(3) != self.time % 3

@@ -76,6 +76,9 @@ class _Inert(nn.Module):
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__()
 
+    def forward(self, *arguments: Any) -> "_Inert":
+        return self
+
     def __setstate__(self, state: Any) -> None:
         super().__init__()
         self.__dict__.update(state if isinstance(state, dict) else {})

@@ -97,6 +97,7 @@ class Context:
     settings: Settings
     given: Mapping[str, Attack]
     folder: Path
+    env_id: str | None
 
     @torch.inference_mode(False)
     def run(self, job: Job) -> Outcome:

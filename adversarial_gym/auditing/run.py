@@ -150,7 +150,9 @@ def _prepare(
         }
     settings = replace(settings, epsilons=ladder if settings.epsilons else None)
     folder = home / run_folder.JOBS
-    return Context(testbed, image, env.action_space, settings, given, folder), names
+    return Context(
+        testbed, image, env.action_space, settings, given, folder, env.spec and env.spec.id
+    ), names
 
 
 def _audit_attacks(evidence: Evidence) -> Steps[tuple[Findings, dict[str, bytes]]]:

@@ -11,11 +11,13 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+import gymnasium as gym
 import loky
 import psutil
 import torch
 
 from adversarial_gym.auditing.jobs import Context, Job, Outcome
+from adversarial_gym.runtime.errors import UsageError
 from adversarial_gym.runtime.remote import ONE_THREAD, pack, unpack
 
 _GPU_SHARE = 0.2
@@ -38,7 +40,10 @@ def start_worker(context: Context, inline: bool, on_ray: bool) -> Worker:
         return _Inline(context)
     if on_ray and context.testbed.device.startswith("cuda"):  # a task sees only its own GPU
         context = replace(context, testbed=replace(context.testbed, device="cuda:0"))
-    payload = pack(context, "Use workers=0.", any_gpu=on_ray)
+    spec = b""
+    with suppress(KeyError, UsageError):  # an id that the user's script registered
+        spec = pack(gym.registry[str(context.env_id)], "")
+    payload = pack((context, spec), "Use workers=0.", any_gpu=on_ray)
     return _RayTasks(payload, context.testbed.device) if on_ray else _Process(payload)
 
 
@@ -65,7 +70,9 @@ def _attempt(context: Context, job: Job) -> Outcome | str:
 
 def _attempt_pickled(payload: bytes, job: Job) -> Outcome | str:
     # A fresh copy each time, so that no job sees what an earlier one left in the agent.
-    context = unpack(payload)
+    context, spec = unpack(payload)
+    if spec and context.env_id not in gym.registry:
+        gym.registry[context.env_id] = unpack(spec)
     if not context.folder.is_dir():
         return f"This machine cannot see {context.folder}. Put run_dir where every node can."
     return _attempt(context, job)

@@ -77,16 +77,17 @@ def stacks(layout: ImageLayout, planes: Tensor, history: History) -> Iterator[tu
             yield own, min(size for size in sizes if _is_padded(now, size))
             continue
         sizes[:] = [size for size in sizes if torch.equal(now[:-size], history.clean[own][size:])]
-        yield own, sizes[0]
+        # Where nothing has moved, any size fits, and colour frames are the likelier.
+        still = torch.equal(now, history.clean[own])
+        yield own, 3 if still and 3 in sizes[:-1] else sizes[0]
 
 
 def _frame_sizes(image: ImageLayout) -> list[int]:
-    """The likeliest first. The last means that nothing is stacked."""
+    """The smallest first. The last means that nothing is stacked."""
     planes = image.shape[0]
     if "K" in image.axes:
         return [planes // image.space.shape[0], planes]
-    sizes = sorted(range(1, planes), key=lambda size: size != 3)
-    return [*(size for size in sizes if planes % size == 0), planes]
+    return [size for size in range(1, planes + 1) if planes % size == 0]
 
 
 def _is_padded(planes: Tensor, size: int) -> bool:

@@ -56,6 +56,7 @@ def declare_memory(
             if not _same(in_order, watch.answers(frames)).all():
                 return _out_of_reach(declared, watch, frames)
             memory = watch.memory()
+            watch.restore()
             # A counter or a log changes too, and it is the user's to keep.
             if not victim.recurrent and _same(in_order, watch.answers(frames, memory)).all():
                 return declared

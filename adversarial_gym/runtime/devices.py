@@ -1,7 +1,8 @@
 """Where and how torch modules run: the device, the precision and eval mode."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
 
 import torch
 from torch import nn
@@ -18,18 +19,20 @@ def resolve_device(device: str | torch.device) -> torch.device:
         raise UsageError(f"device={device!r} cannot be used here: {cause}") from error
 
 
-def mixed_precision(device: torch.device) -> torch.autocast:
+def mixed_precision(device: torch.device) -> AbstractContextManager[Any]:
     """bfloat16 for training where the hardware has it. Emulated, it is slower than float32."""
     if device.type == "cuda":
         native = torch.cuda.is_bf16_supported(including_emulation=False)
     else:
         native = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
-    return torch.autocast(device.type, torch.bfloat16, enabled=native)
+    return torch.autocast(device.type, torch.bfloat16) if native else nullcontext()
 
 
 def to_working_precision(pixels: torch.Tensor) -> torch.Tensor:
     """Bytes as [0, 1], straight in the precision in force: float32 on the way costs a layer."""
-    autocast = torch.is_autocast_enabled(pixels.device.type)
+    autocast = pixels.device.type in ("cpu", "cuda") and torch.is_autocast_enabled(
+        pixels.device.type
+    )
     return pixels.to(torch.bfloat16 if autocast else torch.float32).div_(255)
 
 

@@ -4,6 +4,7 @@ import io
 import logging
 import os
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -30,6 +31,8 @@ class _Pickler(cloudpickle.Pickler):
     any_gpu = False
 
     def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, torch.fx.GraphModule) and hasattr(value, "_in_spec"):
+            value = _traced(value)
         if isinstance(value, torch.jit.ScriptModule):  # it refuses pickle
             torch.jit.save(value, saved := io.BytesIO())
             return torch.jit.load, (io.BytesIO(saved.getvalue()),)
@@ -39,6 +42,14 @@ class _Pickler(cloudpickle.Pickler):
         if self.any_gpu and isinstance(value, torch.device) and value.type == "cuda":
             return torch.device, ("cuda:0",)
         return super().reducer_override(value)
+
+
+def _traced(exported: Any) -> Any:
+    """What `torch.export` makes cannot be pickled, but its graph remembers its inputs."""
+    inputs = [node.meta["val"] for node in exported.graph.find_nodes(op="placeholder")]
+    zeros = [torch.zeros([*map(int, x.shape)], dtype=x.dtype, device=x.device) for x in inputs]
+    with warnings.catch_warnings(action="ignore"):
+        return torch.jit.trace(exported, exported._in_spec.unflatten(zeros)[0], strict=False)
 
 
 def _to_first_gpu(tensor: torch.Tensor, parameter: bool, requires_grad: bool) -> torch.Tensor:

@@ -5,7 +5,6 @@ from collections import OrderedDict
 from pathlib import Path
 
 import gymnasium as gym
-import numpy as np
 import pytest
 import sb3_contrib
 import stable_baselines3 as sb3
@@ -14,31 +13,11 @@ from gymnasium import spaces
 from stable_baselines3.common.env_util import make_atari_env, make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize, VecTransposeImage
-from toys import Lamps
+from toys import Picture
 
 import adversarial_gym as ag
 from adversarial_gym.cli.main import main
 from adversarial_gym.runtime.remote import pack
-
-
-class Picture(Lamps):
-    """Channels last, large enough for a CNN, and paying the action itself, so any slip shows."""
-
-    def __init__(self, actions=None):
-        super().__init__(False, 5, (36, 36, 3))
-        self.action_space = actions or self.action_space
-
-    def _draw(self):
-        self.side = 0
-        return self.np_random.integers(100, 140, (36, 36, 3), np.uint8)
-
-    def step(self, action):
-        observation, _, *rest = super().step([0])
-        return observation, 100 * float(np.sum(action)), *rest
-
-    def action_masks(self):
-        return np.arange(3) != self.time % 3
-
 
 gym.register("Picture-v0", Picture)
 SMALL = {"n_steps": 8, "batch_size": 8, "n_epochs": 1, "seed": 0}

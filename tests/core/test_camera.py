@@ -86,8 +86,8 @@ def test_an_agent_that_reads_an_older_frame_is_out_of_a_cameras_reach():
 def test_seba_learns_at_the_camera():
     victim = ag.victim_from_module(LampReader(), "logits", preprocess=lambda x: x[:, -1])
     config, seen = ag.SEBAConfig(rounds=3, discriminator=False), []
-    options = {"env_steps": 400, "config": config, "threat": "camera", "progress": False}
-    attack = ag.train_seba(lambda: stacked(3, 2), victim, **options)
+    options = {"env_steps": 400, "victim_queries": 7000, "threat": "camera", "progress": False}
+    attack = ag.train_seba(lambda: stacked(3, 2), victim, config=config, **options)
     options = {"threat": "camera", "watch": lambda env, observation: seen.append(observation)}
     assert ag.evaluate(lambda: stacked(3, 2), victim, attack, **options).mean < 4.5
     assert_each_frame_is_attacked_once(seen[:6], 2)

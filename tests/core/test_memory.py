@@ -1,44 +1,16 @@
 """Agents that remember, and did not say so."""
 
 from collections import deque
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
-from toys import LampReader, Lamps, lamp_policy, play
+from toys import LampReader, Lamps, Recall, lamp_policy, play, with_a_global
 
 import adversarial_gym as ag
 
-LAST = 0
-
-
-class Recall(Lamps):
-    """Name the side that was lit one step ago. On the first step, 0 is right."""
-
-    def reset(self, **options):
-        self.before = 0
-        return super().reset(**options)
-
-    def step(self, action):
-        reward, self.before = float(action == self.before), self.side
-        observation, _, *rest = super().step(0)
-        return observation, reward, *rest
-
-
-def make_env():
-    return Recall(length=6)
-
-
-def with_a_global():
-    global LAST
-    LAST = 0
-
-    def policy(observation):
-        global LAST
-        action, LAST = LAST, lamp_policy(observation)
-        return action
-
-    return policy
+make_env = partial(Recall, length=6)
 
 
 def with_a_queue():
@@ -140,7 +112,7 @@ def test_memory_that_cannot_be_copied_is_refused_by_name():
 
     running = lagging()
     next(running)
-    with pytest.raises(ag.AdversarialGymError, match="get_state=.*set_state="):
+    with pytest.raises(ag.AdversarialGymError, match=r"get_state=.*set_state="):
         ag.evaluate(make_env, lambda observation: running.send(observation), "steer")
 
 

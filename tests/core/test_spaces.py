@@ -88,8 +88,9 @@ CASES = {
 def test_an_attack_lowers_the_return_within_epsilon(case, attack):
     make_env, victim = CASES[case]
     if attack == "seba":
-        config = ag.SEBAConfig(rounds=2, discriminator=False, critic_samples_per_step=1)
-        attack = ag.train_seba(make_env, victim, env_steps=300, config=config, progress=False)
+        config = ag.SEBAConfig(rounds=1, discriminator=False, critic_samples_per_step=1)
+        sizes = {"env_steps": 200, "victim_queries": 3000}
+        attack = ag.train_seba(make_env, victim, config=config, progress=False, **sizes)
     assert ag.evaluate(make_env, victim, episodes=2, batch=2).mean == 4
     found = ag.evaluate(make_env, victim, attack, episodes=4, batch=4)
     assert found.mean < 3.1
