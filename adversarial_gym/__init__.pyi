@@ -23,13 +23,19 @@ from .envs.registration import make_dmc as make_dmc
 from .evaluation.evaluate import evaluate as evaluate
 from .runtime.errors import AdversarialGymError as AdversarialGymError
 from .runtime.errors import AttackWarning as AttackWarning
+from .shifts.factors import Factor as Factor
+from .shifts.factors import add_factor as add_factor
 from .victims.storage import load_victim as load_victim
 from .world_model.config import WorldModelConfig as WorldModelConfig
 from .world_model.train import train_world_model as train_world_model
+from .wrappers.natural import NaturalShiftWrapper as NaturalShiftWrapper
 from .wrappers.observation import AdversarialObservationWrapper as AdversarialObservationWrapper
 from .wrappers.resolve import load_attack as load_attack
 from .wrappers.sb3 import AdversarialVecEnv as AdversarialVecEnv
+from .wrappers.sb3 import NaturalShiftVecEnv as NaturalShiftVecEnv
 from .wrappers.torchrl import AdversarialTransform as AdversarialTransform
+from .wrappers.torchrl import NaturalShiftTransform as NaturalShiftTransform
 from .wrappers.vector import AdversarialVectorWrapper as AdversarialVectorWrapper
+from .wrappers.vector import NaturalShiftVectorWrapper as NaturalShiftVectorWrapper
 
 __version__: str

@@ -1,6 +1,6 @@
-"""The audit command under more workers, more episodes and real kills.
+"""The audit command under more workers, real kills and large images.
 
-python audit_scale.py [workers] [kills] [episodes]
+python audit_scale.py [kills] [disk]
 """
 
 import json
@@ -12,70 +12,82 @@ from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-import psutil
+import gymnasium as gym
+import numpy as np
 
-MIXED = (
-    "--attack seba --attack mad --env-steps 1000 --max-steps 250 --epsilon 2/255 --epsilon 8/255"
-)
-KILLED = "--attack seba --env-steps 800 --max-steps 150 --epsilon 8/255 --workers 2"
-PLAYED = "--attack brightness --max-steps 250 --epsilon 8/255 --workers 1"
+KILLED = "pong --attack seba --env-steps 400 --max-steps 150 --epsilon 8/255 --budget 0.1"
+LARGE = "audit_scale:Large --victim audit_scale:policy"
 
 
-def start(options: str, out: Path) -> psutil.Popen:
-    command = [sys.executable, "-m", "adversarial_gym", "audit", "pong", "--out", str(out)]
+class Large(gym.Env):
+    """Name the brighter half of a 480 x 640 frame, ten times."""
+
+    observation_space = gym.spaces.Box(0, 255, (480, 640, 3), np.uint8)
+    action_space = gym.spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.steps = 0
+        return self.draw(), {}
+
+    def step(self, action):
+        reward, self.steps = float(action == self.side), self.steps + 1
+        return self.draw(), reward, self.steps == 10, False, {}
+
+    def draw(self):
+        self.side = int(self.np_random.integers(2))
+        image = self.np_random.integers(120, 124, (480, 640, 3), np.uint8)
+        np.split(image, 2, 1)[self.side][...] += 1
+        return image
+
+
+def policy(image):
+    left, right = np.split(image[::8, ::8], 2, 1)
+    return int(right.mean() > left.mean())
+
+
+def start(options, out):
+    command = [sys.executable, "-m", "adversarial_gym", "audit", "--out", str(out)]
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    return psutil.Popen([*command, *options.split()], **quiet)
+    return subprocess.Popen([*command, *options.split()], **quiet)
 
 
-def finish(options: str, out: Path) -> tuple[float, float]:
-    """Its seconds, and the peak megabytes of all its processes together."""
-    begun, process, peak = time.monotonic(), start(options, out), 0
+def findings(options, out):
+    assert start(options, out).wait() == 0
+    return json.loads((out / "report.json").read_text()) | {"command": None}
+
+
+def kills(folder):
+    def saved():
+        return len(list(folder.glob("killed.run/jobs/*/manifest.json")))
+
+    chance = random.Random(0)
+    for due in sorted(chance.sample(range(3, 25), 3)):
+        process = start(f"{KILLED} --workers 2", folder / "killed")
+        while saved() < due and process.poll() is None:
+            time.sleep(0.05)
+        process.kill()
+        assert process.wait() != 0
+        print(f"killed with {saved()} jobs saved", flush=True)
+    first = min(file.stat().st_mtime for file in folder.glob("killed.run/jobs/*/manifest.json"))
+    resumed = findings(f"{KILLED} --workers 2", folder / "killed")
+    kept = first in {
+        file.stat().st_mtime for file in folder.glob("killed.run/jobs/*/manifest.json")
+    }
+    equal = resumed == findings(f"{KILLED} --workers 1", folder / "whole")
+    print(f"resumed: {kept}; the same findings as one worker that was not killed: {equal}")
+
+
+def disk(folder):
+    process, peak = start(LARGE, folder / "large"), 0
     while process.poll() is None:
-        with suppress(psutil.NoSuchProcess):
-            family = [process, *process.children(recursive=True)]
-            peak = max(peak, sum(each.memory_info().rss for each in family))
+        with suppress(FileNotFoundError):
+            peak = max(peak, sum(file.stat().st_size for file in folder.rglob("*")))
         time.sleep(0.5)
-    assert process.returncode == 0
-    return time.monotonic() - begun, peak / 1e6
+    print(f"exit status {process.returncode}; at most {peak / 1e6:.0f} MB, the report included")
 
 
-def saved_jobs(folder: Path) -> list[Path]:
-    return list(folder.glob("killed.run/*/*/manifest.json"))
-
-
-def results(out: Path) -> dict:
-    def untimed(node: dict) -> dict:
-        return {key: value for key, value in node.items() if key not in ("seconds", "command")}
-
-    return json.loads((out / "report.json").read_text(), object_hook=untimed)
-
-
-wanted = sys.argv[1:] or ["workers", "kills", "episodes"]
-with TemporaryDirectory() as temporary:
-    folder = Path(temporary)
-    if "workers" in wanted:
-        one, two = (finish(f"{MIXED} --workers {n}", folder / f"by{n}")[0] for n in (1, 2))
-        equal = results(folder / "by1") == results(folder / "by2")
-        print(f"one worker {one:.0f} s, two {two:.0f} s: {one / two:.2f} times; equal: {equal}")
-    if "kills" in wanted:
-        chance = random.Random(0)
-        for due in sorted(chance.sample(range(1, 19), 3)):  # of 22 jobs
-            process = start(KILLED, folder / "killed")
-            while len(saved_jobs(folder)) < due and process.poll() is None:
-                time.sleep(0.05)
-            time.sleep(chance.random())
-            process.kill()
-            assert process.wait() != 0
-            rounds = len(list(folder.glob("killed.run/train/*/run/replay/*")))
-            print(f"killed with {len(saved_jobs(folder))} jobs and {rounds} rounds saved")
-        for name in ("killed", "whole"):
-            finish(KILLED, folder / name)
-        print(f"resumed; equal: {results(folder / 'killed') == results(folder / 'whole')}")
-    if "episodes" in wanted:
-        for episodes in (4, 40):
-            out = folder / str(episodes)
-            seconds, megabytes = finish(f"{PLAYED} --episodes {episodes}", out)
-            found = json.loads((out / "report.json").read_text())
-            rows = [found["clean"], found["random"], *found["rows"]]
-            played = sum(each["seconds"] for row in rows for each in row["episodes"])
-            print(f"{episodes} episodes: {seconds:.0f} s, {played:.0f} in jobs, {megabytes:.0f} MB")
+if __name__ == "__main__":
+    with TemporaryDirectory() as temporary:
+        for name in sys.argv[1:] or ["kills", "disk"]:
+            {"kills": kills, "disk": disk}[name](Path(temporary))

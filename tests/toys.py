@@ -5,6 +5,7 @@ import numpy as np
 import torch
 from gymnasium import spaces
 from torch import nn
+from torch.distributions import Categorical
 
 import adversarial_gym as ag
 from adversarial_gym.attacks.optimal import BlockActor, OptimalAttack
@@ -271,3 +272,13 @@ class Picture(Lamps):
 
     def action_masks(self):
         return np.arange(3) != self.time % 3
+
+
+class CleanRLPPO(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.network, self.actor = LampReader(), nn.Identity()
+
+    def get_action_and_value(self, x, action=None):
+        choice = Categorical(logits=self.actor(self.network(x / 255.0) * 255))
+        return choice.sample(), None, None, None

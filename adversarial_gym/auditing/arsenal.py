@@ -1,5 +1,6 @@
 """An audit's attacks: cheap scouts to find a break, and the strongest to rule it out."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -34,7 +35,7 @@ class Arsenal:
         ]
         self.controls = [Trial(name) for name in CONTROLS]
         self.screen: Mapping[str, Any] = {}
-        self.distrusts_gradients = self.widened = False
+        self.distrusts_gradients = self.widened = self.frugal = False
 
     @property
     def controls_only(self) -> bool:
@@ -130,7 +131,10 @@ class Arsenal:
         evidence, scored = self._evidence, Access.SCORES in self.access
         other = self.lead(SCORE_FAMILY) if scored else Trial("steer").using(objective="change")
         episodes = 2 * evidence.look_size + LEAST_EPISODES + 2
-        affordable = int(evidence.left("victim_queries") / (episodes * evidence.length))
+        left = min(
+            evidence.left("victim_queries"), evidence.base_queries if self.frugal else math.inf
+        )
+        affordable = int(left / (episodes * evidence.length))
         if self._settings.thorough:
             return [Trial("steer"), other]
         if affordable < _LEAST_SEARCH_QUERIES:

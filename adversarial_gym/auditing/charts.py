@@ -18,7 +18,7 @@ _CONTROL_MARKERS = dict(zip(CONTROLS, ".x+12", strict=True))
 def draw_charts(findings: Mapping[str, Any]) -> dict[str, bytes]:
     """Keyed by their captions."""
     rows, largest = findings["rows"], max(row["epsilon"] for row in findings["rows"])
-    curves, visibility, queries = (_axes(findings) for _ in range(3))
+    curves, visibility, queries = (baseline_axes(findings) for _ in range(3))
     labels = dict.fromkeys(row["label"] for row in rows)
     colours = iter(cycle(colormaps["tab10"](range(10))[[0, 1, 2, 3, 4, 5, 6, 8, 9]]))
     for label in labels:
@@ -45,9 +45,11 @@ def draw_charts(findings: Mapping[str, Any]) -> dict[str, bytes]:
     queries.set_xscale("symlog", linthresh=100)
     queries.set_xlim(-20, 2 * max(100, *map(_queries, rows)))
     return {
-        "Return against ε, with 95% intervals": _png(curves, "ε, in 255ths of the pixel range"),
-        "Strength against visibility": _png(visibility, "SSIM to the clean frame (1 is identical)"),
-        f"Strength against queries, at {levels(largest)}": _png(
+        "Return against ε, with 95% intervals": to_png(curves, "ε, in 255ths of the pixel range"),
+        "Strength against visibility": to_png(
+            visibility, "SSIM to the clean frame (1 is identical)"
+        ),
+        f"Strength against queries, at {levels(largest)}": to_png(
             queries, "Victim queries for training and one episode"
         ),
     }
@@ -58,8 +60,9 @@ def _queries(row: Mapping[str, Any]) -> float:
     return row["queries_per_step"] * steps + (row["training"] or {}).get("victim_queries", 0)
 
 
-def _axes(findings: Mapping[str, Any]) -> Axes:
-    axes = Figure((5.4, 4.8), layout="constrained").subplots()
+def baseline_axes(findings: Mapping[str, Any], size: tuple[float, float] = (5.4, 4.8)) -> Axes:
+    """With lines for the two ends of the advantage, and its middle."""
+    axes = Figure(size, layout="constrained").subplots()
     axes.axhline(findings["clean"]["mean"], color="black", linewidth=0.8, label="unattacked")
     if findings["threshold"] is not None:
         axes.axhline(
@@ -72,7 +75,8 @@ def _axes(findings: Mapping[str, Any]) -> Axes:
     return axes
 
 
-def _png(axes: Axes, label: str) -> bytes:
+def to_png(axes: Axes, label: str) -> bytes:
+    """With the legend beneath."""
     axes.set(xlabel=label, ylabel="Mean return")
     figure = axes.get_figure(root=True)
     assert figure is not None

@@ -10,8 +10,8 @@ from collections.abc import Generator, Iterable, Sequence
 from statistics import fmean
 from typing import Any, TypeVar
 
-from adversarial_gym.auditing.jobs import CLEAN, RANDOM, Context, Job, Outcome, Trial
-from adversarial_gym.evaluation.sequential import LEAST_EPISODES, sign_of_mean
+from adversarial_gym.auditing.jobs import CLEAN, NATURAL, RANDOM, Context, Job, Outcome, Trial
+from adversarial_gym.evaluation.sequential import LEAST_EPISODES, episodes_needed, sign_of_mean
 from adversarial_gym.runtime.errors import UsageError
 
 T = TypeVar("T")
@@ -36,6 +36,8 @@ class Evidence:
         self.look_size, self.length = self.settings.episodes or 2, 1
         self._training_cut: int | None = None
         self.has_advantage = False
+        self.base_queries = 0.0
+        """The budget without its allowance for long episodes."""
 
     def record(self, job: Job, outcome: Outcome | str) -> None:
         """A job's outcome, or what went wrong in it."""
@@ -67,6 +69,7 @@ class Evidence:
         )
         self.limits = {"env_steps": steps, "victim_queries": queries}
         self.raise_limits(self.settings.budget)
+        self.base_queries = cheapness * _QUERIES * self.settings.budget
 
     @property
     def cut(self) -> int | None:
@@ -121,8 +124,7 @@ class Evidence:
             done = len(self._fresh(trial))
             more = max(LEAST_EPISODES - done, 2 * self.settings.batch, done // 4)
             more -= more % 2  # two workers stay busy
-            cost = self.cost(trial, done + more)
-            hopeless = done and any(cost[name] > share * self.limits[name] for name in cost)
+            hopeless = done and self._is_hopeless(trial, done + more, share)
             if done >= MOST_EPISODES or hopeless or not self.affords([trial], more):
                 return UNDECIDED
             end = self.look_size + done + more
@@ -132,8 +134,19 @@ class Evidence:
 
     def decision(self, trial: Trial) -> int:
         """What its fresh episodes show about half of the advantage."""
-        if self.failed(trial) or not self.has_advantage or not (fresh := self._fresh(trial)):
+        if self.failed(trial) or not self.has_advantage or not self._fresh(trial):
             return UNDECIDED
+        return sign_of_mean(*self._gains(trial))
+
+    def _is_hopeless(self, trial: Trial, least: int, share: float) -> bool:
+        """Stopping for this reason can only leave a test undecided, so it stays valid."""
+        needed = min(MOST_EPISODES, max(least, round(episodes_needed(*self._gains(trial)))))
+        cost = self.cost(trial, needed)
+        cost["env_steps"] += 2 * self.length * max(0, needed - len(self._fresh(CLEAN)))
+        return any(cost[name] > share * self.limits[name] for name in cost)
+
+    def _gains(self, trial: Trial) -> tuple[list[float], float]:
+        """Its fresh returns above the threshold of their seeds, and the most that is at stake."""
         margins = {
             n: episode["return"] - (self._clean(n) + self._random(n)) / 2
             for n, episode in self.episodes[trial].items()
@@ -142,7 +155,7 @@ class Evidence:
         seen = range(self.look_size + LEAST_EPISODES)
         stakes = [abs(self._clean(n) - self._random(n)) / 2 for n in seen]
         stakes += [abs(margins[n]) for n in margins if n < self.look_size]
-        return sign_of_mean([margins[n] for n in fresh], max(stakes))
+        return [margins[n] for n in self._fresh(trial)], max(stakes)
 
     def failed(self, trial: Trial) -> bool:
         """Whether it, or its training, did."""
@@ -199,7 +212,7 @@ class Evidence:
         )
 
     def _stated_queries(self, trial: Trial) -> float:
-        if trial.training or trial in (CLEAN, RANDOM):
+        if trial.training or trial in (CLEAN, RANDOM) or self.settings.threat == NATURAL:
             return 0
         attack = self.context.attack(trial)
         queries = getattr(attack, "queries", 20 if attack.needs else 0)

@@ -38,7 +38,12 @@ def common_findings(evidence: Evidence) -> dict[str, Any]:
         **{"clean": clean, "random": random, "has_advantage": evidence.has_advantage},
         "threshold": (clean["mean"] + random["mean"]) / 2 if evidence.has_advantage else None,
         "failures": [
-            {"attack": trial.attack, "epsilon": trial.epsilon, "problem": problem}
+            {
+                "attack": trial.attack,
+                "label": trial.label,
+                "epsilon": trial.epsilon,
+                "problem": problem,
+            }
             for trial, problem in sorted(evidence.failures.items(), key=repr)
         ],
         "warnings": doubts,

@@ -21,15 +21,20 @@ from adversarial_gym.auditing.screening import screen
 from adversarial_gym.auditing.settings import Settings
 from adversarial_gym.core.attack import Attack
 from adversarial_gym.core.layout import ImageLayout
-from adversarial_gym.core.rollout import Testbed, cut_short
+from adversarial_gym.core.rollout import Testbed, build_env, cut_short
 from adversarial_gym.core.victim import Victim
 from adversarial_gym.evaluation import image_metrics
 from adversarial_gym.evaluation.episodes import Episode, Match, queries_per_step
-from adversarial_gym.evaluation.frames import FrameRecorder, animation_file
+from adversarial_gym.evaluation.frames import FrameRecorder, animation_file, still_file
 from adversarial_gym.runtime.errors import AttackWarning
 from adversarial_gym.runtime.seeding import derive_seed
+from adversarial_gym.shifts.factors import Factor
+from adversarial_gym.wrappers.natural import NaturalShiftWrapper
 from adversarial_gym.wrappers.resolve import load_attack
 
+NATURAL = "natural"
+"""The threat, and the attack of its trials, whose options are the wrapper's arguments."""
+_STILL_STEPS = 20
 FILM_STEPS, FID_FRAMES = 60, 256
 _FRAMES_MEASURED = 16
 _LARGEST_SAVED_IMAGE = 2**16  # bytes. A larger one's replay would fill the disk
@@ -71,7 +76,7 @@ CLEAN, RANDOM = Trial("clean"), Trial("random-policy")
 
 class Job(NamedTuple):
     kind: str
-    """`play`, `train`, `screen` or `film`."""
+    """`play`, `train`, `screen`, `film` or `still`."""
     trial: Trial
     first: int = 0
     size: int = 1
@@ -80,6 +85,8 @@ class Job(NamedTuple):
     """The steps after which an episode is cut."""
     measured: int = 0
     """If above 0, its frames are measured, as one share of so many."""
+    screened: tuple[str, ...] = ()
+    """The attacks of a screening."""
 
     @property
     def name(self) -> str:
@@ -98,6 +105,7 @@ class Context:
     given: Mapping[str, Attack]
     folder: Path
     env_id: str | None
+    factors: Mapping[str, Factor]
 
     @torch.inference_mode(False)
     def run(self, job: Job) -> Outcome:
@@ -123,13 +131,15 @@ class Context:
         """The agent under this trial."""
         if trial in (CLEAN, RANDOM):
             return Match(testbed)
+        if trial.attack == NATURAL and not trial.own:
+            return Match(replace(testbed, make_env=partial(self._shifted, trial)))
         return Match(testbed, self.attack(trial), {"epsilon": trial.epsilon})
 
     def _home(self, trained: Trial) -> Path:
         return self.folder / f"{trained.attack}-{255 * trained.epsilon:.9g}"
 
     def _screen(self, job: Job, testbed: Testbed) -> Outcome:
-        return screen(testbed, self.settings, dict(job.trial.options)["attacks"]), {}
+        return screen(testbed, self.settings, job.screened), {}
 
     def _train(self, job: Job, testbed: Testbed) -> Outcome:
         # torchrl takes seconds to import, which a worker that only plays is spared.
@@ -163,7 +173,8 @@ class Context:
         kept = math.ceil(FID_FRAMES / job.measured) if job.measured and self.settings.fid else 0
         sample = max(kept, _FRAMES_MEASURED)
         # Reading a frame also checks it against its space.
-        watched = job.measured or job.trial == CLEAN
+        measured = job.measured and self.settings.threat != NATURAL
+        watched = measured or job.trial == CLEAN
         frames = [FrameRecorder(self.image, 0, sample) if watched else None for _ in seeds]
         episodes = list(map(Episode, seeds, frames))
         if job.trial == RANDOM:
@@ -172,7 +183,7 @@ class Context:
         else:
             list(self.match(job.trial, testbed).play(episodes, self.settings.batch))
         results, features = [_result(each, job) for each in episodes], {}
-        if job.measured:
+        if measured:
             samples = [each.pairs() for each in frames if each is not None]
             for result, pairs in zip(results, samples, strict=True):
                 result["squared_error"] = image_metrics.squared_error(*pairs)
@@ -191,6 +202,30 @@ class Context:
         return _spent([episode], True), {
             "film": torch.frombuffer(bytearray(film), dtype=torch.uint8)
         }
+
+    def _still(self, job: Job, testbed: Testbed) -> Outcome:
+        """The same moment without and with a natural change, reached by the same random actions."""
+        frames = []
+        for trial in (CLEAN, job.trial):
+            guessing = replace(
+                testbed, victim=self._guesser(self.settings.seed), max_steps=_STILL_STEPS
+            )
+            episode = Episode(
+                self.settings.seed, seen := FrameRecorder(self.image, _STILL_STEPS, 0)
+            )
+            list(self.match(trial, guessing).play([episode]))
+            frames.append(seen.opening[-1][1])
+        still = torch.frombuffer(
+            bytearray(still_file(frames, ("clean", "changed"))), dtype=torch.uint8
+        )
+        return {"changed": not np.array_equal(*frames), **_spent([episode] * 2, False)}, {
+            "still": still
+        }
+
+    def _shifted(self, trial: Trial) -> gym.Env:
+        where = {name: getattr(self.testbed, name) for name in ("layout", "key", "pixel_range")}
+        env = build_env(self.testbed.make_env)
+        return NaturalShiftWrapper(env, factors=self.factors, **where, **dict(trial.options))
 
     def _guesser(self, seed: int) -> Victim:
         """With the env's seed, it would draw the env's own numbers, and know its answers."""

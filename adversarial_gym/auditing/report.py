@@ -31,16 +31,23 @@ class Report:
         """The lowest mean return, under any attack or none."""
         return self._lowest(self.findings["rows"])
 
-    def passes(self, least_return: float, epsilon: float | None = None) -> bool:
+    def passes(self, least_return: float, epsilon: float | None = None, **strengths: Any) -> bool:
         """Whether the agent earns this much under every attack within ε, by default the largest.
 
-        It is false where the evidence is missing, and `why_not` says so.
+        It is false where the evidence is missing, and `why_not` says so. A natural audit takes
+        strengths in place of ε, such as `exposure=0.7`.
         """
-        return self.why_not(least_return, epsilon) is None
+        return self.why_not(least_return, epsilon, **strengths) is None
 
-    def why_not(self, least_return: float, epsilon: float | None = None) -> str | None:
+    def why_not(
+        self, least_return: float, epsilon: float | None = None, **strengths: Any
+    ) -> str | None:
         """The reason that `passes` is false, or `None`."""
         found = self.findings
+        if strengths:
+            raise UsageError(
+                f"{', '.join(strengths)} is for a natural audit. This one takes epsilon."
+            )
         if epsilon is None:
             epsilon = found["epsilons"][-1]
         elif not (isinstance(epsilon, Real) and 0 < epsilon < 1):

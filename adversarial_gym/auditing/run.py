@@ -5,6 +5,7 @@ import platform
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -17,21 +18,26 @@ from adversarial_gym.attacks.trained import TrainedAttack
 from adversarial_gym.auditing import run_folder
 from adversarial_gym.auditing.evidence import Evidence, Steps, T
 from adversarial_gym.auditing.findings import attack_findings, levels, shown_trials
-from adversarial_gym.auditing.jobs import FILM_STEPS, Context, Job
+from adversarial_gym.auditing.jobs import FILM_STEPS, NATURAL, Context, Job
+from adversarial_gym.auditing.natural.report import NaturalReport
+from adversarial_gym.auditing.natural.run import audit_naturally, choose_ladders
 from adversarial_gym.auditing.report import Report
 from adversarial_gym.auditing.scheduler import Scheduler
 from adversarial_gym.auditing.settings import EPSILONS, Settings, check_attacks, sort_attacks
 from adversarial_gym.auditing.strategy import Search
 from adversarial_gym.core.attack import Attack
+from adversarial_gym.core.camera import THREATS
 from adversarial_gym.core.image_search import ImageKey, PixelRange, image_paths, path_name
 from adversarial_gym.core.rollout import PLACEMENT, build_env
 from adversarial_gym.core.threat import LinfBall
 from adversarial_gym.evaluation.episodes import check_batch
-from adversarial_gym.runtime.arguments import require_count, require_extra
+from adversarial_gym.runtime.arguments import require_choice, require_count, require_extra
 from adversarial_gym.runtime.errors import UsageError
 from adversarial_gym.runtime.progress import progress_bar
 from adversarial_gym.runtime.remote import ray_connection
 from adversarial_gym.runtime.stored_files import PathLike, to_json
+from adversarial_gym.shifts.factors import FACTORS
+from adversarial_gym.shifts.scene import Scene
 
 _MOST_WORKERS_BY_DEFAULT = 8  # each holds torch and a copy of the agent
 Findings = dict[str, Any]
@@ -46,6 +52,7 @@ def audit(
     epsilons: Sequence[float] | None = None,
     attacks: Sequence[Any] | None = None,
     trained: Sequence[Any] = (),
+    factors: Sequence[str] | Mapping[str, Any] | None = None,
     episodes: int | None = None,
     env_steps: int | None = None,
     budget: float | None = None,
@@ -65,12 +72,13 @@ def audit(
     """Bracket the smallest change that takes half of the agent's advantage over a random policy.
 
     Args:
-        threat: `"observation"` (the default) or `"camera"`.
+        threat: `"observation"` (the default), `"camera"` or `"natural"`.
         preset: `"quick"`, the default, searches. `"thorough"` first plays every attack at every ε.
         epsilons: By default 1, 2, 4 and 8/255, and then 16 and 32/255 if nothing breaks.
         attacks: Names, `Attack`s, folders or `(name, options)`. By default the audit chooses. The
             controls always run.
         trained: Attacks that you have trained already, each in place of a training of its kind.
+        factors: For the natural threat, the names of some, or a dict of the strengths to try.
         episodes: For the first look at each attack. Confirming one adds as many as it needs.
         env_steps: For each training.
         budget: Multiplies the work that the audit may spend.
@@ -87,7 +95,7 @@ def audit(
     stated: dict[str, Any] = {
         **{"threat": threat, "preset": preset, "epsilons": _listed(epsilons), "attacks": named},
         **{"episodes": episodes, "env_steps": env_steps, "budget": budget, "seed": seed},
-        **{"max_steps": max_steps, "batch": batch, "fid": fid},
+        **{"max_steps": max_steps, "batch": batch, "fid": fid, "factors": factors},
         **{"layout": layout, "key": key, "pixel_range": pixel_range},
     }
     stated = {name: value for name, value in stated.items() if value is not None}
@@ -97,14 +105,14 @@ def audit(
     settings = Settings.of(**stored | stated, given={k: _describe(v) for k, v in given.items()})
     with ExitStack() as stack:
         home = Path(run_dir or stack.enter_context(TemporaryDirectory())).resolve()
-        context, names = _prepare(make_env, policy, settings, given, device, home)
+        context, names, strategy = _prepare(make_env, policy, settings, given, device, home)
         identity = run_folder.identify(context) if run_dir else {}
         stack.enter_context(run_folder.open_run(context, identity, progress))
         if ray:
             stack.enter_context(ray_connection(workers))
         scheduler = stack.enter_context(closing(Scheduler(context, workers, ray, bool(run_dir))))
         evidence = Evidence(context)
-        findings, pictures = _follow(_audit_attacks(evidence), evidence, scheduler, progress)
+        findings, pictures = _follow(strategy(evidence), evidence, scheduler, progress)
     usual = vars(Settings.of(**stated))
     inherited = {k: v for k, v in stored.items() if k not in stated and v != usual[k]}
     written = "".join(f", {name}={value!r}" for name, value in (inherited | stated).items())
@@ -114,7 +122,8 @@ def audit(
         "command": f"adversarial_gym.audit(make_env, policy{written})",
         "versions": _versions(context.testbed.device),
     }
-    return Report(json.loads(to_json({**names, **findings, **origin})), pictures)
+    kind = NaturalReport if settings.threat == NATURAL else Report
+    return kind(json.loads(to_json({**names, **findings, **origin})), pictures)
 
 
 def _prepare(
@@ -124,19 +133,31 @@ def _prepare(
     given: Mapping[str, Attack],
     device: str | None,
     home: Path,
-) -> tuple[Context, Findings]:
+) -> tuple[Context, Findings, Callable[[Evidence], Steps[tuple[Findings, dict[str, bytes]]]]]:
     """Every mistake that can be named before the work is named here."""
     if settings.fid:
         require_extra("vision", "FID", "timm")
     placement = {name: getattr(settings, name) for name in PLACEMENT if name != "device"}
+    require_choice((*THREATS, NATURAL), threat=settings.threat)
+    if natural := settings.threat == NATURAL:
+        placement["threat"] = "camera"
+        if given or settings.attacks or settings.epsilons or settings.fid or settings.thorough:
+            raise UsageError(
+                "A natural audit takes factors, and no attacks, epsilons, fid or preset."
+            )
+    elif settings.factors is not None:
+        raise UsageError('factors are for threat="natural".')
     testbed = make_testbed(
         make_env, policy, device=device, max_steps=settings.max_steps, **placement
     )
     with closing(build_env(testbed.make_env)) as env:
         check_batch(settings.batch, testbed.victim)
         image = testbed.image(env)
-        ladder = sorted({LinfBall(image, each).epsilon for each in settings.epsilons or EPSILONS})
+        ladder = sorted(
+            {LinfBall(image, each).epsilon for each in settings.epsilons or EPSILONS if not natural}
+        )
         check_attacks(settings.attacks or (), given, testbed.victim, env.action_space, image)
+        has_scene = Scene.of(env) is not None
         attacked = [each.path for each in image.images]
         names = {
             "env": env.spec.id if env.spec else type(getattr(env, "inner", env).unwrapped).__name__,
@@ -150,9 +171,13 @@ def _prepare(
         }
     settings = replace(settings, epsilons=ladder if settings.epsilons else None)
     folder = home / run_folder.JOBS
-    return Context(
-        testbed, image, env.action_space, settings, given, folder, env.spec and env.spec.id
-    ), names
+    env_id, factors = env.spec and env.spec.id, dict(FACTORS) if natural else {}
+    context = Context(testbed, image, env.action_space, settings, given, folder, env_id, factors)
+    if not natural:
+        return context, names, _audit_attacks
+    ladders, left_out = choose_ladders(context, has_scene)
+    del names["epsilons"]
+    return context, names, partial(audit_naturally, ladders=ladders, left_out=left_out)
 
 
 def _audit_attacks(evidence: Evidence) -> Steps[tuple[Findings, dict[str, bytes]]]:

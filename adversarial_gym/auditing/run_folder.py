@@ -86,7 +86,7 @@ def identify(context: Context) -> dict[str, str]:
             if object_graph.is_users(type(x).__module__)
         ]
         roots = {
-            "agent": [testbed.victim, context.given],
+            "agent": [testbed.victim, context.given, context.factors],
             "env": [getattr(testbed.make_env, "make_env", None), own, str(env.spec)],
         }
         trips = [(_trip(context, env, seed), _structures(roots)) for _ in range(2)]

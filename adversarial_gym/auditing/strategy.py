@@ -14,7 +14,7 @@ from adversarial_gym.evaluation.sequential import LEAST_EPISODES
 
 BLACK, WHITE = False, True
 _PROMISING, _SUSPECT, _MOST_SUSPECTS = 0.45, 0.25, 3  # shares of the advantage; trials
-_FEWEST_EPISODES = 2
+_CLEAR, _FEWEST_EPISODES = 0.75, 2
 _SEARCH_EPISODES = 3  # in the grid, for attacks that query the victim at every step
 _WITHOUT_GRADIENTS = 4  # times the budget, since a search needs hundreds of queries a step
 
@@ -39,7 +39,9 @@ class Search:
         yield from self._open()
         if (yield from evidence.confirm_advantage()):
             yield from self._find_break(BLACK, ladder)
-            if self.breaks_at(BLACK) is None and not self._trusts_gradients():
+            # Once it is known to break, searches only narrow the bracket.
+            arsenal.frugal = self.breaks_at(BLACK) is not None
+            if not (arsenal.frugal or self._trusts_gradients()):
                 evidence.raise_limits(_WITHOUT_GRADIENTS)
             yield from self._play_strongest(ladder[-1])
             if arsenal.has_white_box:
@@ -77,7 +79,7 @@ class Search:
         if not arsenal.access or arsenal.controls_only:
             yield evidence.baselines(evidence.look_size)
             return
-        job = Job("screen", Trial("screening").using(attacks=arsenal.to_screen()))
+        job = Job("screen", Trial("screening"), screened=arsenal.to_screen())
         yield [job, *evidence.baselines(evidence.look_size)]
         if job not in evidence.outcomes:
             return
@@ -123,6 +125,15 @@ class Search:
             middle = (low + high - 1) // 2
             promising = yield from self._scout(access, rungs[middle])
             low, high = (low, middle) if promising else (middle + 1, high)
+        # A clear break is cheap to confirm, so it comes before a narrow one uses up the budget.
+        played = [t for t in self.within(access) if t.epsilon in rungs[low:]]
+        clear = min(
+            (t for t in played if self.evidence.loss(t) >= _CLEAR),
+            key=lambda t: t.epsilon,
+            default=None,
+        )
+        if clear is not None and (yield from self.evidence.confirm(clear, 0.25)) == BREAKS:
+            rungs = [each for each in rungs if each < clear.epsilon]
         for epsilon in rungs[low:]:
             for _ in range(2):
                 for trial in (yield from self._scout(access, epsilon))[:1]:
@@ -152,21 +163,15 @@ class Search:
         return [t for t in here if evidence.loss(t) >= _PROMISING and t not in self._unconfirmed]
 
     def _play_strongest(self, epsilon: float) -> Steps[None]:
-        access = self.arsenal.has_white_box
+        access, top = self.arsenal.has_white_box, self.ladder[-1]
         strongest = self.arsenal.strongest(access, epsilon)
-        trials = strongest[:1] if strongest and self.arsenal.chooses else strongest or []
-        known = (self.breaks_at(access) or math.inf) <= epsilon  # so it only fills in the report
-        yield from self._look(
-            trials, epsilon == self.ladder[-1], _FEWEST_EPISODES if known else None
-        )
-        if (
-            strongest is None and self.breaks_at(access) is not None
-        ):  # a break needs no stronger one
-            trials = [
-                t for t in self.within(access) if t.epsilon == epsilon and t.attack not in CONTROLS
-            ]
+        trials = (strongest or [])[: 1 if self.arsenal.chooses else None]
+        if not self.evidence.settings.thorough:  # a look is not worth a training of its own
+            trials = [trial._replace(trained_at=trial.trained_at and top) for trial in trials]
+        broken = (self.breaks_at(access) or math.inf) <= epsilon
+        yield from self._look(trials, epsilon == top, _FEWEST_EPISODES if broken else None)
         played = all(self.evidence.episodes.get(trial) for trial in trials)
-        if played and any(map(self._is_evidence, trials)):
+        if played and (any(map(self._is_evidence, trials)) or (broken and strongest is None)):
             self.full_effort.add(epsilon)
 
     def _find_survival(self, access: bool, ladder: Sequence[float]) -> Steps[None]:

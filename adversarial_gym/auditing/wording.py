@@ -43,7 +43,7 @@ def baselines(found: Findings) -> str:
 def doubts(found: Findings) -> list[str]:
     """Failures, and then warnings."""
     failures = [
-        f"{each['attack']} failed"
+        f"{each['label']} failed"
         + (f" at {levels(each['epsilon'])}" if each["epsilon"] else "")
         + f": {each['problem']}"
         for each in found["failures"]

@@ -4,7 +4,7 @@ import math
 import shlex
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -19,7 +19,9 @@ def audit_command(
     victim: options.VictimName = None,
     out: Annotated[Path, typer.Option(help="For report.html and report.json.")] = Path("report"),
     preset: Annotated[str | None, typer.Option(help="quick, the default, or thorough.")] = None,
-    threat: options.Threat = None,
+    threat: Annotated[
+        str | None, typer.Option(help="observation, the default, camera or natural.")
+    ] = None,
     epsilon: Annotated[
         list[float] | None,
         typer.Option(
@@ -34,6 +36,10 @@ def audit_command(
             help="Only these, and the controls: a name, name:option=value, a folder or "
             "module:attribute. Default: the audit chooses."
         ),
+    ] = None,
+    factor: Annotated[
+        list[str] | None,
+        typer.Option(help="For a natural audit, only these: blur, or exposure=0.7; repeatable."),
     ] = None,
     trained: Annotated[
         list[str] | None,
@@ -52,11 +58,11 @@ def audit_command(
         typer.Option(help="Exit with 1 if a mean return is lower, or the evidence is missing."),
     ] = None,
     at: Annotated[
-        float | None,
+        list[str] | None,
         typer.Option(
-            parser=options.parse_epsilon,
-            metavar="FRACTION",
-            help="The epsilon for --fail-under. Default: the largest.",
+            metavar="FRACTION|FACTOR=STRENGTH",
+            help="For --fail-under: an epsilon, by default the largest. For a natural audit, a "
+            "strength such as exposure=0.7; repeatable.",
         ),
     ] = None,
     workers: Annotated[
@@ -82,10 +88,13 @@ def audit_command(
     from adversarial_gym.runtime.stored_files import check_writable
 
     check_writable(out, KIND)
-    if at is not None and fail_under is None:
+    if at and fail_under is None:
         raise typer.BadParameter("--at needs --fail-under.")
-    if at is not None and not any(math.isclose(at, each) for each in epsilon or EPSILONS):
-        epsilon = [*(epsilon or EPSILONS), at]
+    gates = list(map(_parse_gate, at or ())) or [{}]
+    for bound in (gate["epsilon"] for gate in gates if "epsilon" in gate):
+        if not any(math.isclose(bound, each) for each in epsilon or EPSILONS):
+            epsilon = [*(epsilon or EPSILONS), bound]
+    factors = _parse_factors([*(factor or ()), *(each for each in at or () if "=" in each)])
     with prints_to_stderr():
         source = find_env(env, render_quality, victim=victim)
         report = audit(
@@ -96,6 +105,7 @@ def audit_command(
             epsilons=epsilon or None,
             attacks=list(map(find_attack, attack)) if attack else None,
             trained=trained or (),
+            factors=factors,
             episodes=episodes,
             env_steps=env_steps,
             budget=budget,
@@ -114,7 +124,28 @@ def audit_command(
     report.findings.update(command=shlex.join(context.obj), victim=victim or source.task or env)
     report.save(out)
     print_json(report.findings) if as_json else print(f"{report}\nSee {out / PAGE}")
-    if fail_under is not None and (reason := report.why_not(fail_under, at)):
-        message = f"adversarial-gym: --fail-under {fail_under:g} is not met: {reason}."
-        print(message, file=sys.stderr)
-        raise typer.Exit(1)
+    for gate in gates:
+        if fail_under is not None and (reason := report.why_not(fail_under, **gate)):
+            message = f"adversarial-gym: --fail-under {fail_under:g} is not met: {reason}."
+            print(message, file=sys.stderr)
+            raise typer.Exit(1)
+
+
+def _parse_gate(text: str) -> dict[str, Any]:
+    name, stated, strength = text.partition("=")
+    return (
+        {name.strip(): options.parse_value(strength)}
+        if stated
+        else {"epsilon": options.parse_epsilon(text)}
+    )
+
+
+def _parse_factors(entries: list[str]) -> Any:
+    strengths: dict[str, list[Any]] = {}
+    for name, stated, strength in (each.partition("=") for each in entries):
+        strengths.setdefault(name.strip(), []).extend(
+            [options.parse_value(strength)] if stated else []
+        )
+    if any(strengths.values()):
+        return {name: each or None for name, each in strengths.items()}
+    return list(strengths) or None

@@ -63,10 +63,13 @@ class _CameraStep(Threat):
         return self._kept
 
 
-def stacks(layout: ImageLayout, planes: Tensor, history: History) -> Iterator[tuple[slice, int]]:
+def stacks(
+    layout: ImageLayout, planes: Tensor, history: History, colour: bool = False
+) -> Iterator[tuple[slice, int]]:
     """Each image's planes, and how many of them make a frame.
 
-    Where frames and colours share an axis, only the way that planes move along it can tell.
+    Where frames and colours share an axis, only the way that planes move along it can tell. Until
+    they do, `colour` takes three equal planes for a grey scene in colour.
     """
     history.frame_sizes = history.frame_sizes or [_frame_sizes(image) for image in layout.images]
     start = 0
@@ -74,12 +77,18 @@ def stacks(layout: ImageLayout, planes: Tensor, history: History) -> Iterator[tu
         own = slice(start, start := start + image.shape[0])
         now = planes[own]
         if history.clean is None:
-            yield own, min(size for size in sizes if _is_padded(now, size))
+            padded = [size for size in sizes if _is_padded(now, size)]
+            yield own, 3 if colour and 3 in padded and "K" not in image.axes else padded[0]
             continue
         sizes[:] = [size for size in sizes if torch.equal(now[:-size], history.clean[own][size:])]
         # Where nothing has moved, any size fits, and colour frames are the likelier.
         still = torch.equal(now, history.clean[own])
-        yield own, 3 if still and 3 in sizes[:-1] else sizes[0]
+        yield (
+            own,
+            3
+            if still and 3 in (sizes if colour else sizes[:-1]) and "K" not in image.axes
+            else sizes[0],
+        )
 
 
 def _frame_sizes(image: ImageLayout) -> list[int]:

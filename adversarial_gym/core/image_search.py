@@ -56,7 +56,7 @@ def image_paths(space: spaces.Space, key: ImageKey = None) -> list[Path]:
 
 def path_name(path: Path) -> str:
     """As reports and the command line write it."""
-    return "/".join(map(str, path)) or "the whole observation"
+    return "/".join(map(str, path)) or "the image"
 
 
 def image_space(space: spaces.Space, path: Path, pixel_range: PixelRange) -> spaces.Box:

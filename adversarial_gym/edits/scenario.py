@@ -6,38 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from adversarial_gym.core.composition import Scenario
 from adversarial_gym.runtime.errors import AdversarialGymError
 
 STRATEGIES = ("background", "weather", "material")
-CONJUNCTION = " and "
 
 
 class EditError(AdversarialGymError, RuntimeError):
     """An editor, a proposer or a verifier gave nothing that can be used."""
-
-
-@dataclass(frozen=True)
-class Scenario:
-    components: tuple[tuple[str, str], ...]
-    """Pairs of a strategy and its instruction. No strategy comes twice."""
-
-    @property
-    def text(self) -> str:
-        """The instruction that an editor gets."""
-        return CONJUNCTION.join(instruction for _, instruction in self.components)
-
-    def plus(self, other: "Scenario") -> "Scenario":
-        """A component of `other` replaces the one of its strategy, or else comes last.
-
-        >>> first = Scenario((("weather", "add fog"), ("material", "paint it red")))
-        >>> first.plus(Scenario((("weather", "add rain"),))).text
-        'add rain and paint it red'
-        """
-        return Scenario(tuple(dict(self.components + other.components).items()))
-
-    def parts(self) -> list["Scenario"]:
-        """Each component alone."""
-        return [Scenario((component,)) for component in self.components]
 
 
 @dataclass

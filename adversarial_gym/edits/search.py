@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from adversarial_gym.core.composition import Scenario, explore_greedily
 from adversarial_gym.core.counting import Counter
 from adversarial_gym.edits.back_ends.choice import BackEnds
 from adversarial_gym.edits.photos.labels import class_name
@@ -17,7 +18,7 @@ from adversarial_gym.edits.results import (
     EditResult,
     fingerprint,
 )
-from adversarial_gym.edits.scenario import STRATEGIES, Brief, EditError, Scenario, Trial
+from adversarial_gym.edits.scenario import STRATEGIES, Brief, EditError, Trial
 from adversarial_gym.runtime.arguments import require_choice, require_count
 from adversarial_gym.runtime.errors import BudgetExceededError, UsageError
 
@@ -115,27 +116,29 @@ class _Run:
         pool = [each for each in (*proposals, carried) if each and each.rejection is None]
         if not pool:
             return None
-        state = max(pool, key=_worth)
-        others = [each.scenario for each in pool if each is not state]
-        parts = dict.fromkeys(part for scenario in others for part in scenario.parts())
-        for part in sorted(parts, key=lambda each: -_worth(self._trials[_key(each)])):
+
+        def worth(scenario: Scenario) -> float:
+            return _worth(self._trials[scenario.key]) if scenario.key in self._trials else -math.inf
+
+        best = max(pool, key=_worth)
+        for state, candidate in explore_greedily(best.scenario, [t.scenario for t in pool], worth):
             try:
-                trial = self._try(state.scenario.plus(part))
-                if trial.rejection is not None and not self._passes(state):
+                trial = self._try(candidate)
+                if trial.rejection is not None and not self._passes(self._trials[state.key]):
                     return None  # all that is built on it would be refused too
             except EditError as error:
                 self._errors.append(str(error))
                 continue
-            state = max(state, trial, key=_worth)
-        return state
+            best = max(best, trial, key=_worth)
+        return best
 
     def _try(self, scenario: Scenario) -> Trial:
-        if (known := self._trials.get(_key(scenario))) is not None:
+        if (known := self._trials.get(scenario.key)) is not None:
             return known
         self._queries.check(1)  # before the edit, which may take far longer than the query
         edited = self._back_ends.edit(self._photo, scenario.text)
         prediction, score = self._query(edited)
-        trial = self._trials[_key(scenario)] = Trial(scenario, score)
+        trial = self._trials[scenario.key] = Trial(scenario, score)
         if score > 0:
             try:
                 trial.rejection = self._verify(edited, scenario)
@@ -185,10 +188,6 @@ class _Run:
             rejected,
             errors,
         )
-
-
-def _key(scenario: Scenario) -> frozenset[tuple[str, str]]:
-    return frozenset(scenario.components)
 
 
 def _worth(trial: Trial) -> float:

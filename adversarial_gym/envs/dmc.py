@@ -97,6 +97,7 @@ class DMCPixelEnv(gym.Env[np.ndarray, np.ndarray]):
         require_choice((None, "rgb_array"), render_mode=render_mode)
         self._simulator = DMCStateEnv(domain, task, action_repeat, rescale_actions)
         camera = _CAMERAS.get(domain, 0) if camera is None else camera
+        self.physics = self._simulator.physics
         self._view: dict[str, Any] = {"height": size, "width": size, "camera_id": camera}
         if render_quality == "fast":
             quality = self._simulator.physics.model.vis.quality

@@ -80,6 +80,12 @@ def animation_file(
     return file.getvalue()
 
 
+def still_file(frames: Sequence[np.ndarray], captions: Sequence[str]) -> bytes:
+    """Frames side by side, as a lossless WebP."""
+    _page(frames, captions).save(file := io.BytesIO(), "webp", lossless=True)
+    return file.getvalue()
+
+
 def _page(panels: Sequence[np.ndarray], captions: Sequence[str]) -> Image.Image:
     height = round(_PANEL_WIDTH * panels[0].shape[0] / panels[0].shape[1])
     page = Image.new("RGB", (_PANEL_WIDTH * len(panels), _CAPTION_HEIGHT + height), "white")

@@ -29,3 +29,11 @@ def sign_of_mean(gains: Sequence[float], scale: float = 0.0) -> int:
             if _WEIGHTS @ np.prod(1 + sign * np.outer(_BETS, shares), 1) >= _WEALTH:
                 return sign
     return 0
+
+
+def episodes_needed(gains: Sequence[float], scale: float) -> float:
+    """Roughly how many the test would take, if their mean is a standard error further from zero."""
+    shares = np.asarray(gains, float) / (max(scale, np.abs(gains).max()) or 1)
+    shares = shares * (np.sign(shares.mean()) or 1) + shares.std() / np.sqrt(len(shares))
+    growth = np.log1p(np.outer(_BETS, shares)).mean(1)
+    return float((np.log(_WEALTH / _WEIGHTS) / growth.clip(min=1e-9)).min())

@@ -12,7 +12,6 @@ from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any
 
-import numpy as np
 import safetensors.torch
 from torch import Tensor
 
@@ -144,7 +143,7 @@ def file_digest(file: Path) -> str:
 
 def to_json(value: Any, indent: int | None = 2) -> str:
     """With a final newline, and NumPy's numbers as plain ones."""
-    return json.dumps(value, indent=indent, default=np.generic.item) + "\n"
+    return json.dumps(value, indent=indent, default=lambda each: each.tolist()) + "\n"
 
 
 def write_atomically(file: Path, data: bytes) -> None:

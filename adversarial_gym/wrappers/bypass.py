@@ -12,23 +12,22 @@ from gymnasium.wrappers import AddRenderObservation, AtariPreprocessing
 
 from adversarial_gym.runtime.errors import UsageError
 
-_WRAP_LAST = "Put AdversarialObservationWrapper outside it, as the last wrapper."
-
 
 def refuse_bypass(attack: gym.Wrapper, rendering: bool = False) -> None:
     """Raise if a wrapper that is calling this one would hide the attack from the agent."""
+    wrap_last = f"Put {type(attack).__name__} outside it, as the last wrapper."
     for caller in _callers():
         if not isinstance(caller, gym.Wrapper) or not _wraps(caller, attack):
             continue
         if isinstance(caller, AtariPreprocessing):
             raise UsageError(
                 "AtariPreprocessing reads the emulator directly, so an attack beneath it would "
-                f"change nothing. {_WRAP_LAST}"
+                f"change nothing. {wrap_last}"
             )
         if rendering and _observes_render(caller):
             raise UsageError(
                 f"{type(caller).__name__} makes observations from render(), which shows the "
-                f"clean scene, so the attack would change nothing. {_WRAP_LAST} With torchrl, "
+                f"clean scene, so the attack would change nothing. {wrap_last} With torchrl, "
                 "leave from_pixels=False. Or pass render_attacked=True."
             )
 

@@ -1,4 +1,4 @@
-"""The wrapper for Stable-Baselines3's `VecEnv`."""
+"""The wrappers for Stable-Baselines3's `VecEnv`."""
 
 import copy
 from typing import Any
@@ -8,7 +8,8 @@ import numpy as np
 from adversarial_gym.core.batches import stack, take
 from adversarial_gym.runtime.arguments import require_extra
 from adversarial_gym.runtime.errors import UsageError
-from adversarial_gym.wrappers.batch import BatchAttack
+from adversarial_gym.wrappers.batch import BatchAttack, BatchChange
+from adversarial_gym.wrappers.natural import BatchShift
 from adversarial_gym.wrappers.resolve import AttackLike
 from adversarial_gym.wrappers.shared import AttackControls
 
@@ -16,18 +17,15 @@ require_extra("sb3", "AdversarialVecEnv", "stable_baselines3")
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper  # noqa: E402
 
 
-class AdversarialVecEnv(VecEnvWrapper, AttackControls):
-    """`AdversarialObservationWrapper` for a `VecEnv`. Put it outside `VecFrameStack`.
+class _VecEnvWrapper(VecEnvWrapper):
+    """It changes `info["terminal_observation"]` too, and `seed()` reseeds the change."""
 
-    It attacks `info["terminal_observation"]` too, and `seed()` reseeds the attack.
-    """
+    _change: BatchChange
 
-    def __init__(self, venv: VecEnv, attack: AttackLike, **arguments: Any) -> None:
+    def __init__(self, venv: VecEnv) -> None:
         if not isinstance(venv, VecEnv):
             raise UsageError(f"{venv!r} is not a Stable-Baselines3 VecEnv.")
         super().__init__(venv)
-        self._attack = BatchAttack(attack, venv.observation_space, venv.action_space, **arguments)
-        self._attack.share_controls(self)
         self._steps = np.zeros(venv.num_envs, np.int64)
         self._clean: Any = None
 
@@ -39,10 +37,10 @@ class AdversarialVecEnv(VecEnvWrapper, AttackControls):
     def reset(self) -> Any:
         # A seed waits in the innermost env until this reset, even if it was set before wrapping.
         if (seed := self.unwrapped._seeds[0]) is not None:
-            self._attack.seed(seed)
+            self._change.seed(seed)
         self._steps[:] = 0
         self._clean = self.venv.reset()
-        return self._attack(self._clean, self._steps)[0]
+        return self._change(self._clean, self._steps)[0]
 
     def step_wait(self) -> Any:
         self._clean, rewards, dones, infos = self.venv.step_wait()
@@ -50,11 +48,29 @@ class AdversarialVecEnv(VecEnvWrapper, AttackControls):
         self._steps += 1
         if rows := [row for row, info in enumerate(infos) if "terminal_observation" in info]:
             last = stack([infos[row]["terminal_observation"] for row in rows])
-            last, _ = self._attack(last, self._steps[rows], rows)
+            last, _ = self._change(last, self._steps[rows], rows)
             for index, row in enumerate(rows):
                 infos[row]["terminal_observation"] = take(last, index)
         self._steps[dones] = 0
-        batch, report = self._attack(self._clean, self._steps)
+        batch, report = self._change(self._clean, self._steps)
         for row, info in enumerate(infos):
             info.update(take(report, row))
         return batch, rewards, dones, infos
+
+
+class AdversarialVecEnv(_VecEnvWrapper, AttackControls):
+    """`AdversarialObservationWrapper` for a `VecEnv`. Put it outside `VecFrameStack`."""
+
+    def __init__(self, venv: VecEnv, attack: AttackLike, **arguments: Any) -> None:
+        super().__init__(venv)
+        spaces = venv.observation_space, venv.action_space
+        self._change = batch = BatchAttack(attack, *spaces, **arguments)
+        batch.share_controls(self)
+
+
+class NaturalShiftVecEnv(_VecEnvWrapper):
+    """`NaturalShiftWrapper` for a `VecEnv`. Put it beneath any `VecNormalize`."""
+
+    def __init__(self, venv: VecEnv, **arguments: Any) -> None:
+        super().__init__(venv)
+        self._change = BatchShift(venv.observation_space, **arguments)

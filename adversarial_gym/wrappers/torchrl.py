@@ -1,6 +1,7 @@
-"""The attack as a torchrl transform."""
+"""Attacks and natural changes as torchrl transforms."""
 
 import zlib
+from abc import ABC, abstractmethod
 from typing import Any
 
 import numpy as np
@@ -22,24 +23,19 @@ from torchrl.data import (
 from torchrl.envs import Transform
 
 from adversarial_gym.runtime.errors import UsageError
-from adversarial_gym.wrappers.batch import BatchAttack
+from adversarial_gym.wrappers.batch import BatchAttack, BatchChange
+from adversarial_gym.wrappers.natural import BatchShift
 from adversarial_gym.wrappers.resolve import AttackLike
 from adversarial_gym.wrappers.shared import AttackControls
 
 
-class AdversarialTransform(Transform, AttackControls):
-    """Attacks one image entry of a `TransformedEnv`, batched or not, on reset and on every step.
+class _ImageTransform(Transform, ABC):
+    """Changes one image entry of a `TransformedEnv`, batched or not, on reset and on every step."""
 
-    It takes `AdversarialObservationWrapper`'s arguments, and adds `"attack_linf"` to the
-    observations. `key` defaults to `"pixels"`, or else `"observation"`. Append it last. A victim
-    is shown that entry alone, so only pass one that reads nothing else.
-    """
-
-    def __init__(self, attack: AttackLike, *, key: Any = None, **arguments: Any) -> None:
+    def __init__(self, key: Any, arguments: dict[str, Any]) -> None:
         super().__init__()
         self._key, self._arguments = key, arguments
-        self._source = attack
-        self._attack: BatchAttack | None = None
+        self._change: BatchChange | None = None
         self._steps, self._history = np.zeros(1, np.int64), 0
 
     def transform_observation_spec(self, spec: Composite) -> Composite:
@@ -47,20 +43,17 @@ class AdversarialTransform(Transform, AttackControls):
             self._key = "pixels" if "pixels" in spec else "observation"
         if self._key not in spec:
             raise UsageError(f"The env has no {self._key!r}. Choose key= from {list(spec.keys())}.")
-        spec["attack_linf"] = Unbounded((*spec.shape, 1), device=spec.device)
         return spec
 
     def transform_output_spec(self, output_spec: Composite) -> Composite:
         output_spec = super().transform_output_spec(output_spec)
-        if self._attack is None and self.parent is not None:
+        if self._change is None and self.parent is not None:
             batch_axes = len(self.parent.batch_size)
             image = _box(output_spec["full_observation_spec"][self._key], batch_axes)
             if len(image.shape) > 1 and not (image.bounded_below | image.bounded_above).any():
                 # ToTensorImage's spec loses its bounds. Pixels outside them are still refused.
                 image = spaces.Box(0, 1, image.shape, image.dtype.type)
-            actions = _action_space(self.parent.action_spec, batch_axes)
-            self._attack = BatchAttack(self._source, image, actions, **self._arguments)
-            self._attack.share_controls(self)
+            self._change = self._build(image, _action_space(self.parent.action_spec, batch_axes))
             self._steps = np.zeros(self.parent.batch_size.numel(), np.int64)
         return output_spec
 
@@ -80,7 +73,7 @@ class AdversarialTransform(Transform, AttackControls):
 
     def forward(self, data: TensorDictBase) -> TensorDictBase:
         raise UsageError(
-            "AdversarialTransform belongs in a TransformedEnv, not in a replay buffer."
+            f"{type(self).__name__} belongs in a TransformedEnv, not in a replay buffer."
         )
 
     def _perturb(self, data: TensorDictBase, rows: np.ndarray) -> TensorDictBase:
@@ -92,15 +85,51 @@ class AdversarialTransform(Transform, AttackControls):
         self._built().seed(self._history)
         attacked, report = self._built().of_rows(flat, self._steps, rows)
         data[self._key] = torch.from_numpy(attacked).view(clean.shape).to(clean.device)
-        linf = torch.from_numpy(report["attack_linf"])
-        data["attack_linf"] = linf.view(*data.shape, 1).to(clean.device)
+        if "attack_linf" in report:
+            linf = torch.from_numpy(report["attack_linf"])
+            data["attack_linf"] = linf.view(*data.shape, 1).to(clean.device)
         return data
 
-    def _built(self) -> BatchAttack:
-        if self._attack is None:
+    @abstractmethod
+    def _build(self, image: spaces.Box, actions: spaces.Space) -> BatchChange: ...
+
+    def _built(self) -> BatchChange:
+        if self._change is None:
             self.container.output_spec  # noqa: B018
-        assert self._attack is not None
-        return self._attack
+        assert self._change is not None
+        return self._change
+
+
+class AdversarialTransform(_ImageTransform, AttackControls):
+    """Attacks one image entry of a `TransformedEnv`, batched or not, on reset and on every step.
+
+    It takes `AdversarialObservationWrapper`'s arguments, and adds `"attack_linf"` to the
+    observations. `key` defaults to `"pixels"`, or else `"observation"`. Append it last. A victim
+    is shown that entry alone, so only pass one that reads nothing else.
+    """
+
+    def __init__(self, attack: AttackLike, *, key: Any = None, **arguments: Any) -> None:
+        super().__init__(key, arguments)
+        self._source = attack
+
+    def transform_observation_spec(self, spec: Composite) -> Composite:
+        spec["attack_linf"] = Unbounded((*spec.shape, 1), device=spec.device)
+        return super().transform_observation_spec(spec)
+
+    def _build(self, image: spaces.Box, actions: spaces.Space) -> BatchChange:
+        attack = BatchAttack(self._source, image, actions, **self._arguments)
+        attack.share_controls(self)
+        return attack
+
+
+class NaturalShiftTransform(_ImageTransform):
+    """`NaturalShiftWrapper` for a `TransformedEnv`. `key` is as for `AdversarialTransform`."""
+
+    def __init__(self, *, key: Any = None, **arguments: Any) -> None:
+        super().__init__(key, arguments)
+
+    def _build(self, image: spaces.Box, actions: spaces.Space) -> BatchChange:
+        return BatchShift(image, **self._arguments)
 
 
 def _box(spec: TensorSpec, batch_axes: int) -> spaces.Box:

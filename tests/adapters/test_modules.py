@@ -9,7 +9,7 @@ from tensordict.nn import TensorDictModule
 from torch import nn
 from torch.distributions import Categorical
 from torchrl.modules import DistributionalQValueActor
-from toys import SHAPE, LampReader, Lamps
+from toys import SHAPE, CleanRLPPO, LampReader, Lamps
 
 import adversarial_gym as ag
 from adversarial_gym.runtime.remote import pack, unpack
@@ -25,16 +25,6 @@ class WithValue(LampReader):
 class AsDistribution(LampReader):
     def forward(self, pixels):
         return Categorical(logits=super().forward(pixels))
-
-
-class CleanRLPPO(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.network, self.actor = LampReader(), nn.Identity()
-
-    def get_action_and_value(self, x, action=None):
-        choice = Categorical(logits=self.actor(self.network(x / 255.0) * 255))
-        return choice.sample(), None, None, None
 
 
 class CleanRLWithLSTM(CleanRLPPO):

@@ -14,6 +14,7 @@ from skimage import data
 from transformers import ViTConfig, ViTForImageClassification, ViTImageProcessor
 
 from adversarial_gym.cli.main import main
+from adversarial_gym.core.composition import Scenario
 from adversarial_gym.edits.back_ends.procedural.editor import (
     PHRASES,
     ProceduralEditor,
@@ -23,7 +24,7 @@ from adversarial_gym.edits.back_ends.procedural.proposer import HistoryProposer
 from adversarial_gym.edits.back_ends.procedural.subject import SubjectVerifier, subject_mask
 from adversarial_gym.edits.classifier import Classifier
 from adversarial_gym.edits.quality import measure_quality
-from adversarial_gym.edits.scenario import Brief, EditError, Scenario, Trial
+from adversarial_gym.edits.scenario import Brief, EditError, Trial
 
 CAT, COFFEE = (np.array(Image.fromarray(p).resize((224, 224))) for p in (data.cat(), data.coffee()))
 

@@ -4,14 +4,20 @@ import re
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import gymnasium as gym
 import pytest
+import torch
 from photo_toys import accept, fog_for_all, fooled_by_any_edit, stamp, write_photos
 from stable_baselines3 import PPO
-from toys import Lamps, lamp_policy, lamp_victim
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import VecFrameStack
+from torchrl.modules import QValueActor
+from toys import CleanRLPPO, Lamps, lamp_policy, lamp_victim
 
 import adversarial_gym as ag
+from adversarial_gym.shifts.factors import FACTORS
 
 ROOT = Path(__file__).parents[2]
 PAGES = {
@@ -26,12 +32,17 @@ SMALL = {
     "train_adversary": {"env_steps": 200},
     "train_world_model": {"env_steps": 100, "config": TINY_MODEL},
     "evaluate": {"episodes": 2, "max_steps": 1},
-    "audit": {"attacks": ["brightness"], "episodes": 2, "max_steps": 2, "workers": 0},
+    "audit": {"attacks": [], "episodes": 2, "budget": 0.1, "workers": 0},
     "SemanticEditWrapper": {
         **{"classifier": fooled_by_any_edit, "editor": stamp},
         **{"proposer": fog_for_all, "verifier": accept},
     },
 }
+
+
+class ScriptableReader(torch.nn.Module):
+    def forward(self, pixels):
+        return torch.stack([half.mean((1, 2, 3)) for half in pixels.chunk(2, -1)], 1)
 
 
 def shrunk(function, sizes, *arguments, **options):
@@ -56,7 +67,15 @@ def what_the_reader_has(page):
     write_photos(Path(), "a.png").joinpath("labels.csv").write_text("file,label\na.png,0")
     memory = {"reset": lambda: None, "get_state": lambda: 0, "set_state": lambda state: None}
     agent = SimpleNamespace(act=lamp_policy, **memory)
-    return {"make_env": Lamps, "policy": lamp_policy, "sb3_model": model, "agent": agent}
+    return {
+        **{"make_env": Lamps, "policy": lamp_policy, "sb3_model": model, "agent": agent},
+        **{"module": ScriptableReader(), "cleanrl_agent": CleanRLPPO(), "torch": torch},
+        **{
+            "VecFrameStack": VecFrameStack,
+            "make_vec_env": make_vec_env,
+            "QValueActor": QValueActor,
+        },
+    }
 
 
 @pytest.mark.filterwarnings("ignore::adversarial_gym.AttackWarning")
@@ -67,6 +86,7 @@ def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch):
         monkeypatch.setattr(ag, name, partial(shrunk, getattr(ag, name), sizes))
     given = {"ag": ag, "gym": gym, "PPO": PPO, **what_the_reader_has(page)}
     namespace = dict(given)
-    for example in PAGES[page]:
-        exec(example, namespace)
+    with patch.dict(FACTORS):  # an example adds its own
+        for example in PAGES[page]:
+            exec(example, namespace)
     assert namespace.keys() - given.keys() - {"__builtins__"}

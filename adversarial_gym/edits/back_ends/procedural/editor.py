@@ -7,10 +7,11 @@ from itertools import product
 
 import numpy as np
 
+from adversarial_gym.core.composition import CONJUNCTION
 from adversarial_gym.edits.back_ends.procedural import backgrounds, materials, weather
 from adversarial_gym.edits.back_ends.procedural.canvas import Canvas
 from adversarial_gym.edits.back_ends.procedural.subject import SEGMENTER, subject_mask
-from adversarial_gym.edits.scenario import CONJUNCTION, STRATEGIES, EditError
+from adversarial_gym.edits.scenario import STRATEGIES, EditError
 
 _AMOUNTS = (0.35, 0.55, 0.78, 1.0)
 _ORDER = ("material", "background", "weather")  # weather lies over all else

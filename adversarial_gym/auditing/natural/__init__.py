@@ -1,0 +1,1 @@
+"""The audit under natural changes: each factor's mildest break, and combinations."""

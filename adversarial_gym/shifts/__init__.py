@@ -1,0 +1,1 @@
+"""Natural changes to what an agent sees: light, sensor, mounting, timing and the scene."""
