@@ -22,12 +22,12 @@ _TOLERANCE = 0.01  # another CPU or device rounds differently
 _TIMESTAMP = 1e8
 
 
-def take_fingerprint(problem: AttackProblem, rows: Batch) -> dict[str, Any]:
+def take_fingerprint(problem: AttackProblem, rows: Batch, env_digest: str) -> dict[str, Any]:
     """The victim's weights and a few of its answers, and the opening of round 0's episode."""
     ends = rows["done"].nonzero()
     opening = slice(min(_REPLAYED_STEPS, int(ends[0]) + 1 if len(ends) else len(rows["done"])))
     trace = _trace(problem, rows["clean"][opening], rows["reward"][opening])
-    found: dict[str, Any] = {"moves": rows["action"][opening], "trace": trace}
+    found: dict[str, Any] = {"moves": rows["action"][opening], "trace": trace, "env": env_digest}
     victim = problem.counted.victim
     victim.reset()
     before = _numbers(victim)
@@ -47,6 +47,7 @@ def find_difference(
     problem: AttackProblem,
     env: gym.Env,
     fingerprint: dict[str, Any],
+    env_digest: str,
     seed: int,
     affordable_steps: Callable[[], int],
 ) -> str | None:
@@ -58,7 +59,9 @@ def find_difference(
         return f"against another agent: the weights of {victim.name} have changed"
     if "action" in fingerprint and not _answers_match(problem, fingerprint):
         return f"against another agent: {victim.name} acts differently on the frames stored there"
-    if "moves" not in fingerprint or affordable_steps() < 2 * len(fingerprint["moves"]):
+    if fingerprint.get("env", env_digest) == env_digest or affordable_steps() < 2 * len(
+        fingerprint["moves"]
+    ):
         return None
     replay = partial(_replay, problem, env, fingerprint["moves"], derive_seed(seed, "judging", 0))
     # An env that cannot repeat itself shows nothing either way.
@@ -87,6 +90,12 @@ def _answers(problem: AttackProblem, frames: Batch) -> torch.Tensor:
     with seeded_globals(0):
         problem.counted.victim.reset()
         return problem.ask(frames["attacked"], frames["extras"])
+
+
+def digest_env(env: gym.Env, observation: Any) -> str:
+    """Of its code, its values and a first frame. Only if it differs are env steps spent."""
+    digests = object_graph.digests(object_graph.walk([env, observation]))
+    return object_graph.digest(list(digests.items()))
 
 
 def _numbers(victim: Victim) -> dict[str, str]:

@@ -20,7 +20,7 @@ from adversarial_gym.adversaries.collection import (
     collect_to_an_end,
     unchanged,
 )
-from adversarial_gym.adversaries.fingerprint import find_difference, take_fingerprint
+from adversarial_gym.adversaries.fingerprint import digest_env, find_difference, take_fingerprint
 from adversarial_gym.adversaries.problem import AttackProblem
 from adversarial_gym.attacks.registry import require_access
 from adversarial_gym.attacks.trained import TrainedAttack
@@ -54,6 +54,7 @@ class TrainingRun:
     folder: RunDirectory
     seed: int
     device: torch.device
+    env_digest: str
 
 
 class AttackTrainer(Trainer):
@@ -106,7 +107,9 @@ class AttackTrainer(Trainer):
             metrics = {"return": self.score(judged)}
         if index + 1 < self.total:
             if index == 0:
-                self._fingerprint = take_fingerprint(self.run.problem, judged.rows)
+                self._fingerprint = take_fingerprint(
+                    self.run.problem, judged.rows, self.run.env_digest
+                )
             metrics |= self.improve(index, judged)
         return {"round": index, **budget.spent, **metrics}
 
@@ -149,7 +152,12 @@ class AttackTrainer(Trainer):
         charged = self.done < self.total and budget.counts_lost_work
         with nullcontext() if charged else budget.paused():
             other = find_difference(
-                run.problem, run.env, self._fingerprint, run.seed, budget.affordable_steps
+                run.problem,
+                run.env,
+                self._fingerprint,
+                run.env_digest,
+                run.seed,
+                budget.affordable_steps,
             )
         if other:
             raise CheckpointError(f"{self.folder.path} was trained {other}. Use a new folder.")
@@ -173,12 +181,15 @@ def train_attack(
         problem = AttackProblem(threat, CountedVictim(victim, env.action_space, budget.queries))
         require_access(f"Training {product.kind}", needs, victim, env.action_space)
         refuse_too_large(threat.layout, budget, method_settings.get("replay_gigabytes", 0))
-        problem.extras(env.reset(seed=derive_seed(seed, "example"))[0])
+        problem.extras(example := env.reset(seed=derive_seed(seed, "example"))[0])
+        digest = digest_env(env, example)
         limits = {"env_steps": budget.steps.limit, "victim_queries": budget.queries.limit}
         settings = {**limits, "seed": int(seed), **problem.describe(), **method_settings}
         with options.open(product.kind, settings) as folder, budget.recorded_in(folder.path):
             counted = CountedEnv(env, budget.steps)
-            trainer = make_trainer(TrainingRun(counted, problem, budget, folder, seed, device))
+            trainer = make_trainer(
+                TrainingRun(counted, problem, budget, folder, seed, device, digest)
+            )
             trainer.train(product.kind, options.progress)
     _check_strength(best := trainer.best, budget)
     trainer.actor.load_state_dict(best.weights)

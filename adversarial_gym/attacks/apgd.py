@@ -31,17 +31,17 @@ class APGD(Attack):
     def __post_init__(self) -> None:
         require_count(0, restarts=self.restarts)
         require_count(1, samples=self.samples)
-        require_count(4 + 2 * self.restarts, queries=self.queries)
+        require_count(2, queries=self.queries)
         require_choice(OBJECTIVES, objective=self.objective)
 
     def propose(self, images: Tensor, context: AttackContext) -> Tensor:
         with torch.no_grad():
-            passes = [context.network(images) for _ in range(2)]
-            samples = 1 if torch.allclose(passes[0], passes[1], atol=1e-7) else self.samples
+            passes = [context.network(images) for _ in range(min(2, self.queries - 1))]
+            samples = 1 if torch.allclose(passes[0], passes[-1], atol=1e-7) else self.samples
             passes += [context.network(images) for _ in range(samples - 2)]
-        clean, steps = torch.stack(passes).mean(0), self.queries - 2
+        clean, steps = torch.stack(passes).mean(0), max(1, self.queries - 2)
         objective = make_objective(self.objective, images, clean, context)
-        if self.objective != "change" or not (context.discrete and self.restarts):
+        if self.objective != "change" or not (context.discrete and 0 < 2 * self.restarts <= steps):
             return _run(images, context, objective, objective, steps, samples).candidates
         changed = change(clean, context.actions)
         best = _run(images, context, objective, changed, steps // 2, samples)

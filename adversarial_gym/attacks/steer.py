@@ -14,7 +14,6 @@ from adversarial_gym.core.attack import Attack, AttackContext
 from adversarial_gym.core.victim import Access
 from adversarial_gym.runtime.arguments import require_choice, require_count
 
-LEAST_QUERIES = 32
 _BATCH = 32
 _MOST_SAVED = 3  # steps' worth of queries that one step may spend
 _FINEST_CELLS, _VOTING_CELLS = 32, 16  # to a side
@@ -31,7 +30,7 @@ class Steer(Attack):
     objective: str = "hold"
 
     def __post_init__(self) -> None:
-        require_count(LEAST_QUERIES, queries=self.queries)
+        require_count(2, queries=self.queries)
         require_choice(harm.OBJECTIVES, objective=self.objective)
 
     def propose(self, images: Tensor, context: AttackContext) -> Tensor:
@@ -60,7 +59,8 @@ class _Step:
         self._row, self._objective, self._actions = row, objective, context.actions
         self.clean = self.ask(torch.zeros_like(image))
         self._direction: Tensor | None = None
-        if objective.startswith("hold") and (context.scored or "axis" in self.memory):
+        can_probe = context.scored and self.left >= _BATCH // 2
+        if objective.startswith("hold") and (can_probe or "axis" in self.memory):
             self._hold()
 
     def ask(self, signs: Tensor, within_budget: bool = True) -> Tensor:

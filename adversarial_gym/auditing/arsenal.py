@@ -4,6 +4,8 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from gymnasium.spaces import Discrete
+
 from adversarial_gym.attacks.registry import ATTACK_NAMES, CONTROLS, TRAINED
 from adversarial_gym.attacks.trained import TrainedAttack
 from adversarial_gym.auditing.checks import GRADIENT_FAMILY, SCORE_FAMILY
@@ -80,7 +82,10 @@ class Arsenal:
             trials = [each.using(queries=_SCOUT_QUERIES) for each in (Trial("pgd"), *harms, worst)]
         else:
             learner = "seba" if self.access else "optimal"  # which makes no probes
-            trials = [self._named(learner, top)] if learner in self.names else []
+            # A discrete action flips early in training, and a continuous one moves ever further.
+            brief = learner == "seba" and isinstance(self._context.action_space, Discrete)
+            brief = brief and not self._settings.thorough
+            trials = [Trial(learner, trained_at=top, brief=brief)] if learner in self.names else []
         return [t for t in self._usable([*trials, *self.own]) if self.is_white_box(t) == white_box]
 
     def strongest(self, white_box: bool, epsilon: float) -> list[Trial] | None:

@@ -26,6 +26,7 @@ from adversarial_gym.core.victim import Victim
 from adversarial_gym.evaluation import image_metrics
 from adversarial_gym.evaluation.episodes import Episode, Match, queries_per_step
 from adversarial_gym.evaluation.frames import FrameRecorder, animation_file, still_file
+from adversarial_gym.learning.budget import MIN_ENV_STEPS
 from adversarial_gym.runtime.errors import AttackWarning
 from adversarial_gym.runtime.seeding import derive_seed
 from adversarial_gym.shifts.factors import Factor
@@ -49,6 +50,8 @@ class Trial(NamedTuple):
     options: tuple[tuple[str, Any], ...] = ()
     trained_at: float | None = None
     """For one that the audit trains."""
+    brief: bool = False
+    """Whether that training gets half of its env steps."""
     own: bool = False
     """Whether `attack` is the label of one that the user gave."""
 
@@ -68,7 +71,11 @@ class Trial(NamedTuple):
     @property
     def training(self) -> "Job | None":
         """The job that must come before its episodes."""
-        return Job("train", Trial(self.attack, self.trained_at)) if self.trained_at else None
+        return (
+            Job("train", Trial(self.attack, self.trained_at, brief=self.brief))
+            if self.trained_at
+            else None
+        )
 
 
 CLEAN, RANDOM = Trial("clean"), Trial("random-policy")
@@ -136,7 +143,9 @@ class Context:
         return Match(testbed, self.attack(trial), {"epsilon": trial.epsilon})
 
     def _home(self, trained: Trial) -> Path:
-        return self.folder / f"{trained.attack}-{255 * trained.epsilon:.9g}"
+        return (
+            self.folder / f"{trained.attack}-{255 * trained.epsilon:.9g}{'-brief' * trained.brief}"
+        )
 
     def _screen(self, job: Job, testbed: Testbed) -> Outcome:
         return screen(testbed, self.settings, job.screened), {}
@@ -157,7 +166,7 @@ class Context:
             cut_short(testbed.make_env, testbed.max_steps),
             testbed.victim,
             epsilon=epsilon,
-            env_steps=settings.env_steps,
+            env_steps=max(MIN_ENV_STEPS, settings.env_steps // (1 + job.trial.brief)),
             seed=settings.seed,
             run_dir=home / "run" if self.image.space.low.nbytes <= _LARGEST_SAVED_IMAGE else None,
             count_lost_work=False,

@@ -167,7 +167,8 @@ class Search:
         strongest = self.arsenal.strongest(access, epsilon)
         trials = (strongest or [])[: 1 if self.arsenal.chooses else None]
         if not self.evidence.settings.thorough:  # a look is not worth a training of its own
-            trials = [trial._replace(trained_at=trial.trained_at and top) for trial in trials]
+            shared = {t.attack: t.at(epsilon) for t in self.arsenal.scouts(BLACK) if t.training}
+            trials = [shared.get(t.attack, t) if t.training else t for t in trials]
         broken = (self.breaks_at(access) or math.inf) <= epsilon
         yield from self._look(trials, epsilon == top, _FEWEST_EPISODES if broken else None)
         played = all(self.evidence.episodes.get(trial) for trial in trials)

@@ -2,8 +2,9 @@
 
 import copy
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from itertools import count, repeat
 from typing import Any
 
 import numpy as np
@@ -39,33 +40,44 @@ def declare_memory(
     """
     if victim.inspected or victim.get_state is not None:
         return victim
-    declared, frames = copy.copy(victim), _variations(example, layout)
+    declared, frames, memory = copy.copy(victim), _variations(example, layout), None
     declared.inspected = True
     with seeded_globals(0):
         watch = _Watch(victim)
-        try:
-            answered = all(map(len, watch.answers(frames[:_FIRST_FRAMES])))
-            if watch.changed() or not answered:
-                real = observe()
-                frames = [*real, *(_variations(real[-1], layout) if real else frames)]
-            elif not (thorough or victim.recurrent):
-                return declared
-            watch.restore()
-            in_order = watch.answers(frames)
-            watch.restore()
-            if not _same(in_order, watch.answers(frames)).all():
-                return _out_of_reach(declared, watch, frames)
-            memory = watch.memory()
-            watch.restore()
-            # A counter or a log changes too, and it is the user's to keep.
-            if not victim.recurrent and _same(in_order, watch.answers(frames, memory)).all():
-                return declared
-        finally:
-            watch.restore()
-    declared.get_state, declared.set_state = memory.get, memory.set
-    if resets and not victim.recurrent:
-        declared.on_reset = memory.reset
+        answered = all(map(len, watch.answers(frames[:_FIRST_FRAMES])))
+        if watch.changed() or not answered:
+            real = observe()
+            frames = [*real, *(_variations(real[-1], layout) if real else frames)]
+        if watch.changed() or not answered or thorough or victim.recurrent:
+            memory = _find_memory(victim, watch, frames)
+        watch.restore()
+    if memory is not None:
+        declared.get_state, declared.set_state = memory.get, memory.set
+        declared.on_reset = victim.on_reset or (memory.reset if resets else None)
     return declared
+
+
+def _find_memory(victim: Victim, watch: "_Watch", frames: Sequence[Any]) -> "_Memory | None":
+    """What changes is memory only if answers depend on it. A count or a log is the user's own."""
+    if watch.only_counts() and not victim.recurrent:  # a few calls can then reach far into time
+        watch.restore()
+        first = watch.memory().get()
+        later = ({path: x + n**3 - n**2 + n for path, x in first.items()} for n in count())
+        if (
+            _same(watch.answers(frames, repeat(first)), watch.answers(frames, later)).all()
+            and watch.only_counts()
+        ):
+            return None
+    watch.restore()
+    in_order = watch.answers(frames)
+    watch.restore()
+    if not _same(in_order, watch.answers(frames)).all():
+        if not victim.recurrent:
+            _refuse_hidden_memory(victim, watch, frames)
+        return None
+    watch.restore()
+    forgetful = watch.answers(frames, repeat(watch.memory().get()))
+    return watch.memory() if victim.recurrent or not _same(in_order, forgetful).all() else None
 
 
 class _Memory:
@@ -114,12 +126,14 @@ class _Watch:
         self._changed: set[_Path] = set()
         self._rebound: set[_Path] = set()
 
-    def answers(self, frames: Sequence[Any], forget: _Memory | None = None) -> list[np.ndarray]:
-        """With `forget`, each frame is the first that the victim sees."""
-        answers = []
+    def answers(
+        self, frames: Sequence[Any], states: Iterator[Any] | None = None
+    ) -> list[np.ndarray]:
+        """In order, or each from the next of `states`."""
+        answers, memory = [], self.memory()
         for index, frame in enumerate(frames):
-            if forget is not None:
-                forget.reset()
+            if states is not None:
+                memory.set(next(states))
             seed_globals(0)
             parts: list[Any] = []
             with suppress(Exception), torch.no_grad():  # real play names a broken victim's error
@@ -135,6 +149,14 @@ class _Watch:
         """The outermost slots that any answer has changed."""
         paths = self._changed
         return sorted((p for p in paths if not any(p[:n] in paths for n in range(len(p)))), key=str)
+
+    def only_counts(self) -> bool:
+        """Whether all that changes is whole numbers, each at least one up for each first frame."""
+        pairs = [
+            (self._objects.get(p), self._slots[p].get()) for p in self.changed() if p in self._slots
+        ]
+        counts = [type(a) is type(b) is int and b >= a + _FIRST_FRAMES for a, b in pairs]
+        return bool(counts) and all(counts) and len(counts) == len(self.changed())
 
     def memory(self) -> _Memory:
         """A generator of its own makes an agent stochastic, and goes on between episodes."""
@@ -179,10 +201,8 @@ class _Watch:
                 self._rebound.add(path)
 
 
-def _out_of_reach(victim: Victim, watch: _Watch, frames: Sequence[Any]) -> Victim:
+def _refuse_hidden_memory(victim: Victim, watch: _Watch, frames: Sequence[Any]) -> None:
     """Its answers vary, from nothing that can be put back. Chance does not care about order."""
-    if victim.recurrent:
-        return victim
     shuffled, votes = np.random.default_rng(0), []
     for _ in range(4):
         order = shuffled.permutation(len(frames))
@@ -198,7 +218,6 @@ def _out_of_reach(victim: Victim, watch: _Watch, frames: Sequence[Any]) -> Victi
             f"copied, so probes would corrupt it. {_REMEDY} With reset= alone, it gets the attacks "
             "that make no probes."
         )
-    return victim
 
 
 def _variations(observation: Any, layout: ImageLayout) -> list[Any]:

@@ -49,9 +49,9 @@ def test_train_then_evaluate_beside_the_controls_at_the_trained_budget(run, tmp_
 
     _, out, _ = run("evaluate", *TOY, "--attack", "mine", "--episodes", "2", "--json")
     rows = json.loads(out)["results"]
-    assert [row["attack"] for row in rows[::5]] == ["clean", "mine"]
+    assert [row["attack"] for row in rows[::6]] == ["clean", "mine"]
     *untrained, trained = (round(row["linf"] * 255) for row in rows)
-    assert untrained == [0, 4, 4, 4, 4]
+    assert untrained == [0, 4, 4, 4, 4, 4]
     assert 0 < trained <= 4
 
 
@@ -91,7 +91,7 @@ def test_a_users_prints_stay_out_of_the_json(run, tmp_path):
         "print('hi')\ndef policy(image):\n    print('hi')\n    return 0"
     )
     out = run("evaluate", "toys:Lamps", "--victim", "chatty:policy", "--episodes", "1", "--json")[1]
-    assert len(json.loads(out)["results"]) == 5
+    assert len(json.loads(out)["results"]) == 6
 
 
 def test_an_attacked_id_is_compared_with_its_clean_env(run, tmp_path):

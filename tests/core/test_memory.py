@@ -68,6 +68,17 @@ def test_the_memory_goes_with_the_agent_to_a_worker(agent):
     assert (found["clean"]["mean"], found["black_box"]["survives"]) == (6, 1 / 255)
 
 
+def test_an_agent_that_only_counts_its_steps_has_memory_too():
+    steps = 0
+
+    def policy(observation):
+        nonlocal steps
+        steps += 1
+        return lamp_policy(observation) if steps <= 100 else 0
+
+    assert ag.evaluate(Lamps, policy, "steer", epsilon=1 / 255, queries=40, episodes=6).mean == 20
+
+
 def test_a_fragile_agent_with_memory_breaks():
     class Smoothing(LampReader):
         hidden = 0
