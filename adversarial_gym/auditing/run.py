@@ -171,7 +171,7 @@ def _prepare(
         }
     settings = replace(settings, epsilons=ladder if settings.epsilons else None)
     folder = home / run_folder.JOBS
-    env_id, factors = env.spec and env.spec.id, dict(FACTORS) if natural else {}
+    env_id, factors = getattr(env.spec, "id", None), dict(FACTORS) if natural else {}
     context = Context(testbed, image, env.action_space, settings, given, folder, env_id, factors)
     if not natural:
         return context, names, _audit_attacks

@@ -46,8 +46,11 @@ def declare_memory(
         watch = _Watch(victim)
         answered = all(map(len, watch.answers(frames[:_FIRST_FRAMES])))
         if watch.changed() or not answered:
+            watch.restore()
             real = observe()
+            watch = _Watch(victim)  # it may reach the env, whose moves are not its own
             frames = [*real, *(_variations(real[-1], layout) if real else frames)]
+            watch.answers(frames[:_FIRST_FRAMES])
         if watch.changed() or not answered or thorough or victim.recurrent:
             memory = _find_memory(victim, watch, frames)
         watch.restore()
@@ -62,12 +65,13 @@ def _find_memory(victim: Victim, watch: "_Watch", frames: Sequence[Any]) -> "_Me
     if watch.only_counts() and not victim.recurrent:  # a few calls can then reach far into time
         watch.restore()
         first = watch.memory().get()
-        later = ({path: x + n**3 - n**2 + n for path, x in first.items()} for n in count())
-        if (
-            _same(watch.answers(frames, repeat(first)), watch.answers(frames, later)).all()
-            and watch.only_counts()
-        ):
-            return None
+        later = ({path: x + n * n + n + 1 for path, x in first.items()} for n in count())
+        at_once, in_time = watch.answers(frames, repeat(first)), watch.answers(frames, later)
+        if _same(at_once, watch.answers(frames, repeat(first))).all():
+            if not _same(at_once, in_time).all():
+                return watch.memory()
+            if watch.changed() == list(first):
+                return None
     watch.restore()
     in_order = watch.answers(frames)
     watch.restore()

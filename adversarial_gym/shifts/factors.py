@@ -127,7 +127,7 @@ def _jpeg(frame: Tensor, quality: int, _: Any) -> Tensor:
     pixels, decoded = (255 * frame).round().byte().permute(1, 2, 0).numpy(), []
     for picture in [pixels] if len(frame) == 3 else pixels.transpose(2, 0, 1):
         Image.fromarray(picture).save(file := io.BytesIO(), "jpeg", quality=quality)
-        decoded.append(np.atleast_3d(Image.open(file)))
+        decoded.append(np.atleast_3d(np.asarray(Image.open(file))))
     return torch.from_numpy(np.concatenate(decoded, 2)).permute(2, 0, 1) / 255
 
 

@@ -22,11 +22,14 @@ def is_saved_model(path: PathLike) -> bool:
 
 def load_saved(path: PathLike, device: str) -> tuple[Any, Path | None, dict[str, Any]]:
     """The policy with what the model knew of it, any `VecNormalize` file, and any RL Zoo recipe."""
+    if (file := _find_zip(Path(path))) is None or not zipfile.is_zipfile(file):
+        raise UsageError(
+            f"The policy must be a callable, a Stable-Baselines3 .zip or an RL Zoo run folder, and "
+            f"{str(path)!r} is none. For a shipped or a saved victim, pass load_victim(...)."
+        )
     require_extra("sb3", "A Stable-Baselines3 model", "stable_baselines3")
     from stable_baselines3.common.save_util import load_from_zip_file
 
-    if (file := _find_zip(Path(path))) is None or not zipfile.is_zipfile(file):
-        raise UsageError(f"{path} is neither a Stable-Baselines3 .zip nor an RL Zoo run folder.")
     try:
         data: Any
         data, weights, _ = load_from_zip_file(
