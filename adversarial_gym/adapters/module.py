@@ -1,6 +1,7 @@
 """A torch module as a victim: plain, scripted, exported or recurrent, or one of CleanRL's."""
 
 import inspect
+import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
@@ -21,6 +22,9 @@ from adversarial_gym.runtime.devices import evaluating
 from adversarial_gym.runtime.errors import UsageError
 
 _OUTPUTS = ("logits", "q-values", "actions")
+_TRAINING_CALL = re.compile(
+    r"dropout[\w.]*\(\w+, 0\.0*[1-9]\d*, True\)|batch_norm[\w.]*\((\w+, ){5}True"
+)
 _NO_STATE: Any = type("NoState", (), {"__repr__": lambda _: "<not recurrent>"})()
 
 
@@ -57,6 +61,11 @@ def victim_from_module(
     require_choice(_OUTPUTS, outputs=outputs)
     if sample and outputs != "logits":
         raise UsageError(f"sample=True needs logits, not {outputs}.")
+    if not sample and _was_exported_training(module):
+        raise UsageError(
+            "This module was exported in train mode, so its dropout or batch norm stays on. Call "
+            "module.eval() before exporting or tracing it."
+        )
     name = getattr(module, "original_name", type(module).__name__)
     if is_cleanrl_agent(module):
         module = CleanRLAgent(module)
@@ -114,13 +123,17 @@ class _Adapter:
     def network(self, batch: Any) -> Tensor:
         inputs, sizes = self._inputs(batch), list[int]()
         map_arrays(lambda array: sizes.append(len(array)), batch)
-        if sizes[0] > 1 and isinstance(self._module, torch.jit.ScriptModule | torch.fx.GraphModule):
-            # It may have been traced or exported for one observation.
-            with suppress(RuntimeError, AssertionError):
-                if len(result := self._run(inputs)) == sizes[0]:
-                    return result
+        if not isinstance(self._module, torch.jit.ScriptModule | torch.fx.GraphModule):
+            return self._run(inputs)
+        with suppress(RuntimeError, AssertionError):
+            if len(result := self._run(inputs)) == sizes[0]:
+                return result
+        try:  # it may have been traced or exported for one observation
             return torch.cat([self._run(take(inputs, slice(n, n + 1))) for n in range(sizes[0])])
-        return self._run(inputs)
+        except (RuntimeError, AssertionError) as error:
+            raise UsageError(
+                f"{error} Export it with a float example, in a batch of one."
+            ) from error
 
     @torch.no_grad()
     def scores(self, batch: Any) -> np.ndarray:
@@ -169,11 +182,19 @@ class _Adapter:
             return self._head(result[(names or list(result))[0]])
         if isinstance(result, list | tuple):
             heads = [self._head(result[0])]
-            for each in result[1:]:  # one for each choice, and perhaps a value after them
+            several = codec is not None and len(codec.parts) > 1
+            for each in result[1:] * several:  # one for each choice, and perhaps a value after
                 if codec is not None and sum(x[0].numel() for x in heads) < codec.network_size:
                     heads.append(self._head(each))
             return torch.cat([head.reshape(len(head), -1) for head in heads], 1)
         return result
+
+
+def _was_exported_training(module: nn.Module) -> bool:
+    """There the mode is a constant in the graph."""
+    exported = torch.jit.ScriptModule | torch.fx.GraphModule
+    codes = (getattr(each, "code", "") for each in module.modules() if isinstance(each, exported))
+    return any(_TRAINING_CALL.search(code) for code in codes)
 
 
 def _draw(logits: Tensor) -> Tensor:

@@ -45,8 +45,7 @@ def make_testbed(
     try:
         testbed = Testbed(_Factory(make_env, env), victim, device=device, **placement)
         require_choice(THREATS, threat=testbed.threat)
-        statistics = getattr(env.unwrapped, "normalisation", None)
-        victim = taking_raw_pixels(victim, env.observation_space, statistics)
+        victim = taking_raw_pixels(victim, env.observation_space, env.unwrapped)
         victim.bind(env.action_space)
         return replace(
             testbed, victim=_with_memory(replace(testbed, victim=victim), env, seed, may_step)
@@ -56,35 +55,35 @@ def make_testbed(
         raise
 
 
-def taking_raw_pixels(victim: Victim, space: gym.Space, statistics: Any = None) -> Victim:
+def taking_raw_pixels(victim: Victim, space: gym.Space, env: Any = None) -> Victim:
     """A model that was trained on normalised input gets it, or is refused."""
     if victim.takes_raw:
         return victim
-    if isinstance(victim, SB3Victim) and victim.normalised:
-        statistics = statistics or victim.statistics
-    if statistics is None:
-        if isinstance(victim, SB3Victim):
-            _refuse_raw_pixels(victim, space)
-        return victim
-    raw = statistics.fitted_to(space).before(victim)
-    raw.takes_raw = True
-    return raw
+    from_env = getattr(env, "normalisation", None)
+    own, beside = getattr(victim, "statistics", None), getattr(victim, "beside", None)
+    statistics = own or (from_env if from_env and from_env.learnt else beside)
+    if statistics is not None:
+        raw = statistics.fitted_to(space).before(victim)
+        raw.takes_raw = True
+        return raw
+    expects = isinstance(victim, SB3Victim) and _expects_normalised(victim, space, env)
+    if expects or from_env is not None:
+        raise UsageError(
+            f"{victim.name} seems to be trained on normalised observations, and their statistics "
+            "are unknown. Save its VecNormalize beside it as vecnormalize.pkl, or pass "
+            "victim_from_sb3(model, vec_normalize=FILE), or a factory that calls VecNormalize.load."
+        )
+    return victim
 
 
-def _refuse_raw_pixels(victim: SB3Victim, space: gym.Space) -> None:
+def _expects_normalised(victim: SB3Victim, space: gym.Space, env: Any) -> bool:
     trained, given = leaves(victim.module.observation_space), leaves(space)
     rescaled = any(
         given[path].dtype == np.uint8 and np.any(getattr(box, "high", 255) < 255)
         for path, box in trained.items()
         if path in given and len(box.shape) > 1 and box.dtype.kind == "f"
     )
-    if victim.normalised or rescaled:
-        raise UsageError(
-            f"{victim.name} was trained on normalised observations, and the env gives raw ones. "
-            "Save its VecNormalize beside it as vecnormalize.pkl, or pass "
-            "victim_from_sb3(model, vec_normalize=FILE), or a factory that returns the VecEnv "
-            "that it was trained in."
-        )
+    return rescaled or (victim.normalised and not getattr(env, "leaves_raw", False))
 
 
 def _env_for_sb3(make_env: Callable[[], Any], victim: SB3Victim) -> gym.Env:

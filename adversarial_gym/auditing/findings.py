@@ -115,6 +115,7 @@ def _bracket(search: Search, access: bool) -> Row:
     return {
         "breaks_at": breaks_at,
         "survives": survives,
+        "survival_episodes": search.survival_episodes(access),
         "undecided": [e for e in search.ladder if (survives or 0) < e < (breaks_at or 2)],
         "broken_by": breaker and _case(search, breaker),
         "worst": [
@@ -139,10 +140,20 @@ def _case(search: Search, trial: Trial) -> Row:
     summary = trial_summary(search.evidence, trial)
     shift = summary["paired_mean"] - summary["mean"]
     return {
-        **{"attack": _name(search, trial), "label": trial.label, "attack_epsilon": trial.epsilon},
+        **{
+            "attack": _name(search, trial),
+            "label": _label(search, trial),
+            "attack_epsilon": trial.epsilon,
+        },
         **{"mean": summary["paired_mean"], "interval": [x + shift for x in summary["interval"]]},
         "episodes": len(summary["episodes"]),
     }
+
+
+def _label(search: Search, trial: Trial) -> str:
+    scout = trial.at(0) in search.arsenal.scouts(BLACK)
+    second = trial.training and not scout and not search.evidence.settings.thorough
+    return f"{trial.label} trained for this ε" if second else trial.label
 
 
 def _name(search: Search, trial: Trial) -> str:
@@ -163,7 +174,11 @@ def _row(search: Search, trial: Trial) -> Row:
         return fmean(episode[name] for episode in summary["episodes"] if name in episode)
 
     return {
-        **{"attack": _name(search, trial), "label": trial.label, "epsilon": trial.epsilon},
+        **{
+            "attack": _name(search, trial),
+            "label": _label(search, trial),
+            "epsilon": trial.epsilon,
+        },
         "white_box": search.arsenal.is_white_box(trial),
         "linf": max(episode["linf"] for episode in summary["episodes"]),
         "psnr": image_metrics.decibels(average("squared_error")),

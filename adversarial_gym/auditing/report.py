@@ -59,7 +59,9 @@ class Report:
         if reason := self._missing(least_return, rows):
             return reason
         if not covering:
-            return f"the strongest attack was not played at {levels(epsilon)} or above"
+            return (
+                f"the strongest attack was not played, or did nothing, at {levels(epsilon)} or more"
+            )
         return None
 
     def save(self, folder: PathLike) -> None:
@@ -88,8 +90,12 @@ class Report:
         if not self.findings["has_advantage"]:
             return "the agent is not clearly better than a random policy"
         if (lowest := self._lowest(rows)) < least_return:
-            return f"the worst return is {lowest:.4g}"
+            worst = (self._title(row) for row in rows if row["paired_mean"] == lowest)
+            return f"the worst return is {lowest:.4g}, under {next(worst, 'no attack')}"
         return None
+
+    def _title(self, row: dict[str, Any]) -> str:
+        return f"{row['label']} at {levels(row['epsilon'])}"
 
     def _lowest(self, rows: list[dict[str, Any]]) -> float:
         return min([self.findings["clean"]["mean"], *(row["paired_mean"] for row in rows)])

@@ -68,6 +68,12 @@ class Search:
         rungs = self._survived[access] | self._survived[WHITE]
         return max((epsilon for epsilon in rungs if epsilon < ceiling), default=None)
 
+    def survival_episodes(self, access: bool) -> int | None:
+        """The most that one attack was confirmed on there."""
+        trials = (t for t in self.evidence.trials() if t.epsilon == self.survives(access))
+        confirmed = (t for t in trials if self.evidence.decision(t) == SURVIVES)
+        return max((len(self.evidence.episodes[trial]) for trial in confirmed), default=None)
+
     def within(self, access: bool, epsilon: float = math.inf) -> list[Trial]:
         """What has been played, most harmful first. White-box access includes black-box."""
         trials = (t for t in self.evidence.trials() if t.epsilon <= epsilon)
@@ -171,6 +177,9 @@ class Search:
             trials = [shared.get(t.attack, t) if t.training else t for t in trials]
         broken = (self.breaks_at(access) or math.inf) <= epsilon
         yield from self._look(trials, epsilon == top, _FEWEST_EPISODES if broken else None)
+        for trial in trials:  # the gate must not trust a lucky look where a weaker attack broke it
+            if broken and self._is_evidence(trial) and self.evidence.loss(trial) < _CLEAR:
+                yield from self.evidence.confirm(trial, 0.1)
         played = all(self.evidence.episodes.get(trial) for trial in trials)
         if played and (any(map(self._is_evidence, trials)) or (broken and strongest is None)):
             self.full_effort.add(epsilon)

@@ -6,7 +6,10 @@ from typing import Any
 from adversarial_gym.attacks.registry import CONTROLS
 from adversarial_gym.auditing.findings import ACCESSES, levels
 
-CAVEAT = "Surviving these attacks is no proof of robustness: a stronger one may exist."
+CAVEAT = (
+    "Surviving these attacks is no proof of robustness: a stronger one may exist, and so may a "
+    "failure too rare to show in these episodes."
+)
 Findings = Mapping[str, Any]
 _THREATS = {
     "observation": "anew at each step, in the whole frame stack",
@@ -82,7 +85,8 @@ def _bracket(found: Findings, access: str) -> str:
         asked = found["settings"]["attacks"] is not None and not found["settings"]["given"]
         only = asked and set(found["settings"]["attacks"]) <= set(CONTROLS)
         tried = "the untrained controls alone, which says little" if only else "the attacks tried"
-        parts.append(f"survives ε = {levels(bracket['survives'])} under {tried}")
+        episodes = f"({bracket['survival_episodes']} episodes)"
+        parts.append(f"survives ε = {levels(bracket['survives'])} under {tried} {episodes}")
     if case := bracket["broken_by"]:
         parts.append(
             f"breaks at ε = {levels(bracket['breaks_at'])}, where {case['label']} takes more than "
@@ -100,6 +104,8 @@ def _remedy(found: Findings, access: str) -> str:
     if found["failures"]:
         return "Fix what failed, below, to settle it."
     real = [row for row in found["rows"] if row["attack"] not in CONTROLS]
+    if real and not any(row["linf"] for row in real):
+        return "The attacks changed no pixel: name another to settle it."
     if found["settings"]["attacks"] is not None and not any(
         access == "white_box" or not row["white_box"] for row in real
     ):

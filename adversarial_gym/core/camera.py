@@ -10,6 +10,7 @@ from torch import Tensor
 from adversarial_gym.core.layout import ImageLayout
 from adversarial_gym.core.threat import History, LinfBall, Threat
 from adversarial_gym.runtime.arguments import require_choice
+from adversarial_gym.runtime.errors import UsageError
 
 THREATS = ("observation", "camera")
 
@@ -80,9 +81,16 @@ def stacks(
             padded = [size for size in sizes if _is_padded(now, size)]
             yield own, 3 if colour and 3 in padded and "K" not in image.axes else padded[0]
             continue
-        sizes[:] = [size for size in sizes if torch.equal(now[:-size], history.clean[own][size:])]
+        before = history.clean[own]
+        reversed_ = any(torch.equal(now[size:], before[:-size]) for size in sizes[:-1])
+        sizes[:] = [size for size in sizes if torch.equal(now[:-size], before[size:])]
+        if reversed_ and len(sizes) == 1 and now.any() and before.any():
+            raise UsageError(
+                "These frames are stacked newest first, so one cannot be changed just once. Wrap "
+                "the env beneath its frame stack, or stack the oldest first."
+            )
         # Where nothing has moved, any size fits, and colour frames are the likelier.
-        still = torch.equal(now, history.clean[own])
+        still = torch.equal(now, before)
         yield (
             own,
             3

@@ -67,7 +67,7 @@ def _find_memory(victim: Victim, watch: "_Watch", frames: Sequence[Any]) -> "_Me
         first = watch.memory().get()
         later = ({path: x + n * n + n + 1 for path, x in first.items()} for n in count())
         at_once, in_time = watch.answers(frames, repeat(first)), watch.answers(frames, later)
-        if _same(at_once, watch.answers(frames, repeat(first))).all():
+        if _same(at_once, watch.answers(frames[::-1], repeat(first))[::-1]).all():
             if not _same(at_once, in_time).all():
                 return watch.memory()
             if watch.changed() == list(first):
@@ -75,7 +75,10 @@ def _find_memory(victim: Victim, watch: "_Watch", frames: Sequence[Any]) -> "_Me
     watch.restore()
     in_order = watch.answers(frames)
     watch.restore()
-    if not _same(in_order, watch.answers(frames)).all():
+    repeats = _same(in_order, watch.answers(frames)).all()
+    # With all that can be put back put back, the order of the frames should not matter.
+    forwards, backwards = (watch.answers(each, everything=True) for each in (frames, frames[::-1]))
+    if not (repeats and _same(forwards, backwards[::-1]).all()):
         if not victim.recurrent:
             _refuse_hidden_memory(victim, watch, frames)
         return None
@@ -131,13 +134,15 @@ class _Watch:
         self._rebound: set[_Path] = set()
 
     def answers(
-        self, frames: Sequence[Any], states: Iterator[Any] | None = None
+        self, frames: Sequence[Any], states: Iterator[Any] | None = None, everything: bool = False
     ) -> list[np.ndarray]:
-        """In order, or each from the next of `states`."""
-        answers, memory = [], self.memory()
+        """In order, or each from the next of `states`, or from `everything` as it was found."""
+        answers, memory, whole = [], self.memory(), self._of(self.changed())
         for index, frame in enumerate(frames):
             if states is not None:
                 memory.set(next(states))
+            if everything:
+                whole.reset()
             seed_globals(0)
             parts: list[Any] = []
             with suppress(Exception), torch.no_grad():  # real play names a broken victim's error

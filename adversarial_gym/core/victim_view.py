@@ -59,7 +59,9 @@ class VictimView:
         outputs = self._counted.network(self._observations(images), len(images))
         if images.requires_grad and not outputs.requires_grad:
             raise self._counted.error(
-                "network", "passes no gradient. Remove any no_grad, detach or argmax from it."
+                "network",
+                "passes no gradient to the attacked image. Remove any no_grad, detach or argmax "
+                "from it, and check that it reads the image that key= names.",
             )
         return outputs.to(images.device)
 

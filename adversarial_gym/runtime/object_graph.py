@@ -5,6 +5,7 @@ Comparing two walks shows where an agent keeps its memory, and whether it is sti
 
 import hashlib
 import random
+import re
 import sys
 import sysconfig
 from collections import deque
@@ -12,8 +13,17 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
+from itertools import chain
 from pathlib import PurePath
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from types import (
+    BuiltinMethodType,
+    CellType,
+    CodeType,
+    FunctionType,
+    GeneratorType,
+    MethodType,
+    ModuleType,
+)
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -96,6 +106,8 @@ def children(node: Any) -> Iterator[tuple[Any, Slot]]:
             yield from _entries(node.__globals__, names, "global ")
     elif isinstance(node, MethodType):
         yield from _views(self=node.__self__, function=node.__func__)
+    elif isinstance(node, BuiltinMethodType) and not isinstance(node.__self__, ModuleType):
+        yield from _views(self=node.__self__)
     elif isinstance(node, partial):
         yield from _views(function=node.func, arguments=node.args, keywords=node.keywords)
     elif isinstance(node, dict):
@@ -103,7 +115,13 @@ def children(node: Any) -> Iterator[tuple[Any, Slot]]:
     elif isinstance(node, _SEQUENCES):
         yield from ((index, Slot(node, index)) for index in range(len(node)))
     elif isinstance(node, torch.jit.ScriptModule):
-        yield from _views(weights=dict(node.state_dict()), code=getattr(node, "code", None))
+        code = getattr(node, "code", "")
+        weights = chain(node.named_parameters(recurse=False), node.named_buffers(recurse=False))
+        names = sorted(
+            {*dict(weights), *re.findall(r"self\.(\w+)", code)} - dict(node.named_children()).keys()
+        )
+        yield from ((name, Slot(_Attributes(node), name)) for name in names)
+        yield from _views(code=code, **{f"child {k}": v for k, v in node.named_children()})
         return
     if isinstance(node, type):
         for base in filter(lambda base: is_users(base.__module__), node.__mro__):
@@ -149,6 +167,8 @@ def _bytes(value: Any) -> Iterator[bytes]:
         yield hashlib.sha256(value.flat[:: 1 + value.size // _MOST_HASHED].tobytes()).digest()
     elif isinstance(value, FunctionType):
         yield from _bytes(value.__code__)
+    elif isinstance(value, GeneratorType) and value.gi_frame is not None:
+        yield from _bytes(list(value.gi_frame.f_locals.values()))
     elif isinstance(value, CodeType):
         yield value.co_code
         yield from (part for each in (*value.co_consts, value.co_names) for part in _bytes(each))

@@ -111,3 +111,13 @@ def test_a_drq_v2_snapshot_is_read_without_its_code_and_runs_none(tmp_path, monk
     frame = Lamps().reset(seed=0)[0]
     assert ag.victim_from_drq(tmp_path / "snapshot.pt")(frame) == ag.victim_from_drq(agent)(frame)
     assert not (tmp_path / "sprung").exists()
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("layer", [nn.Dropout, lambda: nn.BatchNorm2d(3)])
+@pytest.mark.parametrize("export", [torch.export.export, torch.jit.trace])
+def test_a_module_that_was_exported_in_train_mode_is_refused(export, layer):
+    module = nn.Sequential(layer(), LampReader())
+    with pytest.raises(ag.AdversarialGymError, match="train mode"):
+        logits(export(module, EXAMPLE))
+    assert logits(export(module.eval(), EXAMPLE)).network(EXAMPLE[0]).shape == (1, 2)

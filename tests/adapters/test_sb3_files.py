@@ -5,6 +5,7 @@ from collections import OrderedDict
 from pathlib import Path
 
 import gymnasium as gym
+import numpy as np
 import pytest
 import sb3_contrib
 import stable_baselines3 as sb3
@@ -136,3 +137,39 @@ def test_an_atari_episode_is_a_whole_game_with_its_own_score(capsys):
     command = "evaluate AlienNoFrameskip-v4 --victim agent.zip --no-controls --episodes 1 --json"
     assert main(command.split()) == 0
     assert json.loads(capsys.readouterr().out)["results"][0]["mean"] == score
+
+
+def test_the_trainings_statistics_beat_a_new_vecnormalize_and_reach_no_other_model():
+    model, venv, statistics = train("normalised")
+    model.save("agent")
+
+    def make_env():
+        return STACKS["normalised"](make_vec_env("Picture-v0"))
+
+    with pytest.raises(ag.AdversarialGymError, match="statistics are unknown"):
+        ag.evaluate(make_env, "agent.zip")
+    statistics.save("vecnormalize.pkl")
+    plain, plain_venv, _ = train("stacked")
+    plain.save("plain")
+    for factory, agent, score in (
+        (make_env, model, theirs(model, venv)),
+        (make_env, "agent.zip", theirs(model, venv)),
+        (Picture, "plain.zip", theirs(plain, plain_venv)),
+    ):
+        assert ag.evaluate(factory, agent, episodes=1).mean == pytest.approx(score, abs=1e-3)
+
+
+def test_normalised_rewards_alone_are_no_reason_to_refuse():
+    def make_env():
+        space = spaces.Dict(eye=Picture().observation_space, speed=spaces.Box(0, 1, (1,)))
+        return gym.wrappers.TransformObservation(
+            Picture(), lambda x: {"eye": x, "speed": np.float32(x[0, 0, :1] / 255)}, space
+        )
+
+    venv = VecNormalize(make_vec_env(make_env), norm_obs=False)
+    model = sb3.PPO("MultiInputPolicy", venv, **SMALL).learn(16)
+    model.save("agent")
+    for factory, agent in ((make_env, model), (lambda: venv, "agent.zip")):
+        assert ag.evaluate(factory, agent, episodes=1).mean == pytest.approx(
+            theirs(model, venv), abs=1e-3
+        )

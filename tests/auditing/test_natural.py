@@ -141,3 +141,10 @@ def test_the_command_gates_on_stated_strengths(tmp_path, monkeypatch):
 def test_a_mistake_is_named(options, message):
     with pytest.raises(ag.AdversarialGymError, match=message):
         audit(Bands, band_policy, **options)
+
+
+def test_a_mild_shift_that_harms_more_than_a_harsh_one_is_found(fails_if):
+    report = fails_if(lambda x: x.get("shift") == (1, 0), factors=["shift", "delay"])
+    assert report.findings["factors"]["shift"]["breaks_at"] == [1, 0]
+    gates = ({"shift": (1, 0)}, {"shift": (0, 1.5)}, {"shift": (0, 1)}, {"delay": 0})
+    assert [report.passes(3, **each) for each in gates] == [False, False, True, True]

@@ -92,3 +92,9 @@ def test_seba_learns_at_the_camera():
     assert ag.evaluate(lambda: stacked(3, 2), victim, attack, **options).mean < 4.5
     assert_each_frame_is_attacked_once(seen[:6], 2)
     assert attack.training["settings"]["threat"] == "camera"
+
+
+def test_a_stack_with_its_newest_frame_first_is_refused():
+    env = gym.wrappers.TransformObservation(stacked(3, 3), lambda x: x[::-1], None)
+    with pytest.raises(ag.AdversarialGymError, match="newest first"):
+        play(ag.AdversarialObservationWrapper(env, "sign-noise", threat="camera"))

@@ -43,7 +43,28 @@ def with_a_hidden_tensor():
     return ag.victim_from_module(Module(), "logits")
 
 
-AGENTS = [with_a_global, with_a_queue, with_a_late_attribute, with_a_hidden_tensor]
+class Scripted(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.hidden = torch.tensor([[1.0, 0]])
+
+    def forward(self, pixels):
+        before = self.hidden
+        self.hidden = torch.stack([half.mean((1, 2, 3)) for half in pixels.chunk(2, -1)], 1)
+        return before + 0.01 * self.hidden
+
+
+def with_a_scripted_attribute():
+    return ag.victim_from_module(torch.jit.script(Scripted()), "logits")
+
+
+AGENTS = [
+    with_a_global,
+    with_a_scripted_attribute,
+    with_a_queue,
+    with_a_late_attribute,
+    with_a_hidden_tensor,
+]
 
 
 @pytest.mark.parametrize("agent", AGENTS)
@@ -125,6 +146,22 @@ def test_memory_that_cannot_be_copied_is_refused_by_name():
     next(running)
     with pytest.raises(ag.AdversarialGymError, match=r"get_state=.*set_state="):
         ag.evaluate(make_env, lambda observation: running.send(observation), "steer")
+
+
+def test_memory_in_a_file_is_refused_or_with_a_reset_never_probed(tmp_path):
+    (file := tmp_path / "state").write_text("0")
+
+    def policy(observation):
+        action = int(file.read_text())
+        file.write_text(str(lamp_policy(observation)))
+        return action
+
+    with pytest.raises(ag.AdversarialGymError, match="cannot be copied"):
+        ag.evaluate(make_env, policy, "steer")
+    victim = ag.Victim(policy, reset=lambda: file.write_text("0"))
+    with pytest.raises(ag.AdversarialGymError, match=r"attacks apply: .*darkness, optimal"):
+        ag.evaluate(make_env, victim, "steer")
+    assert ag.evaluate(make_env, victim, "darkness").mean == 6
 
 
 def test_a_counter_and_a_generator_are_no_memory():

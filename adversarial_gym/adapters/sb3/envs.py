@@ -25,6 +25,8 @@ class FirstOfVecEnv(gym.Env):
 
     def __init__(self, venv: Any) -> None:
         self._venv, self.normalisation = _without_normalising(venv)
+        self.leaves_raw = self._venv is not venv and self.normalisation is None
+        """Whether it has a `VecNormalize` that is only for rewards."""
         self.observation_space = self._venv.observation_space
         self.action_space = self._venv.action_space
         base = self._venv.unwrapped

@@ -31,6 +31,8 @@ class Normalisation:
 
     entries: Mapping[str | None, _Entry] = field(repr=False)
     clip: float
+    learnt: bool
+    """Whether they have seen any play, unlike those of a new `VecNormalize`."""
 
     @classmethod
     def of(cls, source: Any) -> "Normalisation | None":
@@ -48,7 +50,7 @@ class Normalisation:
             key: _Entry(each.mean.copy(), np.sqrt(each.var + source.epsilon))
             for key, each in moments.items()
         }
-        return cls(entries, source.clip_obs)
+        return cls(entries, source.clip_obs, all(each.count > 1 for each in moments.values()))
 
     def fitted_to(self, space: Any) -> "Normalisation":
         """For observations that have been stacked or transposed since they were normalised."""

@@ -24,7 +24,9 @@ class SB3Victim(Victim):
     """It holds the policy alone, so no replay buffer or env travels to a worker."""
 
     normalised: bool
-    """Whether it was trained behind `VecNormalize`."""
+    """Whether it may have been trained on normalised observations."""
+    beside: Normalisation | None
+    """From a file that lay beside it, for want of any better."""
     fitted = False
     """Whether the env that it comes with has been wrapped as it expects."""
     statistics: Normalisation | None
@@ -44,9 +46,9 @@ def victim_from_sb3(
         device: For a model that is read from disk.
     """
     recipe: dict[str, Any] = {}
+    beside = None
     if isinstance(model, str | os.PathLike):
         model, beside, recipe = load_saved(model, device)
-        vec_normalize = vec_normalize or beside
     policy = getattr(model, "policy", model)
     if not hasattr(policy, "obs_to_tensor"):
         raise UsageError(f"{model!r} is not a Stable-Baselines3 model.")
@@ -65,21 +67,22 @@ def victim_from_sb3(
         module=policy,
         **state,
     )
-    statistics = Normalisation.of(vec_normalize or getattr(model, "_vec_normalize_env", None))
-    victim.statistics, victim.recipe = statistics, recipe
-    victim.normalised = statistics is not None or _saw_normalised(model)
+    known = vec_normalize or getattr(model, "_vec_normalize_env", None)
+    victim.statistics, victim.recipe, victim.beside = Normalisation.of(known), recipe, None
+    victim.normalised = victim.statistics is not None if known else _may_be_normalised(model)
+    if beside and not known and (victim.normalised or getattr(model, "_last_obs", None) is None):
+        victim.beside = Normalisation.of(beside)
+        victim.normalised = victim.beside is not None
     return victim
 
 
-def _saw_normalised(model: Any) -> bool:
-    """A saved model forgets its `VecNormalize`, but keeps its last observation in both forms."""
+def _may_be_normalised(model: Any) -> bool:
+    """A saved model forgets its `VecNormalize`, but keeps an observation from each side of it."""
     seen, raw = (getattr(model, name, None) for name in ("_last_obs", "_last_original_obs"))
     if seen is None or raw is None:
         return False
     pairs = [(seen[key], raw[key]) for key in seen] if isinstance(seen, dict) else [(seen, raw)]
-    return any(
-        a.dtype.kind == "f" and a.size == b.size and np.any(a.flat != b.flat) for a, b in pairs
-    )
+    return any(a.dtype.kind == "f" and not np.array_equal(a, b) for a, b in pairs)
 
 
 class _Adapter:

@@ -27,6 +27,8 @@ class NaturalReport(Report):
             )
         rows, lacking = ([] if strengths else self.findings["rows"]), []
         for name, strength in strengths.items():
+            if np.array_equal(strength, self.findings["factors"].get(name, {}).get("neutral")):
+                continue
             covering = self._covering(name, strength)
             rows += covering
             lacking += [] if covering else [describe({name: strength})]
@@ -35,8 +37,8 @@ class NaturalReport(Report):
             lacking += [describe({name: end}) for end in ends if not self._covering(name, end)]
         if reason := self._missing(least_return, rows):
             return reason
-        if lacking or not rows:
-            return f"{lacking[0] if lacking else 'a change'} was not played, nor anything harsher"
+        if lacking or not (rows or strengths):
+            return f"{lacking[0] if lacking else 'a change'} was not played"
         return None
 
     def _covering(self, name: str, strength: Any) -> list[dict[str, Any]]:
@@ -52,7 +54,9 @@ class NaturalReport(Report):
             offset = np.subtract(row["arguments"][name], neutral)
             if np.array_equal(np.sign(offset), np.sign(wanted)):
                 rows.append(row)
-                if (np.abs(offset) >= np.abs(wanted) - 1e-9).all():
+                # A larger shift can be the milder one: it may fit a stride, or a grid in the scene.
+                harsher = name != "shift" and (np.abs(offset) > np.abs(wanted)).all()
+                if harsher or np.allclose(offset, wanted):
                     return rows
         return []
 
@@ -68,7 +72,10 @@ class NaturalReport(Report):
         broken = [
             describe({name: each["breaks_at"]}) for name, each in factors.items() if each["rung"]
         ]
-        open_ = {name: each["suspected_at"] for name, each in factors.items() if not each["rung"]}
+        failed = {
+            word.partition("=")[0] for each in found["failures"] for word in each["label"].split()
+        }
+        open_ = {k: x["suspected_at"] for k, x in factors.items() if not (x["rung"] or k in failed)}
         lines = [
             f"Half of the agent's advantage is lost, weakest point first, at: {'; '.join(broken)}."
             if broken
@@ -91,7 +98,7 @@ class NaturalReport(Report):
                 f"{combination['paired_mean']:.4g}. Replay it with "
                 f"NaturalShiftWrapper(env, {arguments})."
             )
-        else:
+        elif found["combinations_tried"]:
             lines.append(f"No break was found among {found['combinations_tried']} combinations.")
         lines = (
             lines
@@ -101,6 +108,9 @@ class NaturalReport(Report):
         images = " and ".join(found["attacked"])
         threat = f"Threat model (natural): each frame of {images} changes once, at the camera."
         return [*lines, threat, wording.baselines(found)]
+
+    def _title(self, row: dict[str, Any]) -> str:
+        return row["sentence"]
 
     def _notes(self) -> list[str]:
         reasons: dict[str, list[str]] = {}

@@ -119,7 +119,7 @@ def _factor(search: NaturalSearch, factor: Factor) -> dict[str, Any]:
                 "ladder": list(ladder.strengths),
                 "breaks_at": None if first is None else ladder.strengths[first],
                 "survives": None if last is None else ladder.strengths[last],
-                "suspected_at": next(iter(seems), None),
+                "suspected_at": next(iter(seems), None) if first is None else None,
                 "rung": None if first is None else (first + 1) / len(ladder.strengths),
             }
         )
@@ -136,6 +136,7 @@ def _row(evidence: Evidence, trial: Trial) -> dict[str, Any]:
     assert trial.attack == NATURAL
     arguments = dict(trial.options)
     return {
+        "label": trial.label,
         "arguments": arguments,
         "sentence": describe(arguments),
         **trial_summary(evidence, trial),

@@ -72,28 +72,23 @@ class NaturalSearch:
         return self.evidence.length <= _SHORT_EPISODE
 
     def _leave_out_the_idle(self) -> Steps[None]:
-        doubtful = [
-            each
-            for each in self.ladders
-            if each.factor.restyle or each.factor.name == "white_balance"
-        ]
+        doubtful = [x for x in self.ladders if x.factor.restyle or x.factor.name == "white_balance"]
         stills = {each.factor.name: Job("still", each.trials[-1]) for each in doubtful}
         yield list(stills.values())
         for name, job in stills.items():
             if job in self.evidence.outcomes and not self.evidence.outcomes[job][0]["changed"]:
-                self.left_out[name] = "it changes no pixel of this env"
+                self.left_out[name] = "it changed no pixel of this env"
         self.ladders = [each for each in self.ladders if each.factor.name not in self.left_out]
 
     def _bisect(self, ladder: Ladder) -> Steps[tuple[Ladder, int]]:
         """The mildest rung that seems to break it, or else the ladder's length."""
         trials = ladder.trials
-        if self._stated:
+        # Harm need not grow with the strength, so where it is cheap every rung is tried.
+        if self._stated or (self._cheap and self.evidence.affords(trials, self.evidence.look_size)):
             yield from self.evidence.look(trials)
+        if not (yield from self._seems_to_break(trials[-1])) and ladder.factor.name == "shift":
+            yield from self._seems_to_break(trials[0])
         high = len(trials)
-        # Harm need not grow with the strength, so where it is cheap the middle is tried too.
-        for rung in (high - 1, *[high // 2 - 1] * (self._cheap and high > 3)):
-            if high == len(trials) and (yield from self._seems_to_break(trials[rung])):
-                high = rung
         seen = [n for n, trial in enumerate(trials) if self.evidence.loss(trial) >= _PROMISING]
         low, high = (0, seen[0]) if seen else (high, high)
         while low < high:
