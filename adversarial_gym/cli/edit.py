@@ -88,8 +88,8 @@ def edit_command(
             found = transfer.measure_transfer(env, SavedScenarios.load(replay), scores, back_ends)
             found |= {"classifier": classifier, **back_ends.names}
         else:
-            search = Search(scores, back_ends, max_queries, variant, seed)
-            found = job.edit_photos(env, search, out, names, quality or (), device)
+            search = Search(scores, back_ends, max_queries, variant, seed, env.assumed_classes)
+            found = job.edit_photos(env, search, out, quality or (), device)
     if as_json:
         print_json(found)
     elif replay is not None:

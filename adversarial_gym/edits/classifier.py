@@ -41,7 +41,9 @@ class Classifier:
             raise UsageError(
                 f"classifier must be a hub name, a model or a callable, not {source!r}."
             )
-        if names and len(names) != IMAGENET_CLASSES:
+        self._gives_logits = self._scores is not source
+        # transformers makes up LABEL_0, LABEL_1 and so on.
+        if names and len(names) not in (1, IMAGENET_CLASSES) and names[0] != "LABEL_0":
             self.classes = list(names)
 
     def __call__(self, photo: np.ndarray) -> np.ndarray:
@@ -55,11 +57,24 @@ class Classifier:
                 f"The classifier ({self.name}) was given one RGB uint8 {photo.shape} array, and "
                 f"gave no scores: {type(error).__name__}: {error}"
             ) from error
+        if scores.ndim == 0:
+            scores = self._both_classes(float(scores))
         if scores.ndim != 1 or np.isnan(scores).any() or not np.isfinite(scores.max()):
             raise VictimError(
                 f"The classifier ({self.name}) must return a number for each class, not {scores}."
             )
         return scores.clip(min=-1e30)  # a log-probability may be minus infinity
+
+    def _both_classes(self, output: float) -> np.ndarray:
+        """One output is a model's logit of class 1, or a function's probability of it."""
+        if self._gives_logits:
+            return np.array([0, output])
+        if not 0 <= output <= 1:
+            raise VictimError(
+                f"The classifier ({self.name}) must return a number for each class, or the "
+                f"probability of class 1, not {output}. Apply a sigmoid to a logit."
+            )
+        return np.array([1 - output, output])
 
 
 def _load(name: str) -> nn.Module:

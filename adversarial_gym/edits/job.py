@@ -3,6 +3,8 @@
 import hashlib
 import io
 import json
+import math
+import re
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -26,11 +28,17 @@ from adversarial_gym.edits.results import (
     verdict,
 )
 from adversarial_gym.edits.scenario import name_of
-from adversarial_gym.edits.search import Search
+from adversarial_gym.edits.search import Search, margin
+from adversarial_gym.runtime import object_graph
 from adversarial_gym.runtime.pages import render_page
 from adversarial_gym.runtime.progress import progress_bar
 from adversarial_gym.runtime.run_directory import RunDirectory
-from adversarial_gym.runtime.stored_files import write_atomically, write_document
+from adversarial_gym.runtime.stored_files import (
+    document_bytes,
+    read_document,
+    write_atomically,
+    write_together,
+)
 
 GALLERY = "gallery.html"
 Record = dict[str, Any]
@@ -40,7 +48,6 @@ def edit_photos(
     env: ImageClassificationEnv,
     search: Search,
     out: Path,
-    classes: Sequence[str] | None = None,
     quality: Sequence[str] = (),
     device: str = "cpu",
 ) -> dict[str, Any]:
@@ -51,7 +58,7 @@ def edit_photos(
         **{name: getattr(search, name) for name in ("variant", "max_queries", "seed")},
         "shape": env.observation_space.shape,
     }
-    photos: list[Record] = []
+    photos, identity = list[Record](), _identify(search.classifier)
     with (
         RunDirectory(out / "run", f"{KIND}-run", settings) as run,
         progress_bar("photos", env.num_photos) as report,
@@ -59,9 +66,9 @@ def edit_photos(
         (out / "photos").mkdir(exist_ok=True)
         try:
             for index in range(env.num_photos):
-                photos.append(photo := _edit_one(env, index, search, out, run))
+                photos.append(photo := _edit_one(env, index, search, out, run, identity))
                 if "prediction" in photo:
-                    _name_classes(photo, classes)
+                    _name_classes(photo, env.class_names)
                 problem = photo["errors"][:1] if photo["status"] in (ERROR, UNREADABLE) else []
                 report(index + 1, " ".join([photo["file"], photo["status"], *problem]))
         finally:
@@ -70,7 +77,9 @@ def edit_photos(
                 "summary": summarise(photos, env.num_photos),
                 "photos": photos,
             }
-            _write(out, results)
+            # What was done is in the run folder, so a failure replaces no fuller results.
+            if len(photos) == env.num_photos or len(photos) > _photos_reported(out):
+                _write(out, results)
         if quality and (fooled := [photo for photo in photos if photo["success"]]):
             pairs = [[_open(out / photo[k]) for k in ("original", "edited")] for photo in fooled]
             before, after = np.stack(pairs, 1)
@@ -80,7 +89,12 @@ def edit_photos(
 
 
 def _edit_one(
-    env: ImageClassificationEnv, index: int, search: Search, out: Path, run: RunDirectory
+    env: ImageClassificationEnv,
+    index: int,
+    search: Search,
+    out: Path,
+    run: RunDirectory,
+    identity: str,
 ) -> Record:
     record: Record = {**env.describe(index), "original": None, "edited": None}
     try:
@@ -98,22 +112,44 @@ def _edit_one(
         json.dumps([record["fingerprint"], record["label"]]).encode()
     ).hexdigest()[:16]
     original, edited = f"photos/{name}-original.png", f"photos/{name}-edited.png"
-    found = run.load(name) if run.has(name) else None
-    if found is None or (found["success"] and not (out / edited).is_file()):
+    found: Any = run.load(name) if run.has(name) else None
+    if found and found["success"] and not (out / edited).is_file():
+        found = None
+    same = found and found.pop("classifier", None) == identity
+    if not (same or (found and _still_holds(found, photo, out / edited, record["label"], search))):
         start, result = time.monotonic(), search.run(photo, record["label"], record["class_name"])
         found = result.summary() | {"seconds": round(time.monotonic() - start, 2)}
         if result.status == FOOLED:
             _save(out / edited, result.image)
         if result.status != ERROR:
-            run.save(name, found)
+            run.save(name, found | {"classifier": identity})
     if not (out / original).is_file():
         _save(out / original, photo)
     return record | found | {"original": original, "edited": edited if found["success"] else None}
 
 
-def _name_classes(photo: Record, classes: Sequence[str] | None) -> None:
+def _still_holds(found: Record, photo: np.ndarray, edit: Path, label: int, search: Search) -> bool:
+    """Where the classifier is not shown to be the same, it is asked again."""
+    if found["success"] and margin(search.classifier(photo), label) > 0:
+        return False
+    now = margin(search.classifier(_open(edit) if found["success"] else photo), label)
+    return math.isclose(now, found["margin"], rel_tol=1e-3, abs_tol=1e-5)
+
+
+def _identify(classifier: Any) -> str:
+    """Its code, weights and values. Lists are left out, since they are often logs."""
+    slots = object_graph.walk(classifier).items()
+    kept = {path: slot for path, slot in slots if not isinstance(slot.get(), list)}
+    return object_graph.digest(list(object_graph.digests(kept).items()))
+
+
+def _photos_reported(out: Path) -> int:
+    return len(read_document(out / RESULTS, KIND)["photos"]) if (out / RESULTS).exists() else 0
+
+
+def _name_classes(photo: Record, classes: Mapping[int, str]) -> None:
     for name, index in (("class_name", photo["label"]), ("predicted_name", photo["prediction"])):
-        if classes and index < len(classes):
+        if index in classes and not re.match(r"n\d{8}", classes[index]):
             photo[name] = classes[index]
         elif not photo.get(name):
             known = photo["classes"] == IMAGENET_CLASSES
@@ -121,9 +157,8 @@ def _name_classes(photo: Record, classes: Sequence[str] | None) -> None:
 
 
 def _write(out: Path, results: Mapping[str, Any]) -> None:
-    write_document(out / RESULTS, KIND, results)
     page = render_page(__package__, GALLERY, verdict=verdict(results["summary"]), **results)
-    write_atomically(out / GALLERY, page)
+    write_together(out, {GALLERY: page, RESULTS: document_bytes(KIND, results)})
 
 
 def _save(file: Path, image: np.ndarray) -> None:

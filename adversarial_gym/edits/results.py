@@ -128,5 +128,5 @@ def verdict(summary: Mapping[str, Any]) -> str:
         f"A verified edit fooled the classifier on {summary[FOOLED]} of the "
         f"{summary[FOOLED] + summary[RESISTED]} photos that it got right: "
         f"{summary['success_rate']:.0%} (95% interval {low:.0%} to {high:.0%}), with a median of "
-        f"{summary['median_queries']:g} queries. {apart}"
+        f"{summary['median_queries']:g} queries over all of those, fooled or not. {apart}"
     )

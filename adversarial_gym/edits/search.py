@@ -33,6 +33,7 @@ class Search:
     max_queries: int = 100
     variant: str = "full"
     seed: int = 0
+    assumed_classes: int | None = None
 
     def __post_init__(self) -> None:
         require_choice(VARIANTS, variant=self.variant)
@@ -169,7 +170,13 @@ class _Run:
     def _query(self, image: np.ndarray) -> tuple[int, float]:
         self._queries.spend(1)
         scores = self._search.classifier(image)
-        self._classes = len(scores)
+        self._classes, assumed = len(scores), self._search.assumed_classes
+        if assumed not in (None, len(scores)):
+            raise UsageError(
+                f"The labels' names were numbered for {assumed} classes, and the classifier has "
+                f"{len(scores)}, so their indices are unknown. List the classifier's class names, "
+                "in its order, as classes."
+            )
         return int(scores.argmax()), margin(scores, self._label)
 
     def _finish(

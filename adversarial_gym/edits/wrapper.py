@@ -11,6 +11,7 @@ import torch
 from adversarial_gym.core.layout import ImageLayout
 from adversarial_gym.edits.back_ends.choice import choose_back_ends
 from adversarial_gym.edits.classifier import Classifier
+from adversarial_gym.edits.photos.env import ImageClassificationEnv
 from adversarial_gym.edits.photos.labels import UNNAMED
 from adversarial_gym.edits.results import (
     ERROR,
@@ -72,7 +73,12 @@ class SemanticEditWrapper(gym.Wrapper, gym.utils.RecordConstructorArgs):
         self._back_ends = choose_back_ends(editor, proposer, verifier, device)
         if self._saved is None:
             scores = Classifier(classifier, device)
-            self._search = Search(scores, self._back_ends, max_queries, variant, seed)
+            assumed = None
+            if isinstance(photos := env.unwrapped, ImageClassificationEnv) and label == "label":
+                if scores.classes:
+                    photos.use_classes(scores.classes)
+                assumed = photos.assumed_classes
+            self._search = Search(scores, self._back_ends, max_queries, variant, seed, assumed)
         self._last: tuple[np.ndarray, np.ndarray, Info] | None = None
         self._searched = self._misclassified = 0
 

@@ -66,7 +66,7 @@ def test_interrupted_edits_keep_the_photos_that_were_done(unpack, monkeypatch):
         photo_toys, "fooled_by_any_edit", lambda photo: queries.append(1) or classify(photo)
     )
     assert KINDS["edits"]()["summary"] == read("finished/out/results.json")["summary"]
-    assert len(queries) == 2 + 1  # one photo to fool, and one that is wrong unedited
+    assert len(queries) == 2 * 2 + 2 + 1  # two to check, one to fool, and one that is wrong
 
 
 def test_saved_scenarios_replay(unpack):

@@ -45,15 +45,27 @@ class ImageClassificationEnv(gym.Env[np.ndarray, Any]):
     ) -> None:
         require_count(*SIZES, size=size)
         listing = list_photos(source := Path(source))
-        indices, count = resolve_labels(set(listing.values()), classes)
         self._home, self._files = source if source.is_dir() else source.parent, list(listing)
-        self._labels = [indices[label] for label in listing.values()]
-        named = {index: text for text, index in indices.items() if _WORD.search(text)}
-        self._names = dict(enumerate(classes)) if classes else named
+        self._written, self._classes = list(listing.values()), classes
+        self._read_labels(classes)
         self._size, self._index = size, -1
         self._photo: np.ndarray | None = None
         self.observation_space = gym.spaces.Box(0, 255, (size, size, 3), np.uint8)
-        self.action_space, self.render_mode = gym.spaces.Discrete(count), render_mode
+        self.render_mode = render_mode
+
+    def use_classes(self, classes: Sequence[str]) -> None:
+        """Take a classifier's own names, unless `classes=` was given."""
+        if not self._classes:
+            self._read_labels(classes)
+
+    def _read_labels(self, classes: Sequence[str] | None) -> None:
+        indices, count, guessed = resolve_labels(set(self._written), classes)
+        self._labels = [indices[label] for label in self._written]
+        named = {index: text for text, index in indices.items() if _WORD.search(text)}
+        self.class_names = dict(enumerate(classes)) if classes else named
+        self.action_space = gym.spaces.Discrete(count)
+        self.assumed_classes = count if guessed else None
+        """How many the classifier must have, if names were numbered without its own."""
 
     @property
     def num_photos(self) -> int:
@@ -63,7 +75,7 @@ class ImageClassificationEnv(gym.Env[np.ndarray, Any]):
     def describe(self, index: int) -> dict[str, Any]:
         """A photo's `info`. `class_name` is empty where the labels give none."""
         file, label = Path(os.path.relpath(self._files[index], self._home)), self._labels[index]
-        name = self._names.get(label, "").replace("_", " ")
+        name = self.class_names.get(label, "").replace("_", " ")
         return {"label": label, "file": file.as_posix(), "index": index, "class_name": name}
 
     def reset(

@@ -1,9 +1,11 @@
 """Labels, given as indices, names or WordNet ids, to the classifier's class indices."""
 
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from functools import cache
+from typing import NamedTuple
 
 from adversarial_gym.runtime.arguments import require_extra
 from adversarial_gym.runtime.errors import UsageError
@@ -13,27 +15,32 @@ IMAGENET_CLASSES = 1000
 UNNAMED = "main subject"
 
 
-def resolve_labels(
-    labels: Collection[str], classes: Sequence[str] | None
-) -> tuple[dict[str, int], int]:
-    """Each label's index, and the number of classes.
+class Labels(NamedTuple):
+    indices: dict[str, int]
+    count: int
+    """Of the classes."""
+    guessed: bool = False
+    """Whether that count, and so each index, holds only for a classifier with as many."""
 
-    Without `classes`, names are ImageNet's. If none is, they count in sorted order.
-    """
+
+def resolve_labels(labels: Collection[str], classes: Sequence[str] | None) -> Labels:
+    """Without `classes`, names are ImageNet's. If none is, they count in sorted order."""
     own = _table([[name] for name in classes or ()])
     numbers = {label: _number(label) for label in labels if _plain(label) not in own}
     indices = {label: number for label, number in numbers.items() if number is not None}
     names = sorted(set(labels) - set(indices))
     table = own if classes or not names else _imagenet_table()
-    if not classes and len(names) == len(labels) > 1 and not any(_plain(n) in table for n in names):
-        return {name: index for index, name in enumerate(names)}, len(names)
+    order = {name: index for index, name in enumerate(dict.fromkeys(map(_plain, names)))}
+    if not (classes or indices) and len(order) > 1 and not any(_key(n) in table for n in names):
+        return Labels({name: order[_plain(name)] for name in names}, len(order), guessed=True)
     indices |= {
         name: _look_up(name, table, "your classes" if classes else "ImageNet's") for name in names
     }
     largest = max(indices.values())
     if largest >= (limit := len(classes) if classes else MAX_CLASSES):
         raise UsageError(f"Labels go from 0 to {limit - 1}, and one is {largest}.")
-    return indices, len(classes) if classes else max(IMAGENET_CLASSES, largest + 1)
+    count = len(classes) if classes else max(IMAGENET_CLASSES, largest + 1)
+    return Labels(indices, count, guessed=bool(names) and not classes)
 
 
 def _number(label: str) -> int | None:
@@ -48,7 +55,7 @@ def _number(label: str) -> int | None:
 
 
 def _look_up(name: str, table: Mapping[str, set[int]], whose: str) -> int:
-    found = table.get(_plain(name)) or table.get(name[:9].lower(), set())  # n02084071-dog
+    found = table.get(_plain(name)) or table.get(_key(name), set())
     if len(found) != 1:
         problem = (
             f"may be any of the classes {sorted(found)}" if found else f"is not one of {whose}"
@@ -60,8 +67,14 @@ def _look_up(name: str, table: Mapping[str, set[int]], whose: str) -> int:
     return next(iter(found))
 
 
+def _key(name: str) -> str:
+    """A WordNet id may have its name after it, as in n02084071-dog."""
+    wordnet = re.match(r"n\d{8}\b", _plain(name))
+    return wordnet[0] if wordnet else _plain(name)
+
+
 def _plain(name: str) -> str:
-    return " ".join(re.split(r"[\s_-]+", name.strip().casefold()))
+    return " ".join(re.split(r"[\s_-]+", unicodedata.normalize("NFKC", name).strip().casefold()))
 
 
 def _table(spellings: Sequence[Sequence[str]]) -> dict[str, set[int]]:

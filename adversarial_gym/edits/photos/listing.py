@@ -2,9 +2,10 @@
 
 import csv
 import re
+import unicodedata
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache, partial
 from pathlib import Path
 
@@ -12,17 +13,18 @@ from adversarial_gym.edits.photos.reading import looks_like_photo
 from adversarial_gym.runtime.errors import UsageError
 
 Listing = dict[Path, str]
-_FILE_COLUMNS = ("file", "filename", "filepath", "path", "image", "imagepath", "imagename", "photo")
-_LABEL_COLUMNS = (
-    "label",
-    "class",
-    "classid",
-    "classname",
-    "labelname",
-    "wnid",
-    "synset",
-    "category",
+_Index = Callable[[], dict[str, list[Path]]]
+_Start = tuple[int, str, list[int]]
+"""The first line of rows, the separator, and the columns of the file and the label."""
+_FILE_COLUMNS = (
+    *("file", "filename", "filepath", "path", "image", "imagepath", "imagename", "photo"),
+    *("img", "imgpath", "imgname", "fname", "imagefile", "imageid", "imgid", "fileid", "id"),
 )
+_LABEL_COLUMNS = (
+    *("label", "class", "classid", "classname", "labelname", "wnid", "synset", "category"),
+    *("labels", "labelid", "classidx", "classindex", "categoryid", "target", "y"),
+)
+_SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing", "dev", "eval"}
 _SUM_ROWS = ("total", "totals", "grand total", "sum")  # a spreadsheet's last line
 _HEADER_WITHIN = 50  # lines
 
@@ -53,6 +55,13 @@ def _photos_under(folder: Path) -> Iterator[Path]:
 def _from_folders(folder: Path) -> Listing:
     files = list(_photos_under(folder))
     listing = {file: file.relative_to(folder).parts[0] for file in files if file.parent != folder}
+    names = sorted(set(listing.values()))
+    nested = any(len(file.relative_to(folder).parts) > 2 for file in listing)
+    if names and {name.casefold() for name in names} <= _SPLITS and (nested or len(names) > 1):
+        raise UsageError(
+            f"{folder} holds a data set's splits ({', '.join(names)}), which are not classes. Give "
+            f"one of them, such as {folder / names[-1]}."
+        )
     if listing and len(files) > len(listing):
         count = len(files) - len(listing)
         warnings.warn(
@@ -64,14 +73,14 @@ def _from_folders(folder: Path) -> Listing:
 def _from_table(table: Path) -> Listing:
     listing: Listing = {}
     by_name = cache(partial(_index_by_name, table.parent))
-    for line, name, label in _rows(table):
-        if name.casefold() in _SUM_ROWS and not by_name()[name.casefold()]:
+    for line, name, label in _rows(table, by_name):
+        if name.casefold() in _SUM_ROWS and not by_name()[_folded(name)]:
             continue
         if not (name and label):
             raise UsageError(f"{table}, line {line}: a row needs both a file and a label.")
         file = table.parent / name.replace("\\", "/")
-        if not file.is_file() and file.name == name:
-            found = by_name()[name.casefold()] or [file]
+        if not file.is_file():
+            found = by_name()[_folded(name)] or [file]
             if len(found) > 1:
                 raise UsageError(f"{table}, line {line}: {name} may be {found[0]} or {found[1]}.")
             file = found[0]
@@ -83,17 +92,24 @@ def _from_table(table: Path) -> Listing:
 def _index_by_name(folder: Path) -> dict[str, list[Path]]:
     index = defaultdict(list)
     for file in _photos_under(folder):
-        index[file.name.casefold()].append(file)
-        index[file.stem.casefold()].append(file)
+        path = file.relative_to(folder)
+        for name in {_folded(x) for x in (file.name, file.stem, path, path.with_suffix(""))}:
+            index[name].append(file)
     return index
 
 
-def _rows(table: Path) -> Iterator[tuple[int, str, str]]:
+def _folded(name: str | Path) -> str:
+    return unicodedata.normalize("NFC", str(name)).replace("\\", "/").casefold()
+
+
+def _rows(table: Path, by_name: _Index) -> Iterator[tuple[int, str, str]]:
     try:
         lines = table.read_text(encoding="utf-8-sig").splitlines(keepends=True)
-        first, separator, columns = _find_header(table, lines)
+        first, separator, columns = _find_header(lines) or _find_first_row(table, lines, by_name)
         reader = csv.reader(lines[first:], delimiter=separator, skipinitialspace=True)
-        header = next(reader)
+        header = next(
+            csv.reader(lines[first - 1 : first], delimiter=separator, skipinitialspace=True), None
+        )
         for row in reader:
             if any(map(str.strip, row)) and row != header:
                 name, label = (row[i].strip() if i < len(row) else "" for i in columns)
@@ -102,7 +118,7 @@ def _rows(table: Path) -> Iterator[tuple[int, str, str]]:
         raise UsageError(f"{table} is not CSV in UTF-8. Save it as that. ({error})") from error
 
 
-def _find_header(table: Path, lines: list[str]) -> tuple[int, str, list[int]]:
+def _find_header(lines: list[str]) -> _Start | None:
     for number, line in enumerate(lines[:_HEADER_WITHIN]):
         for separator in ",;\t|":
             cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
@@ -112,5 +128,19 @@ def _find_header(table: Path, lines: list[str]) -> tuple[int, str, list[int]]:
                 for ts in (_FILE_COLUMNS, _LABEL_COLUMNS)
             ]
             if all(found):
-                return number, separator, [columns[0] for columns in found]
-    raise UsageError(f"{table} has no header with the columns file and label.")
+                return number + 1, separator, [columns[0] for columns in found]
+    return None
+
+
+def _find_first_row(table: Path, lines: list[str], by_name: _Index) -> _Start:
+    """With other titles or none, two columns of which just one names a photo can be told apart."""
+    for number, line in enumerate(lines[:_HEADER_WITHIN]):
+        for separator in ",;\t| ":
+            cells = next(csv.reader([line.strip()], delimiter=separator, skipinitialspace=True))
+            photos = [bool(by_name()[_folded(cell.strip())]) for cell in cells]
+            if len(cells) == 2 and sum(photos) == 1:
+                return number, separator, [photos.index(True), photos.index(False)]
+    raise UsageError(
+        f"{table} has no header with the columns file and label, and no row of just a photo "
+        "that exists and its label."
+    )
