@@ -10,9 +10,10 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 import torch
+from torch import nn
 
 from adversarial_gym.adapters import as_victim
-from adversarial_gym.adapters.sb3.policies import SB3Victim
+from adversarial_gym.adapters.sb3.policies import UNKNOWN_STATISTICS, SB3Victim
 from adversarial_gym.core.camera import THREATS
 from adversarial_gym.core.image_search import leaves
 from adversarial_gym.core.memory import declare_memory
@@ -68,11 +69,10 @@ def taking_raw_pixels(victim: Victim, space: gym.Space, env: Any = None) -> Vict
         return raw
     expects = isinstance(victim, SB3Victim) and _expects_normalised(victim, space, env)
     if expects or from_env is not None:
-        raise UsageError(
-            f"{victim.name} seems to be trained on normalised observations, and their statistics "
-            "are unknown. Save its VecNormalize beside it as vecnormalize.pkl, or pass "
-            "victim_from_sb3(model, vec_normalize=FILE), or a factory that calls VecNormalize.load."
-        )
+        raise UsageError(f"{victim.name} {UNKNOWN_STATISTICS}")
+    if getattr(victim, "normalised", False):  # the env has shown that only rewards were
+        victim = copy.copy(victim)
+        victim.takes_raw = True
     return victim
 
 
@@ -121,7 +121,8 @@ def _with_memory(testbed: Testbed, env: gym.Env, seed: int, may_step: bool) -> V
 
     grey = layout.from_planes(layout.quantise(torch.full((1, *layout.shape), 0.45)))
     example = layout.replace(observations.sample(), grey[0].numpy())
-    return declare_memory(victim, layout, example, observe, thorough=may_step)
+    thorough = may_step and not isinstance(victim.module, nn.Module)  # a module hides nothing
+    return declare_memory(victim, layout, example, observe, thorough=thorough)
 
 
 class _Factory:

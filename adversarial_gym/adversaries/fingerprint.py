@@ -1,5 +1,6 @@
 """How a resumed training knows that its victim and its env are still the same."""
 
+from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -8,7 +9,7 @@ import gymnasium as gym
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from adversarial_gym.adversaries.problem import AttackProblem
 from adversarial_gym.core.rollout import roll_out
@@ -99,13 +100,32 @@ def digest_env(env: gym.Env, observation: Any) -> str:
 
 
 def _numbers(victim: Victim) -> dict[str, str]:
-    """Its arrays and fractions. Whole numbers and text are too often ids, counts and paths."""
-    values = {str(path): slot.get() for path, slot in object_graph.walk(victim).items()}
+    """Its weights, and the arrays and fractions that the user's own code holds.
+
+    Whole numbers and text are too often ids, counts and paths, and a library's objects hold
+    buffers that a reloaded agent lacks.
+    """
+    values = {path: slot.get() for path, slot in object_graph.walk(victim).items()}
+
+    def counts(path: tuple[Any, ...], value: Any) -> bool:
+        numeric = isinstance(value, Tensor | np.ndarray) or (
+            type(value) is float and value < _TIMESTAMP
+        )
+        holders = (values[path[:depth]] for depth in range(1, len(path)))
+        return isinstance(value, nn.Parameter) or (numeric and all(map(_is_the_agents, holders)))
+
     return {
-        object_graph.digest(path): object_graph.digest(value)
+        object_graph.digest(str(path)): object_graph.digest(value)
         for path, value in values.items()
-        if isinstance(value, Tensor | np.ndarray) or (type(value) is float and value < _TIMESTAMP)
+        if counts(path, value)
     }
+
+
+def _is_the_agents(holder: Any) -> bool:
+    module = type(holder).__module__
+    plain = module in ("builtins", "functools") or isinstance(holder, nn.Module | OrderedDict)
+    own = object_graph.is_users(module) or module.startswith("adversarial_gym")
+    return plain or (own and not isinstance(holder, gym.Env))
 
 
 def _replay(problem: AttackProblem, env: gym.Env, moves: Tensor, seed: int) -> Tensor:

@@ -192,7 +192,7 @@ class _Watch:
 
     def _walk(self) -> dict[_Path, Slot]:
         slots = object_graph.walk(self._root).items()
-        return {path: s for path, s in slots if not isinstance(s.get(), torch.nn.Parameter)}
+        return {path: slot for path, slot in slots if not _is_bulk(slot.get())}
 
     def _note_changes(self) -> None:
         slots = self._walk()
@@ -252,10 +252,15 @@ def _same(first: Sequence[np.ndarray], second: Sequence[np.ndarray]) -> np.ndarr
     return _distances(first, second) < 1e-6
 
 
+def _is_bulk(value: Any) -> bool:
+    """Weights and replay buffers."""
+    large = isinstance(value, np.ndarray | torch.Tensor) and value.nbytes > 2**24
+    return large or isinstance(value, torch.nn.Parameter)
+
+
 def _is_state(value: Any) -> bool:
-    small = getattr(value, "nbytes", 0) < 2**24  # not a replay buffer
     copyable = isinstance(value, list | deque) or type(value).__name__ == "count"
-    return small and (object_graph.is_data(value) or copyable)
+    return object_graph.is_data(value) or copyable
 
 
 def copy_state(value: Any) -> Any:

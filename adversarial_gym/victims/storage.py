@@ -86,8 +86,7 @@ def as_network_victim(network: Network, spaces: EnvSpaces, name: str) -> Victim:
             network.features(images(batch)), codec.encode(actions).to(device)
         ).amin(1)
 
+    shared: Any = {"batched": True, "network": outputs, "name": name, "module": network}
     if codec.discrete:
-        return Victim(
-            choose, scores=answer, batched=True, network=outputs, critic=outputs, name=name
-        )
-    return Victim(answer, batched=True, network=outputs, critic=value, name=name)
+        return Victim(choose, scores=answer, critic=outputs, **shared)
+    return Victim(answer, critic=value, **shared)

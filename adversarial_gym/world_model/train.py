@@ -11,7 +11,7 @@ from typing import Any
 import gymnasium as gym
 import torch
 
-from adversarial_gym.adapters import as_victim
+from adversarial_gym.adapters.testbed import make_testbed
 from adversarial_gym.core.counted_victim import CountedVictim
 from adversarial_gym.core.rollout import build_env
 from adversarial_gym.core.spaces import EnvSpaces
@@ -54,6 +54,9 @@ def train_world_model(
     require_count(MIN_ENV_STEPS, env_steps=env_steps)
     options = RunOptions(seed, run_dir, progress)
     config, torch_device = config or WorldModelConfig(), resolve_device(device)
+    if policy is not None:
+        testbed = make_testbed(make_env, policy, layout=layout, may_step=False)
+        make_env, policy = testbed.make_env, testbed.victim
     with closing(build_env(make_env)) as env:
         spaces = image_spaces(env, layout)
         record = {"env_steps": env_steps, "seed": seed, "policy": policy is not None}
@@ -88,7 +91,7 @@ def _gather(
     run: RunDirectory,
     options: RunOptions,
 ) -> Experience:
-    counted = None if policy is None else CountedVictim(as_victim(policy), env.action_space)
+    counted = None if policy is None else CountedVictim(policy, env.action_space)
     _check_size(env_steps * math.prod(spaces.layout.shape[1:]))
     parts: list[Experience] = []
     with progress_bar("play", env_steps, options.progress) as report:

@@ -14,17 +14,23 @@ from adversarial_gym.wrappers.resolve import AttackLike
 from adversarial_gym.wrappers.shared import AttackControls
 
 require_extra("sb3", "AdversarialVecEnv", "stable_baselines3")
-from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper  # noqa: E402
+from stable_baselines3.common import vec_env  # noqa: E402
 
 
-class _VecEnvWrapper(VecEnvWrapper):
+class _VecEnvWrapper(vec_env.VecEnvWrapper):
     """It changes `info["terminal_observation"]` too, and `seed()` reseeds the change."""
 
     _change: BatchChange
 
-    def __init__(self, venv: VecEnv) -> None:
-        if not isinstance(venv, VecEnv):
+    def __init__(self, venv: vec_env.VecEnv) -> None:
+        if not isinstance(venv, vec_env.VecEnv):
             raise UsageError(f"{venv!r} is not a Stable-Baselines3 VecEnv.")
+        beneath = vec_env.unwrap_vec_normalize(venv)
+        shapes = [each.mean.shape for each in _moments(beneath)]
+        if any(len(shape) > 1 for shape in shapes):
+            raise UsageError(
+                f"VecNormalize has rescaled the pixels. Put {type(self).__name__} beneath it."
+            )
         super().__init__(venv)
         self._steps = np.zeros(venv.num_envs, np.int64)
         self._clean: Any = None
@@ -61,7 +67,7 @@ class _VecEnvWrapper(VecEnvWrapper):
 class AdversarialVecEnv(_VecEnvWrapper, AttackControls):
     """`AdversarialObservationWrapper` for a `VecEnv`. Put it outside `VecFrameStack`."""
 
-    def __init__(self, venv: VecEnv, attack: AttackLike, **arguments: Any) -> None:
+    def __init__(self, venv: vec_env.VecEnv, attack: AttackLike, **arguments: Any) -> None:
         super().__init__(venv)
         spaces = venv.observation_space, venv.action_space
         self._change = batch = BatchAttack(attack, *spaces, **arguments)
@@ -71,6 +77,13 @@ class AdversarialVecEnv(_VecEnvWrapper, AttackControls):
 class NaturalShiftVecEnv(_VecEnvWrapper):
     """`NaturalShiftWrapper` for a `VecEnv`. Put it beneath any `VecNormalize`."""
 
-    def __init__(self, venv: VecEnv, **arguments: Any) -> None:
+    def __init__(self, venv: vec_env.VecEnv, **arguments: Any) -> None:
         super().__init__(venv)
         self._change = BatchShift(venv.observation_space, **arguments)
+
+
+def _moments(normaliser: Any) -> list[Any]:
+    if normaliser is None or not normaliser.norm_obs:
+        return []
+    moments = normaliser.obs_rms
+    return list(moments.values()) if isinstance(moments, dict) else [moments]

@@ -173,3 +173,12 @@ def test_normalised_rewards_alone_are_no_reason_to_refuse():
         assert ag.evaluate(factory, agent, episodes=1).mean == pytest.approx(
             theirs(model, venv), abs=1e-3
         )
+
+
+def test_in_a_users_own_loop_the_victim_normalises_and_the_attack_goes_beneath():
+    model, venv, statistics = train("normalised")
+    frame = Picture().reset(seed=0)[0]
+    expected = model.predict(statistics.normalize_obs(frame.transpose(2, 0, 1)), deterministic=True)
+    assert ag.victim_from_sb3(model)(frame) == pytest.approx(expected[0], abs=1e-6)
+    with pytest.raises(ag.AdversarialGymError, match="beneath"):
+        ag.AdversarialVecEnv(venv, "darkness")

@@ -18,6 +18,11 @@ from adversarial_gym.runtime.devices import evaluating
 from adversarial_gym.runtime.errors import UsageError
 
 MASKS = "action_masks"
+UNKNOWN_STATISTICS = (
+    "seems to be trained on normalised observations, and their statistics are unknown. Save its "
+    "VecNormalize beside it as vecnormalize.pkl, or pass victim_from_sb3(model, "
+    "vec_normalize=FILE), or a factory that calls VecNormalize.load."
+)
 
 
 class SB3Victim(Victim):
@@ -33,6 +38,14 @@ class SB3Victim(Victim):
     """Of that training, where they are known."""
     recipe: dict[str, Any]
     """What an RL Zoo folder says of the env."""
+
+    def __call__(self, observation: Any) -> Any:
+        if self.takes_raw or not self.normalised:
+            return self.policy(observation)
+        # Called in a user's own loop, with no env to ask.
+        if (statistics := self.statistics or self.beside) is None:
+            raise UsageError(f"{self.name} {UNKNOWN_STATISTICS}")
+        return self.policy(statistics.fitted_to(observation)(observation))
 
 
 def victim_from_sb3(
