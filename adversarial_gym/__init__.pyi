@@ -7,10 +7,10 @@ from .adversaries.ppo.train import train_adversary as train_adversary
 from .adversaries.seba.config import SEBAConfig as SEBAConfig
 from .adversaries.seba.train import train_seba as train_seba
 from .auditing.run import audit as audit
+from .core.access import Access as Access
 from .core.attack import Attack as Attack
 from .core.attack import AttackContext as AttackContext
 from .core.target import Target as Target
-from .core.victim import Access as Access
 from .core.victim import Victim as Victim
 from .edits.back_ends.chat import ChatEndpoint as ChatEndpoint
 from .edits.back_ends.diffusion_editor import DiffusionEditor as DiffusionEditor

@@ -55,7 +55,7 @@ if __name__ == "__main__":
     audits, first = [*map(int, sys.argv[1:]), *(100, 0)[len(sys.argv) - 1 :]]
     torch.set_num_threads(1)
     for name, noise in (("all or nothing", 0.0), ("noisy", 0.3)):
-        for lost in (0.25, 0.75) if noise else (0.25, 0.75, 0.5):
+        for lost in (0.25, 0.75):
             seeds = range(1000 * first, 1000 * (first + audits), 1000)  # no episode is shared
             print(
                 f"{name}, {lost:.0%} lost:",

@@ -6,6 +6,7 @@ from hypothesis import settings
 
 from adversarial_gym.runtime.native import load_triton_safely
 
+collect_ignore = ["pretend_gpu.py"]  # importing it changes torch
 load_triton_safely()
 torch.set_num_threads(1)
 os.environ["OMP_NUM_THREADS"] = "1"  # for the processes that tests start, as both cores are busy

@@ -24,13 +24,13 @@ from adversarial_gym.adversaries.fingerprint import digest_env, find_difference,
 from adversarial_gym.adversaries.problem import AttackProblem
 from adversarial_gym.attacks.registry import require_access
 from adversarial_gym.attacks.trained import TrainedAttack
+from adversarial_gym.core.access import Access
 from adversarial_gym.core.camera import make_threat
 from adversarial_gym.core.counted_victim import CountedVictim
 from adversarial_gym.core.counting import CountedEnv
 from adversarial_gym.core.layout import ImageLayout
 from adversarial_gym.core.rollout import Testbed, build_env
 from adversarial_gym.core.threat import DEFAULT_EPSILON
-from adversarial_gym.core.victim import Access
 from adversarial_gym.learning.budget import LONGEST_ROUND, Budget
 from adversarial_gym.learning.loop import Metrics, RunOptions, Trainer
 from adversarial_gym.learning.replay import Batch

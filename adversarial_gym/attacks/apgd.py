@@ -8,8 +8,8 @@ from torch import Tensor
 from adversarial_gym.attacks.harm import OBJECTIVES, make_objective
 from adversarial_gym.attacks.objectives import Objective, change, slope, towards_worst
 from adversarial_gym.attacks.search import Best, choose
+from adversarial_gym.core.access import Access
 from adversarial_gym.core.attack import Attack, AttackContext
-from adversarial_gym.core.victim import Access
 from adversarial_gym.runtime.arguments import require_choice, require_count
 
 _MOMENTUM, _SUCCESS_RATE = 0.75, 0.75

@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from adversarial_gym.attacks.objectives import margin, slope
 from adversarial_gym.attacks.trained import TrainedAttack
+from adversarial_gym.core.access import Access
 from adversarial_gym.core.attack import AttackContext
-from adversarial_gym.core.victim import Access
 from adversarial_gym.learning.networks import CONTRAST, FEATURES, Encoder, head
 from adversarial_gym.runtime.errors import UsageError
 

@@ -1,10 +1,13 @@
 """The attacks by name, loaded lazily, and which of them a victim's access allows."""
 
 from pkgutil import resolve_name
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from adversarial_gym.core.victim import Access, Victim
+from adversarial_gym.core.access import Access
 from adversarial_gym.runtime.errors import UsageError
+
+if TYPE_CHECKING:
+    from adversarial_gym.core.victim import Victim
 
 CONTROLS = ("uniform-noise", "sign-noise", "block-pattern", "brightness", "darkness")
 
@@ -50,7 +53,7 @@ def attacks_allowed_by(access: Access) -> list[str]:
     return [name for name in ATTACK_NAMES if attack_class(name).needs in access]
 
 
-def require_access(attack: str, needs: Access, victim: Victim | None, actions: Any) -> None:
+def require_access(attack: str, needs: Access, victim: "Victim | None", actions: Any) -> None:
     """Refuse an attack that the victim cannot serve, and say what to pass or to run instead."""
     if not needs:
         return

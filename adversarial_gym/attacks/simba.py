@@ -8,8 +8,8 @@ from torch import Tensor
 
 from adversarial_gym.attacks.objectives import departure
 from adversarial_gym.attacks.search import Best
+from adversarial_gym.core.access import Access
 from adversarial_gym.core.attack import Attack, AttackContext
-from adversarial_gym.core.victim import Access
 from adversarial_gym.runtime.arguments import require_count
 
 

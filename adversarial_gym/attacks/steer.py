@@ -10,8 +10,8 @@ from torch import Tensor
 
 from adversarial_gym.attacks import harm
 from adversarial_gym.attacks.objectives import change, towards_worst
+from adversarial_gym.core.access import Access
 from adversarial_gym.core.attack import Attack, AttackContext
-from adversarial_gym.core.victim import Access
 from adversarial_gym.runtime.arguments import require_choice, require_count
 
 _BATCH = 32

@@ -12,7 +12,7 @@ from adversarial_gym.auditing.checks import GRADIENT_FAMILY, SCORE_FAMILY
 from adversarial_gym.auditing.evidence import Evidence
 from adversarial_gym.auditing.jobs import Trial
 from adversarial_gym.auditing.settings import needs
-from adversarial_gym.core.victim import Access
+from adversarial_gym.core.access import Access
 from adversarial_gym.evaluation.sequential import LEAST_EPISODES
 
 _SCOUT_QUERIES, _LEAST_SEARCH_QUERIES = 6, 100

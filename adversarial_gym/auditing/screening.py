@@ -12,12 +12,12 @@ from torch import Tensor
 
 from adversarial_gym.attacks.objectives import change, slope
 from adversarial_gym.auditing.settings import Settings
+from adversarial_gym.core.access import Access
 from adversarial_gym.core.attacker import Attacker
 from adversarial_gym.core.batches import stack
 from adversarial_gym.core.counted_victim import CountedVictim
 from adversarial_gym.core.rollout import Testbed, build_env, roll_out
 from adversarial_gym.core.threat import LinfBall
-from adversarial_gym.core.victim import Access
 from adversarial_gym.core.victim_view import VictimView
 from adversarial_gym.runtime.errors import VictimError
 from adversarial_gym.runtime.seeding import derive_seed, seed_globals, seeded_globals

@@ -11,9 +11,10 @@ from gymnasium import spaces
 
 from adversarial_gym.attacks.registry import ATTACK_NAMES, CONTROLS, attack_class
 from adversarial_gym.attacks.trained import TrainedAttack
+from adversarial_gym.core.access import Access
 from adversarial_gym.core.attack import Attack
 from adversarial_gym.core.layout import ImageLayout
-from adversarial_gym.core.victim import Access, Victim
+from adversarial_gym.core.victim import Victim
 from adversarial_gym.learning.budget import MIN_ENV_STEPS
 from adversarial_gym.runtime.arguments import apply_preset, require_count
 from adversarial_gym.runtime.errors import UsageError

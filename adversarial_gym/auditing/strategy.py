@@ -9,7 +9,7 @@ from adversarial_gym.auditing.arsenal import Arsenal
 from adversarial_gym.auditing.evidence import BREAKS, SURVIVES, Evidence, Steps
 from adversarial_gym.auditing.jobs import Job, Trial
 from adversarial_gym.auditing.settings import BEYOND
-from adversarial_gym.core.victim import Access
+from adversarial_gym.core.access import Access
 from adversarial_gym.evaluation.sequential import LEAST_EPISODES
 
 BLACK, WHITE = False, True

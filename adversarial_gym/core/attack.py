@@ -8,8 +8,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from adversarial_gym.core.access import Access
 from adversarial_gym.core.threat import DEFAULT_EPSILON
-from adversarial_gym.core.victim import Access
 from adversarial_gym.runtime.errors import UsageError
 
 

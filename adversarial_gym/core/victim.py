@@ -1,23 +1,15 @@
 """The agent under attack, and how much of it an attacker may see."""
 
-import enum
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from gymnasium import spaces
 from torch import nn
 
+from adversarial_gym.core.access import Access
 from adversarial_gym.core.actions import action_codec
 from adversarial_gym.core.batches import stack, take
 from adversarial_gym.runtime.errors import UsageError
-
-
-class Access(enum.Flag):
-    NONE = 0
-    ACTIONS = enum.auto()
-    SCORES = enum.auto()
-    GRADIENTS = enum.auto()
-    CRITIC = enum.auto()
 
 
 class Victim:

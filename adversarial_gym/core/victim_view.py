@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from adversarial_gym.core.access import Access
 from adversarial_gym.core.batches import take, to_tensors
 from adversarial_gym.core.counted_victim import CountedVictim
 from adversarial_gym.core.threat import Threat
-from adversarial_gym.core.victim import Access
 from adversarial_gym.runtime.devices import to_device
 from adversarial_gym.runtime.seeding import seed_globals
 

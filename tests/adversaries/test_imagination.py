@@ -1,5 +1,6 @@
 import json
 
+import gymnasium as gym
 import pytest
 import torch
 from toys import Slider
@@ -23,7 +24,7 @@ class Counted:
                 counts.steps += 1
                 return super().step(action)
 
-        return Env()
+        return gym.wrappers.TimeLimit(Env(), 20)
 
     def policy(self, observation):
         self.queries += 1

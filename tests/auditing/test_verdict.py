@@ -35,7 +35,7 @@ def test_each_access_gets_the_true_bracket(report):
     at_largest = {row["label"] for row in found["rows"] if row["epsilon"] == 8 / 255}
     assert at_largest >= {*CONTROLS, "pgd", "seba"}
     first, _, threat, *_ = str(report).splitlines()
-    assert "survives ε = 2/255 under the attacks tried (14 episodes), and breaks" in first
+    assert "survives ε = 2/255 under the attacks tried (16 episodes), and breaks" in first
     assert "breaks at ε = 4/255, where pgd" in first
     assert threat.startswith("Threat model (observation)")
 

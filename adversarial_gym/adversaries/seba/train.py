@@ -14,10 +14,10 @@ from adversarial_gym.adversaries.seba.algorithm import SEBATrainer
 from adversarial_gym.adversaries.seba.config import OBJECTIVES, PRESETS, SEBAConfig, stored_config
 from adversarial_gym.adversaries.training import TrainingRun, settle, train_attack
 from adversarial_gym.attacks.seba import SEBAAttack
+from adversarial_gym.core.access import Access
 from adversarial_gym.core.image_search import ImageKey, PixelRange
 from adversarial_gym.core.rollout import build_env
 from adversarial_gym.core.target import Target
-from adversarial_gym.core.victim import Access
 from adversarial_gym.learning.budget import Budget
 from adversarial_gym.learning.loop import RunOptions
 from adversarial_gym.runtime.arguments import apply_preset, require_choice, require_count
