@@ -1,5 +1,6 @@
 """Real experience: the victim acting under attack, gathered by a torchrl collector."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -142,13 +143,14 @@ def collect_to_an_end(
 ) -> Iterator[Rollout]:
     """As `collect`, but for the first of `steps`, and on to an episode's end or their last."""
     player, pieces, taken = Player(env, problem, perturb, seed), list[Rollout](), 0
-    collector = Collector(**player.collector_arguments(), frames_per_batch=_PIECE)
+    size = math.gcd(_PIECE, steps.stop)
+    collector = Collector(**player.collector_arguments(), frames_per_batch=size)
     try:
-        for data in islice(collector, steps.stop // _PIECE):
+        for data in islice(collector, steps.stop // size):
             pieces.append(player.rollout(data.clone()))
-            taken += _PIECE
+            taken += size
             ends = taken >= steps.start and bool(pieces[-1].rows["done"].any())
-            if ends or taken + _PIECE > steps.stop or len(pieces) * _PIECE >= longest:
+            if ends or taken == steps.stop or len(pieces) * size >= longest:
                 yield Rollout.join(pieces, consecutive=True)
                 pieces = []
             if ends:

@@ -1,5 +1,6 @@
 """`train_world_model`: play, fit the tokenizer, fit the Transformer. Each part resumes."""
 
+import copy
 import math
 from collections.abc import Callable
 from contextlib import closing
@@ -11,6 +12,7 @@ from typing import Any
 import gymnasium as gym
 import torch
 
+from adversarial_gym.adapters import as_victim
 from adversarial_gym.adapters.testbed import make_testbed
 from adversarial_gym.core.counted_victim import CountedVictim
 from adversarial_gym.core.rollout import build_env
@@ -55,7 +57,9 @@ def train_world_model(
     options = RunOptions(seed, run_dir, progress)
     config, torch_device = config or WorldModelConfig(), resolve_device(device)
     if policy is not None:
-        testbed = make_testbed(make_env, policy, layout=layout, may_step=False)
+        player = copy.copy(as_victim(policy))
+        player.inspected = True  # it is never probed, so its memory is no concern
+        testbed = make_testbed(make_env, player, layout=layout)
         make_env, policy = testbed.make_env, testbed.victim
     with closing(build_env(make_env)) as env:
         spaces = image_spaces(env, layout)

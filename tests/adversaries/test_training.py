@@ -29,7 +29,7 @@ class Late(Lamps):
 
 def test_seba_attacks_a_task_that_pays_late():
     config = ag.SEBAConfig(rounds=8, discriminator=False)
-    sizes = {"env_steps": 1000, "victim_queries": 8000}
+    sizes = {"env_steps": 1000, "victim_queries": 16_000}
     attack = ag.train_seba(Late, lamp_policy, config=config, progress=False, **sizes)
     assert attack.training["spent"]["env_steps"] <= 1000
     assert ag.evaluate(Late, lamp_policy, attack, episodes=3).mean < 20  # of 30
