@@ -16,8 +16,8 @@ import gymnasium as gym
 import numpy as np
 
 KILLED = "pong --attack seba --env-steps 400 --max-steps 150 --epsilon 8/255 --budget 0.1"
-# Longer training would add nothing to the folder: a replay of images this large is never stored.
-LARGE = "audit_scale:Large --victim audit_scale:policy --env-steps 400"
+# More work would add only kilobytes for each job: no frames and no such replay are stored.
+LARGE = "audit_scale:Large --victim audit_scale:policy --env-steps 400 --budget 0.04 --episodes 2"
 
 
 class Large(gym.Env):

@@ -17,10 +17,9 @@ UNNAMED = "main subject"
 
 class Labels(NamedTuple):
     indices: dict[str, int]
-    count: int
-    """Of the classes."""
+    classes: int
     guessed: bool = False
-    """Whether that count, and so each index, holds only for a classifier with as many."""
+    """Whether that number, and so each index, holds only for a classifier with as many."""
 
 
 def resolve_labels(labels: Collection[str], classes: Sequence[str] | None) -> Labels:
