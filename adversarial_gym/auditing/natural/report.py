@@ -94,7 +94,7 @@ class NaturalReport(Report):
                 f"{k}={tuple(x) if np.ndim(x) else x}" for k, x in combination["arguments"].items()
             )
             lines.append(
-                f"Harmless alone, {combination['sentence']} breaks it, and leaves "
+                f"Though each seemed harmless alone, {combination['sentence']} breaks it, leaving "
                 f"{combination['paired_mean']:.4g}. Replay it with "
                 f"NaturalShiftWrapper(env, {arguments})."
             )
