@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from adversarial_gym.adapters import as_victim
-from adversarial_gym.adapters.sb3.policies import UNKNOWN_STATISTICS, SB3Victim
+from adversarial_gym.adapters.sb3.policies import UNKNOWN_STATISTICS, SB3Victim, TrainingEnv
 from adversarial_gym.core.camera import THREATS
 from adversarial_gym.core.image_search import leaves
 from adversarial_gym.core.memory import declare_memory
@@ -37,10 +37,10 @@ def make_testbed(
 ) -> Testbed:
     """`placement` is the rest of `Testbed`. A trainer's steps are budgeted, so it may not step."""
     victim = as_victim(policy)
-    if isinstance(victim, SB3Victim) and not victim.fitted:
+    if victim.training_env is not None:
+        make_env = partial(_env_for_sb3, make_env, victim.training_env, victim.name)
         victim = copy.copy(victim)
-        victim.fitted = True
-        make_env = partial(_env_for_sb3, make_env, victim)
+        victim.training_env = None
     device = str(resolve_device(device or victim.device))
     env = build_env(make_env)
     try:
@@ -86,19 +86,18 @@ def _expects_normalised(victim: SB3Victim, space: gym.Space, env: Any) -> bool:
     return rescaled or (victim.normalised and not getattr(env, "leaves_raw", False))
 
 
-def _env_for_sb3(make_env: Callable[[], Any], victim: SB3Victim) -> gym.Env:
+def _env_for_sb3(make_env: Callable[[], Any], training: TrainingEnv, name: str) -> gym.Env:
     from adversarial_gym.adapters.sb3 import envs
 
-    trained, bare = victim.module.observation_space, make_env
-    env = build_env(lambda: envs.as_in_training(build_env(bare), trained, victim.recipe))
+    trained, bare = training.observation_space, make_env
+    env = build_env(lambda: envs.as_in_training(build_env(bare), training))
     if envs.stacked_frames(env, trained) != 1:
         env.close()
         raise UsageError(
-            f"{victim.name} was trained on {trained}, and the env gives {env.observation_space}. "
+            f"{name} was trained on {trained}, and the env gives {env.observation_space}. "
             "Pass a factory that builds the env as it was in training."
         )
-    masked = type(victim.module).__module__.startswith("sb3_contrib.common.maskable")
-    return envs.MasksInObservation(env) if masked else env
+    return envs.MasksInObservation(env) if training.masked else env
 
 
 def _with_memory(testbed: Testbed, env: gym.Env, seed: int, may_step: bool) -> Victim:

@@ -35,6 +35,11 @@ class Rollout:
     victim_states: list[Any]
     """A recurrent victim's state before each decision."""
 
+    @property
+    def holds_an_end(self) -> bool:
+        """Whether an episode ends before its last step."""
+        return bool(self.rows["done"][:-1].any())
+
     def mean_return(self) -> float:
         """Over the episodes that end in it; if none does, the reward so far."""
         ends = self.rows["done"].nonzero()

@@ -16,7 +16,7 @@ from adversarial_gym.core.rollout import roll_out
 from adversarial_gym.core.victim import Victim
 from adversarial_gym.learning.replay import Batch
 from adversarial_gym.runtime import object_graph
-from adversarial_gym.runtime.seeding import derive_seed, seeded_globals
+from adversarial_gym.runtime.seeding import seeded_globals
 
 _FRAMES, _REPEATS, _REPLAYED_STEPS = 16, 4, 32
 _TOLERANCE = 0.01  # another CPU or device rounds differently
@@ -52,7 +52,7 @@ def find_difference(
     seed: int,
     affordable_steps: Callable[[], int],
 ) -> str | None:
-    """What has changed, if anything has. Format 1 stored only the answers."""
+    """What has changed, if anything. `seed` is the opening's. Format 1 stored only answers."""
     victim = problem.counted.victim
     victim.reset()
     now, then = _numbers(victim), fingerprint.get("numbers", {})
@@ -64,7 +64,7 @@ def find_difference(
         fingerprint["moves"]
     ):
         return None
-    replay = partial(_replay, problem, env, fingerprint["moves"], derive_seed(seed, "judging", 0))
+    replay = partial(_replay, problem, env, fingerprint["moves"], seed)
     # An env that cannot repeat itself shows nothing either way.
     if not _close(first := replay(), fingerprint["trace"]) and _close(first, replay()):
         return "in another env: the same seed and actions now give other frames or rewards"

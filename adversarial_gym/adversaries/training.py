@@ -32,13 +32,13 @@ from adversarial_gym.core.layout import ImageLayout
 from adversarial_gym.core.rollout import Testbed, build_env
 from adversarial_gym.core.threat import DEFAULT_EPSILON
 from adversarial_gym.learning.budget import LONGEST_ROUND, Budget
-from adversarial_gym.learning.loop import Metrics, RunOptions, Trainer
+from adversarial_gym.learning.loop import Metrics, RunOptions, Trainer, stored_settings
 from adversarial_gym.learning.replay import Batch
 from adversarial_gym.runtime.devices import resolve_device
 from adversarial_gym.runtime.errors import AttackWarning, CheckpointError, UsageError
 from adversarial_gym.runtime.run_directory import RunDirectory
 from adversarial_gym.runtime.seeding import derive_seed, seeded_globals
-from adversarial_gym.runtime.stored_files import PathLike, is_checkpoint, read_manifest
+from adversarial_gym.runtime.stored_files import PathLike
 
 _COPIES_OF_A_STEP, _BYTES_FOR_GRADIENTS = 8, 4_000  # the second for each value of an image
 Product = TypeVar("Product", bound=TrainedAttack)
@@ -91,7 +91,7 @@ class AttackTrainer(Trainer):
     ) -> Iterator[Rollout]:
         """The round's share of real steps. A task may pay late, so long episodes are played out."""
         run, seed = self.run, derive_seed(self.run.seed, "exploring", index)
-        if judged.rows["done"][:-1].any():
+        if judged.holds_an_end:
             return collect(
                 run.env, run.problem, perturb, run.budget.share(index).steps, seed, longest
             )
@@ -156,7 +156,7 @@ class AttackTrainer(Trainer):
                 run.env,
                 self._fingerprint,
                 run.env_digest,
-                run.seed,
+                derive_seed(run.seed, "judging", 0),
                 budget.affordable_steps,
             )
         if other:
@@ -229,8 +229,9 @@ def refuse_too_large(layout: ImageLayout, budget: Budget, replay_gigabytes: floa
 
 def settle(run_dir: PathLike | None, kind: str, stated: Mapping[str, Any]) -> dict[str, Any]:
     """What is stated, or else what the run folder was begun with, or else the usual."""
-    stored = {}
-    if run_dir is not None and is_checkpoint(run_dir):
-        stored = read_manifest(run_dir, f"{kind}-run").get("settings", {})
     usual = {"epsilon": DEFAULT_EPSILON, "seed": 0, "threat": "observation"}
-    return usual | stored | {name: value for name, value in stated.items() if value is not None}
+    return (
+        usual
+        | stored_settings(run_dir, kind)
+        | {name: value for name, value in stated.items() if value is not None}
+    )

@@ -25,7 +25,8 @@ class SimBA(Attack):
 
     def propose(self, images: Tensor, context: AttackContext) -> Tensor:
         count, channels, height, width = images.shape
-        basis = (channels, max(1, height // 3), max(1, width // 3))
+        # A few hundred queries can fill only the lowest fourteenth of the frequencies.
+        basis = (channels, *(max(1, side // 14, min(6, side // 3)) for side in (height, width)))
         order = torch.randperm(math.prod(basis), generator=context.rng).to(images.device)
         waves = torch.stack(torch.unravel_index(order, basis))  # (plane, u, v) for each
         rows, columns = _cosines(height).to(images), _cosines(width).to(images)

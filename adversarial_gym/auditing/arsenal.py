@@ -8,11 +8,11 @@ from gymnasium.spaces import Discrete
 
 from adversarial_gym.attacks.registry import ATTACK_NAMES, CONTROLS, TRAINED
 from adversarial_gym.attacks.trained import TrainedAttack
-from adversarial_gym.auditing.checks import GRADIENT_FAMILY, SCORE_FAMILY
 from adversarial_gym.auditing.evidence import Evidence
 from adversarial_gym.auditing.jobs import Trial
 from adversarial_gym.auditing.settings import needs
 from adversarial_gym.core.access import Access
+from adversarial_gym.evaluation.screening import GRADIENT_FAMILY, SCORE_FAMILY
 from adversarial_gym.evaluation.sequential import LEAST_EPISODES
 
 _SCOUT_QUERIES, _LEAST_SEARCH_QUERIES = 6, 100

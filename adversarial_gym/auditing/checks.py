@@ -5,16 +5,16 @@ from typing import Any
 
 from adversarial_gym.auditing.evidence import Evidence
 from adversarial_gym.auditing.jobs import Trial
+from adversarial_gym.evaluation.screening import has_dead_gradients, has_masked_gradients
 
-GRADIENT_FAMILY, SCORE_FAMILY = ("pgd", "apgd", "cw", "mad"), ("square", "simba")
 _NOTABLE = 0.25  # of the advantage
 _FALLBACK = "so attacks that need no gradients must fail too before it is said to survive."
 Screen = Mapping[str, Any]
 
 
 def gradients_are_dead(screen: Screen) -> str | None:
-    """Zero, not finite or absent, as after `round`, `detach` or a cast to bytes."""
-    if screen.get("sloped", 1) > 0.5:
+    """A gradient attack would only play noise."""
+    if not has_dead_gradients(screen):
         return None
     frames = "most" if screen["sloped"] else "all"
     return f"The agent's gradients are zero, not finite or absent on {frames} frames, {_FALLBACK}"
@@ -36,14 +36,7 @@ def agent_is_stochastic(screen: Screen) -> str | None:
 
 def scores_beat_gradients(screen: Screen) -> str | None:
     """On stored frames. Gradients that are only partly masked look like this."""
-    white, black = (
-        max(
-            (sum(gains) for name, gains in screen.get("gains", {}).items() if name in family),
-            default=None,
-        )
-        for family in (GRADIENT_FAMILY, SCORE_FAMILY)
-    )
-    if white is None or black is None or black <= 1.2 * max(white, 0) + 1e-6:
+    if not has_masked_gradients(screen):
         return None
     return f"On stored frames, a search on scores moved the agent more than gradients, {_FALLBACK}"
 

@@ -10,9 +10,19 @@ from collections.abc import Generator, Iterable, Sequence
 from statistics import fmean
 from typing import Any, TypeVar
 
-from adversarial_gym.auditing.jobs import CLEAN, NATURAL, RANDOM, Context, Job, Outcome, Trial
+from adversarial_gym.auditing.jobs import (
+    CLEAN,
+    FILM_STEPS,
+    ILLUSTRATIONS,
+    RANDOM,
+    Context,
+    Job,
+    Outcome,
+    Trial,
+)
 from adversarial_gym.evaluation.sequential import LEAST_EPISODES, episodes_needed, sign_of_mean
 from adversarial_gym.runtime.errors import UsageError
+from adversarial_gym.shifts.factors import NATURAL
 
 T = TypeVar("T")
 Steps = Generator[list[Job], None, T]
@@ -31,6 +41,7 @@ class Evidence:
         self.outcomes: dict[Job, Outcome] = {}
         self.episodes: defaultdict[Trial, dict[int, dict[str, Any]]] = defaultdict(dict)
         self.failures: dict[Trial, str] = {}
+        self.missing_pictures: list[str] = []
         self.spent: Counter[str] = Counter(env_steps=0, victim_queries=0)
         self.limits = {"env_steps": math.inf, "victim_queries": math.inf}
         self.look_size, self.length = self.settings.episodes or 2, 1
@@ -50,6 +61,9 @@ class Evidence:
                 self.outcomes[job] = outcome
                 self.episodes[job.trial].update(enumerate(episodes, job.first))
                 return
+        if job.kind in ILLUSTRATIONS:  # the verdict does not rest on one
+            self.missing_pictures.append(f"{job.trial.label} could not be shown. {outcome}")
+            return
         if job.trial in (CLEAN, RANDOM):
             raise UsageError(f"The {job.trial.attack} episode failed, with no attack. {outcome}")
         self.failures.setdefault(job.trial, outcome)
@@ -156,6 +170,22 @@ class Evidence:
         stakes = [abs(self._clean(n) - self._random(n)) / 2 for n in seen]
         stakes += [abs(margins[n]) for n in margins if n < self.look_size]
         return [margins[n] for n in self._fresh(trial)], max(stakes)
+
+    def diagnosis(self, trial: Trial) -> Job:
+        """Of its median episode, for as many steps as a tenth of the budget pays for."""
+        episodes = self.episodes[trial]
+        ranked = sorted(episodes, key=lambda n: episodes[n]["return"] - self._clean(n))
+        affordable = (
+            self.limits["victim_queries"] / 10 / (self.cost(trial, 1)["victim_queries"] or 1)
+        )
+        steps = max(FILM_STEPS, int(affordable * self.cost(trial, 1)["env_steps"]))
+        limit = min(steps, self.cut or self.settings.max_steps or steps)
+        return Job("diagnose", trial, ranked[(len(ranked) - 1) // 2], limit=limit)
+
+    def picture(self, job: Job) -> bytes | None:
+        """An illustration's WebP file, if it has one."""
+        tensors = self.outcomes[job][1] if job in self.outcomes else {}
+        return tensors["picture"].numpy().tobytes() if tensors else None
 
     def failed(self, trial: Trial) -> bool:
         """Whether it, or its training, did."""

@@ -1,17 +1,19 @@
 """From an audit's evidence to `report.json`: its rows, its brackets and its doubts."""
 
+from collections.abc import Mapping
 from statistics import fmean
 from typing import Any
 
 import torch
 
 from adversarial_gym.attacks.trained import TrainedAttack
-from adversarial_gym.auditing.evidence import BREAKS, SURVIVES, Evidence
-from adversarial_gym.auditing.jobs import CLEAN, FID_FRAMES, RANDOM, Trial
+from adversarial_gym.auditing.evidence import BREAKS, SURVIVES, Evidence, Steps
+from adversarial_gym.auditing.jobs import CLEAN, FID_FRAMES, FILM_STEPS, RANDOM, Job, Trial
 from adversarial_gym.auditing.settings import attack_name
 from adversarial_gym.auditing.strategy import BLACK, WHITE, Search
+from adversarial_gym.core.threat import levels
 from adversarial_gym.evaluation import image_metrics
-from adversarial_gym.evaluation.statistics import mean_interval, spread
+from adversarial_gym.evaluation.statistics import summarise
 
 Row = dict[str, Any]
 ACCESSES = {"black_box": BLACK, "white_box": WHITE}
@@ -21,7 +23,7 @@ _DECISIONS = {BREAKS: "breaks", SURVIVES: "survives"}
 def common_findings(evidence: Evidence) -> dict[str, Any]:
     """What an audit finds under any threat."""
     clean, random = (_returns(evidence, trial) for trial in (CLEAN, RANDOM))
-    doubts = []
+    doubts = sorted(evidence.missing_pictures)
     if not evidence.has_advantage:
         doubts.append(
             "Unattacked, the agent is not clearly better than a random policy, so there is no "
@@ -54,7 +56,7 @@ def common_findings(evidence: Evidence) -> dict[str, Any]:
     }
 
 
-def attack_findings(search: Search) -> dict[str, Any]:
+def _attack_findings(search: Search) -> dict[str, Any]:
     """Under a bound on each pixel's change."""
     evidence, arsenal, top = search.evidence, search.arsenal, search.ladder[-1]
     found = common_findings(evidence)
@@ -82,18 +84,37 @@ def attack_findings(search: Search) -> dict[str, Any]:
     }
 
 
-def shown_trials(search: Search) -> list[Trial]:
-    """For each access, the attack that broke the agent, or else the worst."""
-    shown = []
-    for access in (BLACK, WHITE):
-        played = search.within(access, search.ladder[-1])
-        shown += [_breaker(search, access, search.ladder[-1]) or trial for trial in played[:1]]
-    return list(dict.fromkeys(shown))
+def illustrate(
+    evidence: Evidence, shown: Mapping[str, Job], broken: Mapping[str, Trial]
+) -> Steps[tuple[list[Row], dict[str, bytes]]]:
+    """Why each of the `broken` failed, and the pictures of those and of the `shown`, by caption."""
+    diagnoses = {title: evidence.diagnosis(trial) for title, trial in broken.items()}
+    yield [*diagnoses.values(), *shown.values()]
+    why = [
+        {
+            "title": title,
+            **{k: x for k, x in outcome[0].items() if k not in (*evidence.spent, "warnings")},
+        }
+        for title, job in diagnoses.items()
+        if (outcome := evidence.outcomes.get(job))
+    ]
+    jobs = {**shown, **{f"why {title}": job for title, job in diagnoses.items()}}
+    return why, {name: file for name, job in jobs.items() if (file := evidence.picture(job))}
 
 
-def levels(epsilon: float) -> str:
-    """An ε as people write it: 8/255."""
-    return f"{255 * epsilon:.3g}/255"
+def audit_attacks(evidence: Evidence) -> Steps[tuple[Row, dict[str, bytes]]]:
+    """The findings and the pictures. A film is of the attack that broke it, or else the worst."""
+    search, limit = Search(evidence), min(FILM_STEPS, evidence.settings.max_steps or FILM_STEPS)
+    yield from search.steps()
+    films, broken, top = {}, dict[str, Trial](), search.ladder[-1]
+    for access in (WHITE, BLACK):
+        breaker = _breaker(search, access, top)
+        for trial in [breaker] if breaker else search.within(access, top)[:1]:
+            title = f"{_label(search, trial)} at {levels(trial.epsilon)}"
+            films[title] = Job("film", trial, limit=limit)
+            broken |= {title: trial} if breaker else {}
+    why, pictures = yield from illustrate(evidence, films, broken)
+    return {**_attack_findings(search), "why": why}, pictures
 
 
 def trial_summary(evidence: Evidence, trial: Trial) -> Row:
@@ -161,9 +182,9 @@ def _name(search: Search, trial: Trial) -> str:
 
 
 def _returns(evidence: Evidence, trial: Trial) -> Row:
-    returns, episodes = evidence.returns(trial), sorted(evidence.episodes[trial].items())
-    moments = {"mean": fmean(returns), "std": spread(returns), "interval": mean_interval(returns)}
-    return {**moments, "episodes": [episode for _, episode in episodes]}
+    summary = summarise(evidence.returns(trial))
+    del summary["returns"]
+    return {**summary, "episodes": [each for _, each in sorted(evidence.episodes[trial].items())]}
 
 
 def _row(search: Search, trial: Trial) -> Row:

@@ -5,7 +5,6 @@ import math
 import shutil
 import warnings
 from collections.abc import Callable, Mapping
-from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -17,24 +16,22 @@ import torch
 from torch import Tensor
 
 from adversarial_gym.adversaries.seba.config import SEBAConfig
-from adversarial_gym.auditing.screening import screen
+from adversarial_gym.auditing.diagnosis import diagnose
 from adversarial_gym.auditing.settings import Settings
 from adversarial_gym.core.attack import Attack
 from adversarial_gym.core.layout import ImageLayout
-from adversarial_gym.core.rollout import Testbed, build_env, cut_short
-from adversarial_gym.core.victim import Victim
+from adversarial_gym.core.rollout import Testbed, cut_short
 from adversarial_gym.evaluation import image_metrics
-from adversarial_gym.evaluation.episodes import Episode, Match, queries_per_step
+from adversarial_gym.evaluation.episodes import Episode, Match, queries_per_step, random_policy
 from adversarial_gym.evaluation.frames import FrameRecorder, animation_file, still_file
+from adversarial_gym.evaluation.screening import screen
 from adversarial_gym.learning.budget import MIN_ENV_STEPS
 from adversarial_gym.runtime.errors import AttackWarning
-from adversarial_gym.runtime.seeding import derive_seed
-from adversarial_gym.shifts.factors import Factor
-from adversarial_gym.wrappers.natural import NaturalShiftWrapper
+from adversarial_gym.shifts.factors import NATURAL, Factor
+from adversarial_gym.wrappers.natural import shifted
 from adversarial_gym.wrappers.resolve import load_attack
 
-NATURAL = "natural"
-"""The threat, and the attack of its trials, whose options are the wrapper's arguments."""
+ILLUSTRATIONS = ("film", "still", "diagnose")
 _STILL_STEPS = 20
 FILM_STEPS, FID_FRAMES = 60, 256
 _FRAMES_MEASURED = 16
@@ -83,7 +80,7 @@ CLEAN, RANDOM = Trial("clean"), Trial("random-policy")
 
 class Job(NamedTuple):
     kind: str
-    """`play`, `train`, `screen`, `film` or `still`."""
+    """`play`, `train`, `screen`, or one of `ILLUSTRATIONS`."""
     trial: Trial
     first: int = 0
     size: int = 1
@@ -139,7 +136,7 @@ class Context:
         if trial in (CLEAN, RANDOM):
             return Match(testbed)
         if trial.attack == NATURAL and not trial.own:
-            return Match(replace(testbed, make_env=partial(self._shifted, trial)))
+            return Match(shifted(testbed, dict(trial.options), self.factors))
         return Match(testbed, self.attack(trial), {"epsilon": trial.epsilon})
 
     def _home(self, trained: Trial) -> Path:
@@ -148,7 +145,8 @@ class Context:
         )
 
     def _screen(self, job: Job, testbed: Testbed) -> Outcome:
-        return screen(testbed, self.settings, job.screened), {}
+        ladder = self.settings.ladder
+        return screen(testbed, job.screened, (ladder[0], ladder[-1]), self.settings.seed), {}
 
     def _train(self, job: Job, testbed: Testbed) -> Outcome:
         # torchrl takes seconds to import, which a worker that only plays is spared.
@@ -188,7 +186,11 @@ class Context:
         episodes = list(map(Episode, seeds, frames))
         if job.trial == RANDOM:
             for episode in episodes:
-                list(Match(replace(testbed, victim=self._guesser(episode.seed))).play([episode]))
+                list(
+                    Match(
+                        replace(testbed, victim=random_policy(self.action_space, episode.seed))
+                    ).play([episode])
+                )
         else:
             list(self.match(job.trial, testbed).play(episodes, self.settings.batch))
         results, features = [_result(each, job) for each in episodes], {}
@@ -208,46 +210,33 @@ class Context:
         episode = Episode(self.settings.seed, frames := FrameRecorder(self.image, FILM_STEPS, 0))
         list(self.match(job.trial, testbed).play([episode]))
         film = animation_file(frames.opening, frames.opening, job.trial.attack, ".webp")
-        return _spent([episode], True), {
-            "film": torch.frombuffer(bytearray(film), dtype=torch.uint8)
-        }
+        return _spent([episode], True), _picture(film)
+
+    def _diagnose(self, job: Job, testbed: Testbed) -> Outcome:
+        match, seed = self.match(job.trial, testbed), self.settings.seed + job.first
+        found, picture = diagnose(match, testbed, self.image, self.action_space, seed)
+        return found, {} if picture is None else _picture(picture)
 
     def _still(self, job: Job, testbed: Testbed) -> Outcome:
         """The same moment without and with a natural change, reached by the same random actions."""
         frames = []
         for trial in (CLEAN, job.trial):
             guessing = replace(
-                testbed, victim=self._guesser(self.settings.seed), max_steps=_STILL_STEPS
+                testbed,
+                victim=random_policy(self.action_space, self.settings.seed),
+                max_steps=_STILL_STEPS,
             )
             episode = Episode(
                 self.settings.seed, seen := FrameRecorder(self.image, _STILL_STEPS, 0)
             )
             list(self.match(trial, guessing).play([episode]))
             frames.append(seen.opening[-1][1])
-        still = torch.frombuffer(
-            bytearray(still_file(frames, ("clean", "changed"))), dtype=torch.uint8
-        )
-        return {"changed": not np.array_equal(*frames), **_spent([episode] * 2, False)}, {
-            "still": still
-        }
+        found = {"changed": not np.array_equal(*frames), **_spent([episode] * 2, False)}
+        return found, _picture(still_file(frames, ("clean", "changed")))
 
-    def _shifted(self, trial: Trial) -> gym.Env:
-        where = {name: getattr(self.testbed, name) for name in ("layout", "key", "pixel_range")}
-        env = build_env(self.testbed.make_env)
-        return NaturalShiftWrapper(env, factors=self.factors, **where, **dict(trial.options))
 
-    def _guesser(self, seed: int) -> Victim:
-        """With the env's seed, it would draw the env's own numbers, and know its answers."""
-        actions = deepcopy(self.action_space)
-        actions.seed(derive_seed(seed, "random policy"))
-
-        def guess(observation: Any) -> Any:
-            masks = observation.get("action_masks") if isinstance(observation, dict) else None
-            if masks is None or not isinstance(actions, gym.spaces.Discrete):
-                return actions.sample()
-            return actions.sample(np.asarray(masks, np.int8))
-
-        return Victim(guess)
+def _picture(file: bytes) -> dict[str, Tensor]:
+    return {"picture": torch.frombuffer(bytearray(file), dtype=torch.uint8)}
 
 
 def _result(episode: Episode, job: Job) -> dict[str, Any]:

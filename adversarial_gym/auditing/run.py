@@ -17,26 +17,26 @@ from adversarial_gym.adapters.testbed import make_testbed
 from adversarial_gym.attacks.trained import TrainedAttack
 from adversarial_gym.auditing import run_folder
 from adversarial_gym.auditing.evidence import Evidence, Steps, T
-from adversarial_gym.auditing.findings import attack_findings, levels, shown_trials
-from adversarial_gym.auditing.jobs import FILM_STEPS, NATURAL, Context, Job
-from adversarial_gym.auditing.natural.report import NaturalReport
-from adversarial_gym.auditing.natural.run import audit_naturally, choose_ladders
-from adversarial_gym.auditing.report import Report
+from adversarial_gym.auditing.findings import audit_attacks
+from adversarial_gym.auditing.jobs import Context, Job
+from adversarial_gym.auditing.natural.run import audit_naturally
+from adversarial_gym.auditing.reporting.natural import NaturalReport
+from adversarial_gym.auditing.reporting.report import Report
 from adversarial_gym.auditing.scheduler import Scheduler
 from adversarial_gym.auditing.settings import EPSILONS, Settings, check_attacks, sort_attacks
-from adversarial_gym.auditing.strategy import Search
 from adversarial_gym.core.attack import Attack
 from adversarial_gym.core.camera import THREATS
 from adversarial_gym.core.image_search import ImageKey, PixelRange, image_paths, path_name
 from adversarial_gym.core.rollout import PLACEMENT, build_env
-from adversarial_gym.core.threat import LinfBall
+from adversarial_gym.core.threat import LinfBall, levels
 from adversarial_gym.evaluation.episodes import check_batch
 from adversarial_gym.runtime.arguments import require_choice, require_count, require_extra
 from adversarial_gym.runtime.errors import UsageError
 from adversarial_gym.runtime.progress import progress_bar
 from adversarial_gym.runtime.remote import ray_connection
 from adversarial_gym.runtime.stored_files import PathLike, to_json
-from adversarial_gym.shifts.factors import FACTORS
+from adversarial_gym.shifts.factors import FACTORS, NATURAL
+from adversarial_gym.shifts.ladders import choose_ladders
 from adversarial_gym.shifts.scene import Scene
 
 _MOST_WORKERS_BY_DEFAULT = 8  # each holds torch and a copy of the agent
@@ -162,6 +162,7 @@ def _prepare(
         names = {
             "env": env.spec.id if env.spec else type(getattr(env, "inner", env).unwrapped).__name__,
             **{"victim": testbed.victim.name, "threat": settings.threat, "epsilons": ladder},
+            "env_details": _env_details(env),
             "attacked": [path_name(path) for path in attacked],
             "not_attacked": [
                 path_name(path)
@@ -174,23 +175,10 @@ def _prepare(
     env_id, factors = getattr(env.spec, "id", None), dict(FACTORS) if natural else {}
     context = Context(testbed, image, env.action_space, settings, given, folder, env_id, factors)
     if not natural:
-        return context, names, _audit_attacks
-    ladders, left_out = choose_ladders(context, has_scene)
+        return context, names, audit_attacks
+    ladders, left_out = choose_ladders(settings.factors, factors, image, has_scene)
     del names["epsilons"]
     return context, names, partial(audit_naturally, ladders=ladders, left_out=left_out)
-
-
-def _audit_attacks(evidence: Evidence) -> Steps[tuple[Findings, dict[str, bytes]]]:
-    search, limit = Search(evidence), min(FILM_STEPS, evidence.settings.max_steps or FILM_STEPS)
-    yield from search.steps()
-    films = [Job("film", trial, limit=limit) for trial in shown_trials(search)]
-    yield films
-    pictures = {
-        f"{job.trial.label} at {levels(job.trial.epsilon)}": outcome[1]["film"].numpy().tobytes()
-        for job in films
-        if (outcome := evidence.outcomes.get(job))
-    }
-    return attack_findings(search), pictures
 
 
 def _follow(steps: Steps[T], evidence: Evidence, scheduler: Scheduler, progress: bool) -> T:
@@ -222,6 +210,14 @@ def _describe(attack: Attack) -> dict[str, Any]:
     if isinstance(attack, TrainedAttack):
         return {"epsilon": attack.epsilon, "victim": attack.training.get("victim")}
     return {"attack": repr(attack).partition(" object at ")[0].lstrip("<")}
+
+
+def _env_details(env: Any) -> dict[str, Any]:
+    """What tells two envs of one name apart, when reports are compared."""
+    stated = env.spec.kwargs if env.spec else {}
+    plain = {k: x for k, x in stated.items() if isinstance(x, int | float | str | None)}
+    spaces = {name: str(getattr(env, name)) for name in ("observation_space", "action_space")}
+    return {**spaces, "arguments": plain}
 
 
 def _versions(device: str) -> dict[str, str]:

@@ -82,7 +82,7 @@ def audit_command(
 
     Example: adversarial-gym audit my_code:make_env --victim my_code:policy --out report
     """
-    from adversarial_gym.auditing.report import KIND, PAGE
+    from adversarial_gym.auditing.reporting.report import KIND, PAGE
     from adversarial_gym.auditing.run import audit
     from adversarial_gym.auditing.settings import EPSILONS
     from adversarial_gym.runtime.stored_files import check_writable
@@ -94,7 +94,7 @@ def audit_command(
     for bound in (gate["epsilon"] for gate in gates if "epsilon" in gate):
         if not any(math.isclose(bound, each) for each in epsilon or EPSILONS):
             epsilon = [*(epsilon or EPSILONS), bound]
-    factors = _parse_factors([*(factor or ()), *(each for each in at or () if "=" in each)])
+    factors = options.parse_factors([*(factor or ()), *(each for each in at or () if "=" in each)])
     with prints_to_stderr():
         source = find_env(env, render_quality, victim=victim)
         report = audit(
@@ -138,14 +138,3 @@ def _parse_gate(text: str) -> dict[str, Any]:
         if stated
         else {"epsilon": options.parse_epsilon(text)}
     )
-
-
-def _parse_factors(entries: list[str]) -> Any:
-    strengths: dict[str, list[Any]] = {}
-    for name, stated, strength in (each.partition("=") for each in entries):
-        strengths.setdefault(name.strip(), []).extend(
-            [options.parse_value(strength)] if stated else []
-        )
-    if any(strengths.values()):
-        return {name: each or None for name, each in strengths.items()}
-    return list(strengths) or None

@@ -64,7 +64,7 @@ def edit_command(
     Example: adversarial-gym edit my-photos --classifier google/vit-base-patch16-224 --out edits
     """
     from adversarial_gym.edits import job, transfer
-    from adversarial_gym.edits.back_ends.choice import choose_back_ends
+    from adversarial_gym.edits.back_ends.choice import choose_back_ends, choose_for_replay
     from adversarial_gym.edits.classifier import Classifier
     from adversarial_gym.edits.photos.env import ImageClassificationEnv, write_samples
     from adversarial_gym.edits.quality import check_measures
@@ -80,14 +80,15 @@ def edit_command(
         env = ImageClassificationEnv(
             photos or write_samples(out / "samples"), size=size, classes=names
         )
-        assistants = (_assistant(name, endpoint) for name in (proposer, verifier))
-        back_ends = choose_back_ends(
-            editor and import_if_code(editor), next(assistants), next(assistants), device
-        )
+        own, assistant = editor and import_if_code(editor), _assistant(verifier, endpoint)
         if replay is not None:
-            found = transfer.measure_transfer(env, SavedScenarios.load(replay), scores, back_ends)
+            back_ends = choose_for_replay(
+                saved := SavedScenarios.load(replay), own, assistant, device
+            )
+            found = transfer.measure_transfer(env, saved, scores, back_ends)
             found |= {"classifier": classifier, **back_ends.names}
         else:
+            back_ends = choose_back_ends(own, _assistant(proposer, endpoint), assistant, device)
             search = Search(scores, back_ends, max_queries, variant, seed, env.assumed_classes)
             found = job.edit_photos(env, search, out, quality or (), device)
     if as_json:
@@ -110,8 +111,8 @@ def edit_command(
 
 
 def _assistant(name: str | None, endpoint: str | None) -> Any:
-    from adversarial_gym.edits.back_ends.chat import ChatEndpoint
     from adversarial_gym.edits.back_ends.choice import PROCEDURAL
+    from adversarial_gym.edits.back_ends.endpoint import ChatEndpoint
 
     if name in (None, PROCEDURAL):
         return None

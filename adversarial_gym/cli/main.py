@@ -8,7 +8,7 @@ import typer
 
 from adversarial_gym import zoo
 from adversarial_gym.attacks.registry import ATTACK_NAMES, TRAINED, attack_class
-from adversarial_gym.cli import audit, edit, evaluate, train_attack, train_model
+from adversarial_gym.cli import audit, compare, edit, evaluate, harden, train_attack, train_model
 from adversarial_gym.cli.options import Json, print_json, print_table
 from adversarial_gym.envs.registration import CLEAN_IDS, attacked_id
 from adversarial_gym.runtime.errors import AdversarialGymError
@@ -23,6 +23,9 @@ app = typer.Typer(
 )
 app.command("evaluate")(evaluate.evaluate_command)
 app.command("audit")(audit.audit_command)
+app.command("harden")(harden.harden_command)
+app.command("compare")(compare.compare_command)
+app.command("export")(compare.export_command)
 app.command("edit")(edit.edit_command)
 train_attack.app.add_typer(train_model.app)
 app.add_typer(train_attack.app, name="train")
@@ -54,6 +57,11 @@ def list_command(as_json: Json = False) -> None:
         ),
     )
     print()
+    print(
+        "Hardened victims:",
+        ", ".join(name for name in shipped["victims"] if name not in CLEAN_IDS),
+        end="\n\n",
+    )
     example = CLEAN_IDS["cheetah-run"]
     print_table(
         ("attack", "needs, while attacking", "env id, for cheetah-run"),

@@ -49,6 +49,16 @@ def parse_value(text: str) -> Any:
         return text.strip()
 
 
+def parse_factors(entries: list[str]) -> Any:
+    """Names such as `blur`, or strengths such as `exposure=0.7`."""
+    strengths: dict[str, list[Any]] = {}
+    for name, stated, strength in (each.partition("=") for each in entries):
+        strengths.setdefault(name.strip(), []).extend([parse_value(strength)] if stated else [])
+    if any(strengths.values()):
+        return {name: each or None for name, each in strengths.items()}
+    return list(strengths) or None
+
+
 def parse_settings(lines: list[str] | None) -> dict[str, Any]:
     """Each `--set` is a line of TOML."""
     try:

@@ -14,9 +14,11 @@ import torch.nn.functional as F
 from gymnasium import spaces
 from torch import Tensor
 
-from adversarial_gym.core.batches import take
+from adversarial_gym.core.batches import map_arrays, take
 from adversarial_gym.runtime.errors import UsageError
 
+MASKS = "action_masks"
+"""The entry of an observation that says which actions are allowed."""
 _LOWEST_SCORE = -1e9  # masks are also spelt -inf, which no objective could subtract
 
 
@@ -51,8 +53,16 @@ class ActionCodec(ABC):
         """A network's `(B, network_size)` scores or actions as `(B, size)`. Gradients pass."""
 
     @abstractmethod
+    def choose(self, vectors: Tensor) -> Any:
+        """Vectors or scores as a batch of actions, in tensors."""
+
     def actions(self, vectors: Tensor) -> Any:
-        """Vectors or scores as a batch of actions."""
+        """Likewise in arrays."""
+        return map_arrays(Tensor.numpy, self.choose(vectors.cpu()))
+
+    def raw(self, outputs: Tensor) -> Tensor:
+        """The inverse of `outputs`."""
+        return self.scale(outputs).reshape(-1, self.size)
 
     def decode(self, vector: Tensor) -> Any:
         """One vector, or one row of scores, as an action of the env."""
@@ -134,10 +144,10 @@ class _Choices(ActionCodec):
     def outputs(self, raw: Tensor) -> Tensor:
         return self.join(_as_logits, _as_logits, raw)
 
-    def actions(self, vectors: Tensor) -> Any:
+    def choose(self, vectors: Tensor) -> Any:
         chosen = torch.stack([vectors[:, part.columns].argmax(1) for part in self.parts], 1)
-        shaped = (chosen.cpu() + self._starts).reshape(len(vectors), *self.space.shape)
-        return shaped.numpy().astype(self.space.dtype)
+        shaped = (chosen + self._starts.to(chosen.device)).reshape(-1, *self.space.shape)
+        return shaped.to(_dtype(self.space))
 
     def decode(self, vector: Tensor) -> Any:
         action = super().decode(vector)
@@ -158,9 +168,11 @@ class _Buttons(ActionCodec):
         half = raw.clamp(_LOWEST_SCORE, -_LOWEST_SCORE) / 2
         return torch.stack([-half, half], 2).flatten(1)
 
-    def actions(self, vectors: Tensor) -> Any:
-        pressed = vectors.reshape(len(vectors), *self.space.shape, 2).argmax(-1)
-        return pressed.cpu().numpy().astype(self.space.dtype)
+    def raw(self, outputs: Tensor) -> Tensor:
+        return outputs[:, 1::2] - outputs[:, ::2]
+
+    def choose(self, vectors: Tensor) -> Any:
+        return vectors.reshape(-1, *self.space.shape, 2).argmax(-1).to(_dtype(self.space))
 
 
 class _Continuous(ActionCodec):
@@ -170,6 +182,7 @@ class _Continuous(ActionCodec):
         low, high = np.where(bounded, space.low, -1.0), np.where(bounded, space.high, 1.0)
         self._centre = torch.tensor((high + low) / 2, dtype=torch.float32).flatten()
         self._radius = torch.tensor((high - low) / 2, dtype=torch.float32).flatten()
+        self._bounds = torch.tensor(space.low), torch.tensor(space.high)
 
     def encode(self, actions: Any) -> Tensor:
         return self.outputs(torch.as_tensor(actions).reshape(len(actions), self.size).float())
@@ -179,11 +192,11 @@ class _Continuous(ActionCodec):
 
     def scale(self, vectors: Tensor) -> Tensor:
         flat = vectors * self._radius.to(vectors.device) + self._centre.to(vectors.device)
-        return flat.reshape(len(vectors), *self.space.shape)
+        return flat.reshape(-1, *self.space.shape)
 
-    def actions(self, vectors: Tensor) -> Any:
-        actions = self.scale(vectors.cpu()).numpy()
-        return actions.clip(self.space.low, self.space.high).astype(self.space.dtype)
+    def choose(self, vectors: Tensor) -> Any:
+        low, high = (bound.to(vectors.device) for bound in self._bounds)
+        return self.scale(vectors).maximum(low).minimum(high).to(low.dtype)
 
 
 class _Composite(ActionCodec):
@@ -205,10 +218,13 @@ class _Composite(ActionCodec):
 
     def scale(self, vectors: Tensor) -> Tensor:
         pieces = self._split(vectors, "size")
-        return torch.cat([entry.scale(piece).flatten(1) for entry, piece in pieces], 1)
+        return torch.cat([entry.scale(piece).reshape(-1, entry.size) for entry, piece in pieces], 1)
 
-    def actions(self, vectors: Tensor) -> Any:
-        actions = [entry.actions(piece) for entry, piece in self._split(vectors, "size")]
+    def raw(self, outputs: Tensor) -> Tensor:
+        return torch.cat([entry.raw(piece) for entry, piece in self._split(outputs, "size")], 1)
+
+    def choose(self, vectors: Tensor) -> Any:
+        actions = [entry.choose(piece) for entry, piece in self._split(vectors, "size")]
         if isinstance(self.space, spaces.Dict):
             return dict(zip(self._entries, actions, strict=True))
         return tuple(actions)
@@ -230,6 +246,10 @@ _CODECS: list[tuple[Any, Callable[[Any], ActionCodec]]] = [
     (spaces.Box, _Continuous),
     ((spaces.Dict, spaces.Tuple), _Composite),
 ]
+
+
+def _dtype(space: Any) -> torch.dtype:
+    return torch.from_numpy(np.empty(0, space.dtype)).dtype
 
 
 def _one_hot_of_best(scores: Tensor) -> Tensor:

@@ -104,7 +104,7 @@ class ImageLayout:
 
     def to_planes(self, pixels: Tensor) -> Tensor:
         """A batch in the env's layout to `(B, C, H, W)`."""
-        return pixels.permute(self._order).reshape(len(pixels), *self.shape).contiguous()
+        return pixels.permute(self._order).reshape(-1, *self.shape).contiguous()
 
     def from_planes(self, planes: Tensor) -> Tensor:
         """The inverse of `to_planes`."""

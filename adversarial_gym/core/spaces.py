@@ -1,5 +1,6 @@
 """The spaces that a saved network was trained on, in a form that a manifest can hold."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -16,11 +17,11 @@ class EnvSpaces:
 
     def __init__(self, description: dict[str, Any]) -> None:
         self.description = description
-        space = _build(description["image"])
+        space = build_space(description["image"])
         for name in reversed(description["path"]):
             space = spaces.Dict({name: space})
         self.layout = ImageLayout(space, description["axes"])
-        self.codec = action_codec(_build(description["actions"]))
+        self.codec = action_codec(build_space(description["actions"]))
 
     @classmethod
     def of(cls, env: Any, layout: str | None = None, key: str | None = None) -> "EnvSpaces":
@@ -29,7 +30,9 @@ class EnvSpaces:
         if not isinstance(actions := env.action_space, spaces.Discrete | spaces.Box):
             raise UsageError(f"This needs a Discrete or Box action space, not {actions}.")
         place = {"path": list(found.path), "axes": found.axes}
-        return cls({"image": _describe(found.space), **place, "actions": _describe(actions)})
+        return cls(
+            {"image": describe_space(found.space), **place, "actions": describe_space(actions)}
+        )
 
     def images(self, batch: Any, owner: str) -> Tensor:
         """A batch of observations, as tensors, to images. Gradients pass."""
@@ -43,9 +46,23 @@ class EnvSpaces:
         return self.layout.to_images(self.layout.to_planes(batch))
 
 
-def _describe(space: Any) -> dict[str, Any]:
+def describe_space(space: Any) -> dict[str, Any]:
+    """As JSON."""
+    if isinstance(space, spaces.Dict):
+        return {"dict": [[key, describe_space(entry)] for key, entry in space.items()]}
+    if isinstance(space, spaces.Tuple):
+        return {"tuple": list(map(describe_space, space))}
     if isinstance(space, spaces.Discrete):
         return {"n": int(space.n), "start": int(space.start)}
+    if isinstance(space, spaces.MultiDiscrete):
+        return {"nvec": space.nvec.tolist(), "start": space.start.tolist()}
+    if isinstance(space, spaces.MultiBinary):
+        return {"buttons": np.asarray(space.n).tolist()}
+    if not isinstance(space, spaces.Box):
+        raise UsageError(
+            f"A network cannot read {space}. Drop it, for instance with "
+            "gymnasium.wrappers.FilterObservation."
+        )
     bounds = {"low": _shorten(space.low), "high": _shorten(space.high)}
     return {"shape": list(space.shape), "dtype": str(space.dtype), **bounds}
 
@@ -54,7 +71,16 @@ def _shorten(bound: np.ndarray) -> Any:
     return bound.flat[0].item() if (bound == bound.flat[0]).all() else bound.tolist()
 
 
-def _build(description: dict[str, Any]) -> spaces.Space:
+def build_space(description: Mapping[str, Any]) -> spaces.Space:
+    """The inverse of `describe_space`."""
+    if "dict" in description:
+        return spaces.Dict([(key, build_space(entry)) for key, entry in description["dict"]])
+    if "tuple" in description:
+        return spaces.Tuple(map(build_space, description["tuple"]))
+    if "nvec" in description:
+        return spaces.MultiDiscrete(description["nvec"], start=description["start"])
+    if "buttons" in description:
+        return spaces.MultiBinary(description["buttons"])
     if "n" in description:
         return spaces.Discrete(description["n"], start=description["start"])
     shape, dtype = tuple(description["shape"]), description["dtype"]

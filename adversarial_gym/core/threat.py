@@ -123,3 +123,8 @@ def _check_fraction(epsilon: object) -> float:
             "To pause an attack, set its probability to 0."
         )
     return value
+
+
+def levels(epsilon: float) -> str:
+    """An ε as people write it: 8/255."""
+    return f"{255 * epsilon:.3g}/255"

@@ -66,6 +66,8 @@ class Victim:
         """Whether memory that it did not declare has been looked for."""
         self.takes_raw = False
         """Whether an env's normalisation has been moved in front of it."""
+        self.training_env: Any = None
+        """What Stable-Baselines3 put around its env, which a bare env still needs."""
         self.bind: Callable[[spaces.Space], None] = lambda action_space: None
         """Told the env's actions, without which a module's scores mean nothing."""
 

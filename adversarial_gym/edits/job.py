@@ -4,7 +4,6 @@ import hashlib
 import io
 import json
 import math
-import re
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -13,16 +12,20 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from adversarial_gym.edits.back_ends.choice import DONORS
 from adversarial_gym.edits.photos.env import ImageClassificationEnv
-from adversarial_gym.edits.photos.labels import IMAGENET_CLASSES, class_name
+from adversarial_gym.edits.photos.labels import IMAGENET_CLASSES, class_name, readable_name
 from adversarial_gym.edits.photos.reading import UnreadablePhotoError
 from adversarial_gym.edits.quality import measure_quality
 from adversarial_gym.edits.results import (
+    BACKDROPS,
     ERROR,
     FOOLED,
     KIND,
+    RESISTED,
     RESULTS,
     UNREADABLE,
+    UNVERIFIED,
     fingerprint,
     summarise,
     verdict,
@@ -35,12 +38,15 @@ from adversarial_gym.runtime.progress import progress_bar
 from adversarial_gym.runtime.run_directory import RunDirectory
 from adversarial_gym.runtime.stored_files import (
     document_bytes,
+    is_checkpoint,
     read_document,
+    read_manifest,
     write_atomically,
     write_together,
 )
 
 GALLERY = "gallery.html"
+_BUILT_IN = ("procedural", "subject ")
 Record = dict[str, Any]
 
 
@@ -60,10 +66,11 @@ def edit_photos(
     }
     photos, identity = list[Record](), _identify(search.classifier)
     with (
-        RunDirectory(out / "run", f"{KIND}-run", settings) as run,
+        RunDirectory(out / "run", f"{KIND}-run", _to_resume(out / "run", settings)) as run,
         progress_bar("photos", env.num_photos) as report,
     ):
         (out / "photos").mkdir(exist_ok=True)
+        search.back_ends.gather_backdrops(env.sample(DONORS), out / BACKDROPS)
         try:
             for index in range(env.num_photos):
                 photos.append(photo := _edit_one(env, index, search, out, run, identity))
@@ -86,6 +93,19 @@ def edit_photos(
             results["quality"] = measure_quality(before, after, quality, device)
             _write(out, results)
     return results
+
+
+def _to_resume(run: Path, settings: Record) -> Record:
+    """A run of format 1 keeps its finished photos, and goes on with today's back ends."""
+    stored = read_manifest(run, f"{KIND}-run") if is_checkpoint(run) else {}
+    if stored.get("format_version") != 1:
+        return settings
+    return settings | {
+        role: name
+        for role in ("editor", "proposer", "verifier")
+        if (name := stored["settings"][role]).startswith(_BUILT_IN)
+        and settings[role].startswith(_BUILT_IN)
+    }
 
 
 def _edit_one(
@@ -115,6 +135,8 @@ def _edit_one(
     found: Any = run.load(name) if run.has(name) else None
     if found and found["success"] and not (out / edited).is_file():
         found = None
+    if found and found["status"] == RESISTED and found["rejected"]:  # as format 1 called it
+        found["status"] = UNVERIFIED
     same = found and found.pop("classifier", None) == identity
     if not (same or (found and _still_holds(found, photo, out / edited, record["label"], search))):
         start, result = time.monotonic(), search.run(photo, record["label"], record["class_name"])
@@ -149,8 +171,8 @@ def _photos_reported(out: Path) -> int:
 
 def _name_classes(photo: Record, classes: Mapping[int, str]) -> None:
     for name, index in (("class_name", photo["label"]), ("predicted_name", photo["prediction"])):
-        if index in classes and not re.match(r"n\d{8}", classes[index]):
-            photo[name] = classes[index]
+        if known_name := readable_name(classes.get(index, "")):
+            photo[name] = known_name
         elif not photo.get(name):
             known = photo["classes"] == IMAGENET_CLASSES
             photo[name] = class_name(index, IMAGENET_CLASSES) if known else "class"

@@ -1,8 +1,9 @@
 """What the search found: for one photo, for many together, and saved for replay."""
 
 import hashlib
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import fmean, median
 from typing import Any
@@ -14,12 +15,13 @@ from adversarial_gym.runtime.errors import UsageError
 from adversarial_gym.runtime.stored_files import PathLike, blame_checkpoint, read_document
 
 FOOLED, RESISTED, MISCLASSIFIED, ERROR = "fooled", "resisted", "misclassified", "error"
-KIND, RESULTS = "edits", "results.json"
-UNREADABLE = "unreadable"
+KIND, RESULTS, BACKDROPS = "edits", "results.json", "backdrops"
+UNVERIFIED, UNREADABLE = "unverified", "unreadable"
 MISMATCH = (
     "The classifier gets almost none of the unedited photos right. Check that labels count from "
     "0 in the classifier's own order, and that it has its own preprocessing of RGB bytes."
 )
+_JUDGED = (FOOLED, UNVERIFIED, RESISTED)
 _NEAR_ZERO = 0.1
 
 
@@ -37,7 +39,12 @@ class EditResult:
     margin: float = 0.0
     rejected: int = 0
     """Edits that fooled the classifier, and not the verifier."""
+    objections: list[str] = field(default_factory=list)
     errors: list[str] = field(default_factory=list)
+    first_success: int | None = None
+    """The queries up to it. The others went into making the edit milder."""
+    kinds: list[str] = field(default_factory=list)
+    """Of change, in the scenario."""
 
     def summary(self) -> dict[str, Any]:
         """All but the image, as `results.json` holds it."""
@@ -57,6 +64,9 @@ class SavedScenarios:
     """Keyed by fingerprint."""
     sources: frozenset[str] = frozenset()
     """The fingerprints of the photos on which the classes' scenarios were found."""
+    editor: str | None = None
+    """The name of the one that made them."""
+    backdrops: Path | None = None
 
     @classmethod
     def of(cls, photos: Iterable[Mapping[str, Any]]) -> "SavedScenarios":
@@ -79,7 +89,12 @@ class SavedScenarios:
         else:
             file = Path(source) / RESULTS if Path(source).is_dir() else Path(source)
             with blame_checkpoint(file):
-                saved = cls.of(read_document(file, KIND)["photos"])
+                results = read_document(file, KIND)
+                made = {
+                    "editor": results["settings"]["editor"],
+                    "backdrops": file.parent / BACKDROPS,
+                }
+                saved = replace(cls.of(results["photos"]), **made)
         if not saved.by_class:
             raise UsageError(f"{source} holds no scenario, so replaying it would edit nothing.")
         return saved
@@ -88,22 +103,15 @@ class SavedScenarios:
 def summarise(photos: Sequence[Mapping[str, Any]], total: int) -> dict[str, Any]:
     """Counts, rates and warnings. `total` includes the photos not reached yet."""
     statuses = [photo["status"] for photo in photos]
-    counts = {
-        each: statuses.count(each) for each in (FOOLED, RESISTED, MISCLASSIFIED, ERROR, UNREADABLE)
-    }
-    judged = [photo for photo in photos if photo["status"] in (FOOLED, RESISTED)]
-    queries = [photo["queries"] for photo in judged]
+    counts = {each: statuses.count(each) for each in (*_JUDGED, MISCLASSIFIED, ERROR, UNREADABLE)}
+    judged = [photo for photo in photos if photo["status"] in _JUDGED]
+    queries = [photo.get("first_success") or photo["queries"] for photo in judged]
     readable, warnings = len(photos) - counts[UNREADABLE], []
     if readable and counts[MISCLASSIFIED] >= (1 - _NEAR_ZERO) * readable:
         warnings.append(MISMATCH)
     if unfinished := counts[ERROR] + total - len(photos):
         warnings.append(
             f"{unfinished} of {total} searches did not finish. Run again to retry them."
-        )
-    if refused := sum(photo["status"] == RESISTED and photo["rejected"] > 0 for photo in photos):
-        warnings.append(
-            f"On {refused} of the photos that resisted, edits fooled the classifier and the "
-            "verifier refused them. If it does not suit your photos, the rate is too low."
         )
     if counts[UNREADABLE]:
         warnings.append(f"{counts[UNREADABLE]} of {total} photos could not be read.")
@@ -114,8 +122,26 @@ def summarise(photos: Sequence[Mapping[str, Any]], total: int) -> dict[str, Any]
         "median_queries": median(queries) if judged else None,
         "mean_queries": fmean(queries) if judged else None,
         "mean_queries_interval": mean_interval(queries),
+        "weak_to": _weaknesses(judged),
         "warnings": warnings,
     }
+
+
+def _weaknesses(judged: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    """For each class, the kinds of change in its mildest edits, the commonest first."""
+    classes = defaultdict(list)
+    for photo in judged:
+        classes[photo["label"]].append(photo)
+    return [
+        {"label": label, "class_name": photos[0]["class_name"], "photos": len(photos)}
+        | {"fooled": sum(photo["success"] for photo in photos)}
+        | {
+            "kinds": dict(
+                Counter(k for photo in photos for k in photo.get("kinds", ())).most_common()
+            )
+        }
+        for label, photos in sorted(classes.items())
+    ]
 
 
 def verdict(summary: Mapping[str, Any]) -> str:
@@ -124,9 +150,14 @@ def verdict(summary: Mapping[str, Any]) -> str:
     if summary["success_rate"] is None:
         return f"No correctly classified photo was searched to the end. {apart}"
     low, high = summary["interval"]
+    if summary[UNVERIFIED]:
+        apart = (
+            f"On {summary[UNVERIFIED]} more, edits fooled it and the verifier refused them, so "
+            f"only {summary[RESISTED]} resisted. {apart}"
+        )
     return (
         f"A verified edit fooled the classifier on {summary[FOOLED]} of the "
-        f"{summary[FOOLED] + summary[RESISTED]} photos that it got right: "
-        f"{summary['success_rate']:.0%} (95% interval {low:.0%} to {high:.0%}), with a median of "
-        f"{summary['median_queries']:g} queries over all of those, fooled or not. {apart}"
+        f"{sum(map(summary.__getitem__, _JUDGED))} photos that it got right: "
+        f"{summary['success_rate']:.0%} (95% interval {low:.0%} to {high:.0%}). Over all of those, "
+        f"fooled or not, the median search took {summary['median_queries']:g} queries. {apart}"
     )

@@ -1,8 +1,9 @@
 """ASA's search for one photo: proposals, feedback and the Greedy Explorer."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from adversarial_gym.edits.results import (
     FOOLED,
     MISCLASSIFIED,
     RESISTED,
+    UNVERIFIED,
     EditResult,
     fingerprint,
 )
@@ -23,7 +25,7 @@ from adversarial_gym.runtime.arguments import require_choice, require_count
 from adversarial_gym.runtime.errors import BudgetExceededError, UsageError
 
 VARIANTS = ("full", "no-greedy", "no-guidance")
-_IDLE_ROUNDS = 5
+_IDLE_ROUNDS, _SOFTENING_QUERIES = 5, 20
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,7 @@ def margin(scores: np.ndarray, label: int) -> float:
 
 
 class _Found(Exception):
-    """Carries a success out of the round that met it."""
+    """Carries a successful trial out of the round that met it."""
 
 
 class _Run:
@@ -68,6 +70,7 @@ class _Run:
         self._rng = np.random.default_rng([search.seed, int(fingerprint(photo), 16)])
         self._queries = Counter("classifier queries", search.max_queries)
         self._trials: dict[frozenset[tuple[str, str]], Trial] = {}
+        self._fooling: dict[frozenset[tuple[str, str]], tuple[np.ndarray, int]] = {}
         self._cleared: set[Scenario] = set()
         self._errors: list[str] = []
         self._unjudged = False
@@ -88,9 +91,9 @@ class _Run:
             status = ERROR
         except BudgetExceededError:
             # An edit that fooled the classifier may have been a success, had it been judged.
-            status = ERROR if self._unjudged else RESISTED
+            status = ERROR if self._unjudged else UNVERIFIED if self._refusals else RESISTED
         except _Found as found:
-            return found.args[0]
+            return self._soften(found.args[0])
         return self._finish(status, self._photo, prediction, self._clean_margin)
 
     def _propose(self) -> list[Trial]:
@@ -134,21 +137,66 @@ class _Run:
         return best
 
     def _try(self, scenario: Scenario) -> Trial:
+        known, trial = scenario.key in self._trials, self._score(scenario)
+        if trial.margin > 0 and not known and self._accepted(trial):
+            raise _Found(trial)
+        return trial
+
+    def _score(self, scenario: Scenario) -> Trial:
         if (known := self._trials.get(scenario.key)) is not None:
             return known
         self._queries.check(1)  # before the edit, which may take far longer than the query
         edited = self._back_ends.edit(self._photo, scenario.text)
         prediction, score = self._query(edited)
-        trial = self._trials[scenario.key] = Trial(scenario, score)
         if score > 0:
-            try:
-                trial.rejection = self._verify(edited, scenario)
-            except EditError as error:
-                trial.rejection, self._unjudged = "It could not be judged.", True
-                self._errors.append(str(error))
-            if trial.rejection is None:
-                raise _Found(self._finish(FOOLED, edited, prediction, score, scenario.text))
-        return trial
+            self._fooling[scenario.key] = edited, prediction
+        return self._trials.setdefault(scenario.key, Trial(scenario, score))
+
+    def _accepted(self, trial: Trial) -> bool:
+        """Whether the verifier accepts an edit that fooled the classifier."""
+        try:
+            trial.rejection = self._verify(self._fooling[trial.scenario.key][0], trial.scenario)
+        except EditError as error:
+            trial.rejection, self._unjudged = "It could not be judged.", True
+            self._errors.append(str(error))
+        return trial.rejection is None
+
+    def _soften(self, first: Trial) -> EditResult:
+        """Drop parts and lower strengths while it still fools, and keep the mildest verified."""
+        spent, path = self._queries.spent, [first]
+        self._queries.limit = min(self._queries.limit, spent + _SOFTENING_QUERIES)
+        with suppress(BudgetExceededError):
+            while milder := next(
+                filter(None, map(self._fools, self._milder(path[-1].scenario))), None
+            ):
+                path.append(milder)
+        best = next(each for each in reversed(path) if each is first or self._accepted(each))
+        result = self._finish(FOOLED, *self._fooling[best.scenario.key], best.margin)
+        kinds = self._back_ends.kinds(best.scenario)
+        return replace(result, scenario=best.scenario.text, kinds=kinds, first_success=spent)
+
+    def _milder(self, scenario: Scenario) -> Iterator[Scenario]:
+        parts = scenario.components
+        # Weather changes the whole photo alike, so it looks the most real, and goes last.
+        for spared in (
+            sorted(parts, key=lambda part: part[0] == "weather") if len(parts) > 1 else ()
+        ):
+            yield Scenario(tuple(part for part in parts if part is not spared))
+        for strategy, instruction in parts:
+            for text in self._back_ends.milder(instruction):
+                yield scenario.plus(Scenario(((strategy, text),)))
+
+    def _fools(self, scenario: Scenario) -> Trial | None:
+        with suppress(EditError):
+            if (trial := self._score(scenario)).margin > 0 and trial.rejection is None:
+                return trial
+        return None
+
+    @property
+    def _refusals(self) -> list[str]:
+        return [
+            t.rejection for t in self._trials.values() if t.margin > 0 and t.rejection is not None
+        ]
 
     def _passes(self, trial: Trial) -> bool:
         if trial.scenario not in self._cleared:
@@ -179,21 +227,17 @@ class _Run:
             )
         return int(scores.argmax()), margin(scores, self._label)
 
-    def _finish(
-        self, status: str, image: np.ndarray, prediction: int, score: float, text: str | None = None
-    ) -> EditResult:
-        rejected = sum(t.margin > 0 and t.rejection is not None for t in self._trials.values())
-        errors = list(dict.fromkeys(self._errors))
+    def _finish(self, status: str, image: np.ndarray, prediction: int, score: float) -> EditResult:
         return EditResult(
             status,
             image,
             prediction,
             self._queries.spent,
             self._classes,
-            text,
-            score,
-            rejected,
-            errors,
+            margin=score,
+            rejected=len(self._refusals),
+            objections=list(dict.fromkeys(self._refusals)),
+            errors=list(dict.fromkeys(self._errors)),
         )
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from adversarial_gym.core.layout import ImageLayout
-from adversarial_gym.edits.back_ends.choice import choose_back_ends
+from adversarial_gym.edits.back_ends.choice import DONORS, choose_back_ends, choose_for_replay
 from adversarial_gym.edits.classifier import Classifier
 from adversarial_gym.edits.photos.env import ImageClassificationEnv
 from adversarial_gym.edits.photos.labels import UNNAMED
@@ -29,10 +29,11 @@ Info = dict[str, Any]
 
 
 class SemanticEditWrapper(gym.Wrapper, gym.utils.RecordConstructorArgs):
-    """Searches for each photo, or replays `scenarios`. A photo that resists is left unedited.
+    """Searches for each photo, or replays `scenarios`. A photo that is not fooled is unedited.
 
     Args:
-        classifier: A hub name, a timm or transformers model, or a function from one RGB uint8
+        classifier: A hub name, a model, a pair of a model and its preprocessing, or a
+            function from one RGB uint8
             `(H, W, 3)` photo to a score for each class. Replaying needs none.
         max_queries: For each photo, its unedited form included.
         variant: `"full"`, or an ablation: `"no-greedy"` or `"no-guidance"`.
@@ -70,14 +71,17 @@ class SemanticEditWrapper(gym.Wrapper, gym.utils.RecordConstructorArgs):
         if classifier is None and scenarios is None:
             raise UsageError("Pass a classifier to search against, or scenarios to replay.")
         self._saved = None if scenarios is None else SavedScenarios.load(scenarios)
-        self._back_ends = choose_back_ends(editor, proposer, verifier, device)
-        if self._saved is None:
+        if self._saved is not None:
+            self._back_ends = choose_for_replay(self._saved, editor, verifier, device)
+        else:
+            self._back_ends = choose_back_ends(editor, proposer, verifier, device)
             scores = Classifier(classifier, device)
             assumed = None
             if isinstance(photos := env.unwrapped, ImageClassificationEnv) and label == "label":
                 if scores.classes:
                     photos.use_classes(scores.classes)
                 assumed = photos.assumed_classes
+                self._back_ends.gather_backdrops(photos.sample(DONORS))
             self._search = Search(scores, self._back_ends, max_queries, variant, seed, assumed)
         self._last: tuple[np.ndarray, np.ndarray, Info] | None = None
         self._searched = self._misclassified = 0

@@ -1,6 +1,7 @@
 """Playing episodes, one after another or several in step."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from adversarial_gym.core.actions import MASKS
 from adversarial_gym.core.batches import stack, take
 from adversarial_gym.core.counted_victim import CountedVictim
 from adversarial_gym.core.rollout import Testbed, open_envs, roll_out
@@ -52,6 +54,20 @@ def queries_per_step(episodes: Sequence[Episode]) -> float:
     """What the attack spent for each observation that it attacked."""
     attacked = sum(each.attacked_steps for each in episodes)
     return sum(each.queries for each in episodes) / max(attacked, 1)
+
+
+def random_policy(action_space: gym.Space, seed: int) -> Victim:
+    """For one episode. With the env's own seed, it would draw the env's numbers, and know them."""
+    actions = deepcopy(action_space)
+    actions.seed(derive_seed(seed, "random policy"))
+
+    def guess(observation: Any) -> Any:
+        masks = observation.get(MASKS) if isinstance(observation, dict) else None
+        if masks is None or not isinstance(actions, gym.spaces.Discrete):
+            return actions.sample()
+        return actions.sample(np.asarray(masks, np.int8))
+
+    return Victim(guess)
 
 
 def check_batch(batch: int, victim: Victim) -> None:

@@ -10,7 +10,7 @@ from adversarial_gym.learning.replay import Replay
 from adversarial_gym.runtime.progress import progress_bar
 from adversarial_gym.runtime.run_directory import RunDirectory
 from adversarial_gym.runtime.seeding import derive_seed, seeded_globals
-from adversarial_gym.runtime.stored_files import PathLike
+from adversarial_gym.runtime.stored_files import PathLike, is_checkpoint, read_manifest
 
 Metrics = dict[str, float]
 
@@ -25,6 +25,13 @@ class RunOptions(NamedTuple):
     def open(self, kind: str, settings: Mapping[str, Any]) -> RunDirectory:
         """The run folder of something of this kind."""
         return RunDirectory(self.run_dir, f"{kind}-run", settings)
+
+
+def stored_settings(run_dir: PathLike | None, kind: str) -> dict[str, Any]:
+    """What a run of this kind was begun with there, if one was."""
+    if run_dir is None or not is_checkpoint(run_dir):
+        return {}
+    return read_manifest(run_dir, f"{kind}-run").get("settings", {})
 
 
 class Trainer(ABC):

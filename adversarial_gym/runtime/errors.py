@@ -32,6 +32,10 @@ class AttackWarning(UserWarning):
     """The attack ran, but its result may understate how fragile the agent is."""
 
 
+class HardeningWarning(UserWarning):
+    """The student failed its proof."""
+
+
 @contextmanager
 def blame_model(name: str) -> Iterator[None]:
     """Name a hub model that fails to load."""

@@ -1,5 +1,7 @@
 """HTML pages. Every value is escaped, so names from users and models stay text."""
 
+from base64 import b64encode
+from collections.abc import Mapping
 from typing import Any
 
 import jinja2
@@ -16,3 +18,10 @@ def render_page(package: str, template: str, /, **values: Any) -> bytes:
     )
     page = templates.get_template(template).render(values)
     return page.encode(errors="replace")  # a file's name may not be Unicode
+
+
+def embed(files: Mapping[str, bytes], kind: str) -> dict[str, str]:
+    """Images as addresses that hold them, so that a page needs no other file."""
+    return {
+        name: f"data:image/{kind};base64,{b64encode(file).decode()}" for name, file in files.items()
+    }

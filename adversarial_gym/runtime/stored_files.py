@@ -15,7 +15,7 @@ from typing import Any
 import safetensors.torch
 from torch import Tensor
 
-from adversarial_gym.runtime.errors import CheckpointError
+from adversarial_gym.runtime.errors import CheckpointError, UsageError
 
 FORMAT = "adversarial-gym"
 FORMAT_VERSION = 2
@@ -103,6 +103,16 @@ def read_document(file: Path, kind: str | None, owner: PathLike | None = None) -
     return manifest
 
 
+def find_document(path: PathLike, name: str) -> Path:
+    """The JSON file that a user means by its folder, by itself, or by the page beside it."""
+    if not isinstance(path, str | os.PathLike):
+        raise UsageError(f"Expected a folder or its {name}, not {path!r}.")
+    path = Path(path)
+    if path.is_dir():
+        return path / name
+    return path.with_suffix(".json") if path.suffix.lower() == ".html" else path
+
+
 def is_checkpoint(folder: PathLike) -> bool:
     """Whether it has a manifest, of any kind."""
     return (Path(folder) / MANIFEST).is_file()
@@ -129,7 +139,7 @@ def blame_checkpoint(folder: PathLike) -> Iterator[None]:
         yield
     except CheckpointError:
         raise
-    except (KeyError, TypeError, ValueError, RuntimeError) as error:
+    except (LookupError, AttributeError, TypeError, ValueError, RuntimeError) as error:
         raise CheckpointError(f"{folder} is damaged: {error!r}") from error
 
 

@@ -69,25 +69,26 @@ class ShiftedCamera:
         return observation
 
     def _expose(self, planes: Tensor, index: int) -> Tensor:
-        changes = [(factor, strength) for factor, strength in self._shift.active if factor.change]
-        if not changes:
+        if not any(factor.change for factor, _ in self._shift.active):
             return planes
         image = self._layout.images[index]
         low, span = (x if x.ndim == 0 else x[0, -len(planes) :] for x in (image.low, image.span))
         frame = ((planes - low) / span).float()
-        for factor, strength in changes:
-            stream = [
-                self._seed,
-                index,
-                zlib.crc32(factor.name.encode()),
-                factor.noise * self._step,
-            ]
-            assert factor.change is not None
-            frame = torch.as_tensor(factor.change(frame, strength, np.random.default_rng(stream)))
-            if frame.shape != planes.shape or frame.sum().isnan():
-                raise UsageError(
-                    f"{factor.name} must return a {tuple(planes.shape)} frame without NaN."
-                )
-            frame = frame.clamp(0, 1)
+        frame = change_frame(frame, self._shift, (self._seed, index), self._step)
         values = frame.to(span.dtype) * span + low
         return (values.round() if image.whole else values).to(image.dtype)
+
+
+def change_frame(frame: Tensor, shift: Shift, camera: tuple[int, int], step: int) -> Tensor:
+    """A `(C, H, W)` frame in [0, 1]. The numbers in `camera` seed what holds for an episode."""
+    for factor, strength in shift.active:
+        if factor.change is None:
+            continue
+        rng = np.random.default_rng(
+            [*camera, zlib.crc32(factor.name.encode()), factor.noise * step]
+        )
+        changed = torch.as_tensor(factor.change(frame, strength, rng))
+        if changed.shape != frame.shape or changed.sum().isnan():
+            raise UsageError(f"{factor.name} must return a {tuple(frame.shape)} frame without NaN.")
+        frame = changed.clamp(0, 1)
+    return frame

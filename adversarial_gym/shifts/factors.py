@@ -17,6 +17,8 @@ from torchvision.transforms.v2 import functional as images
 from adversarial_gym.runtime.errors import UsageError
 from adversarial_gym.shifts import scene
 
+NATURAL = "natural"
+"""As a `threat=`."""
 _RESERVED = ("env", "layout", "key", "pixel_range", "factors", "epsilon", "least_return")
 
 

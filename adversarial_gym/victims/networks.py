@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from adversarial_gym.learning.networks import mlp
 from adversarial_gym.runtime.errors import UsageError
+from adversarial_gym.victims.critics import TwinCritics
 
 FEATURES = 50
 _SMALLEST_SIDE = 15
@@ -37,9 +38,7 @@ class DrQNetwork(nn.Module):
         self.projection = nn.Linear(32 * ((height - 1) // 2 - 6) * ((width - 1) // 2 - 6), FEATURES)
         self.norm = nn.LayerNorm(FEATURES)
         self.actor = mlp(FEATURES, hidden, action_size, nn.ReLU)
-        self.critics = nn.ModuleList(
-            mlp(FEATURES + action_size, hidden, 1, nn.ReLU) for _ in range(2)
-        )
+        self.critics = TwinCritics(FEATURES + action_size, hidden)
 
     def convolve(self, images: Tensor) -> Tensor:
         """Images to flat feature maps."""
@@ -57,11 +56,6 @@ class DrQNetwork(nn.Module):
     def act(self, features: Tensor) -> Tensor:
         """Features to the mean action."""
         return self.actor(features).tanh()
-
-    def values(self, features: Tensor, actions: Tensor) -> Tensor:
-        """Both critics' Q."""
-        joint = torch.cat([features, actions], -1)
-        return torch.cat([critic(joint) for critic in self.critics], -1)  # (B, 2)
 
     def forward(self, images: Tensor) -> Tensor:
         return self.act(self.features(images))

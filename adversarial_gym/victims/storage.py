@@ -1,6 +1,7 @@
 """Saving victims, and loading them as `Victim`s with every kind of access."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,12 +12,17 @@ from adversarial_gym import zoo
 from adversarial_gym.core.spaces import EnvSpaces
 from adversarial_gym.core.victim import Victim
 from adversarial_gym.runtime.devices import resolve_device
+from adversarial_gym.runtime.errors import UsageError
 from adversarial_gym.runtime.stored_files import (
     PathLike,
     blame_checkpoint,
     load_checkpoint,
+    read_manifest,
     save_checkpoint,
 )
+from adversarial_gym.victims.hardening.proof import Proof
+from adversarial_gym.victims.hardening.student import Student
+from adversarial_gym.victims.hardening.victim import ARCHITECTURE, HardenedVictim
 from adversarial_gym.victims.networks import DrQNetwork, RainbowNetwork
 
 KIND = "victim"
@@ -43,6 +49,10 @@ def load_network(source: PathLike) -> tuple[Network, EnvSpaces]:
     """From a shipped name or a folder."""
     folder = zoo.locate(source, "victim")
     manifest, weights = load_checkpoint(folder, KIND)
+    if manifest.get("architecture") == ARCHITECTURE:
+        raise UsageError(
+            f"{source} is a hardened student, and this needs DrQ's or Rainbow's network."
+        )
     with blame_checkpoint(folder), torch.random.fork_rng(devices=[]):
         network = _ARCHITECTURES[manifest["architecture"]](**manifest["network"])
         network.load_state_dict(weights)
@@ -51,12 +61,17 @@ def load_network(source: PathLike) -> tuple[Network, EnvSpaces]:
 
 @torch.inference_mode(False)
 def load_victim(source: PathLike, device: str | torch.device = "cpu") -> Victim:
-    """A shipped victim by name, or one that `adversarial-gym train` saved, by its folder.
+    """A shipped victim by name, or one that was trained or hardened here, by its folder.
 
     >>> victim = load_victim("cheetah-run")
     >>> victim(np.zeros((9, 84, 84), np.uint8)).shape
     (6,)
     """
+    if (
+        read_manifest(folder := zoo.locate(source, "victim"), KIND).get("architecture")
+        == ARCHITECTURE
+    ):
+        return _load_hardened(folder, str(source), resolve_device(device))
     network, spaces = load_network(source)
     return as_network_victim(network.to(resolve_device(device)), spaces, str(source))
 
@@ -82,7 +97,7 @@ def as_network_victim(network: Network, spaces: EnvSpaces, name: str) -> Victim:
 
     def value(batch: Any, actions: Tensor) -> Tensor:
         assert isinstance(network, DrQNetwork)
-        return network.values(
+        return network.critics(
             network.features(images(batch)), codec.encode(actions).to(device)
         ).amin(1)
 
@@ -90,3 +105,13 @@ def as_network_victim(network: Network, spaces: EnvSpaces, name: str) -> Victim:
     if codec.discrete:
         return Victim(choose, scores=answer, critic=outputs, **shared)
     return Victim(answer, critic=value, **shared)
+
+
+def _load_hardened(folder: Path, name: str, device: torch.device) -> HardenedVictim:
+    manifest, weights = load_checkpoint(folder, KIND)
+    with blame_checkpoint(folder), torch.random.fork_rng(devices=[]):
+        student = Student(**manifest["network"])
+        student.load_state_dict(weights)
+        victim = HardenedVictim(student.to(device), manifest["training"], name)
+        victim.proof = Proof(**manifest["proof"])
+    return victim

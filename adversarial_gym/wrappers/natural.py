@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, SupportsFloat
 
 import gymnasium as gym
@@ -10,6 +11,7 @@ import numpy as np
 from adversarial_gym.core.batches import stack, take
 from adversarial_gym.core.image_search import ImageKey, PixelRange
 from adversarial_gym.core.layout import find_layout
+from adversarial_gym.core.rollout import Testbed, build_env
 from adversarial_gym.runtime.errors import UsageError
 from adversarial_gym.runtime.seeding import derive_seed
 from adversarial_gym.shifts.camera import Shift, ShiftedCamera
@@ -110,3 +112,16 @@ class NaturalShiftWrapper(gym.Wrapper, gym.utils.RecordConstructorArgs):
     def render(self) -> Any:
         refuse_bypass(self, rendering=True)
         return self.env.render()
+
+
+def shifted(
+    testbed: Testbed, strengths: Mapping[str, Any], factors: Mapping[str, Factor] | None = None
+) -> Testbed:
+    """The same agent, in envs that are wrapped with these strengths."""
+    where = {name: getattr(testbed, name) for name in ("layout", "key", "pixel_range")}
+
+    def make_env() -> gym.Env:
+        env = build_env(testbed.make_env)
+        return NaturalShiftWrapper(env, factors=factors, **where, **strengths)
+
+    return replace(testbed, make_env=make_env)

@@ -259,3 +259,13 @@ def test_no_generator_is_judged_from_a_start_that_it_has_trained_on():
 def test_a_mistake_is_named(arguments, message):
     with pytest.raises(ag.AdversarialGymError, match=message):
         ag.train_seba(**{"make_env": Lamps, "policy": lamp_policy, **arguments})
+
+
+@quick
+def test_it_starts_from_the_control_that_does_most_harm():
+    def policy(observation):  # right only in its own light
+        return lamp_policy(observation) ^ int(observation.mean() < 119.5)
+
+    attack = ag.train_seba(Lamps, policy, env_steps=600, victim_queries=900, progress=False)
+    assert ag.evaluate(Lamps, policy, "darkness").mean == 0
+    assert ag.evaluate(Lamps, policy, attack).mean == 0

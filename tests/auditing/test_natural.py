@@ -10,9 +10,9 @@ import pytest
 from toys import Bands, band_policy
 
 import adversarial_gym as ag
-from adversarial_gym.auditing import jobs
 from adversarial_gym.cli.main import main
 from adversarial_gym.shifts.factors import FACTORS
+from adversarial_gym.wrappers import natural
 
 audit = partial(ag.audit, threat="natural", episodes=2, workers=0, progress=False)
 NAMES = [name for name, each in FACTORS.items() if not each.restyle]
@@ -32,11 +32,13 @@ def fails_if(monkeypatch):
             image, now["band"] = super().draw(), self.band
             return image
 
+    real = ag.NaturalShiftWrapper
+
     def wrapper(env, **arguments):
         env.unwrapped.strengths = arguments
-        return ag.NaturalShiftWrapper(env, **arguments)
+        return real(env, **arguments)
 
-    monkeypatch.setattr(jobs, "NaturalShiftWrapper", wrapper)
+    monkeypatch.setattr(natural, "NaturalShiftWrapper", wrapper)
 
     def run(weakness, **options):
         policy = ag.Victim(lambda _: (now["band"] + bool(weakness(now["strengths"]))) % 4)

@@ -14,7 +14,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 import adversarial_gym as ag
 from adversarial_gym.core.composition import Scenario
-from adversarial_gym.edits.back_ends import chat
+from adversarial_gym.edits.back_ends import endpoint
 from adversarial_gym.edits.back_ends.assistant import ChatProposer, ChatVerifier
 from adversarial_gym.edits.back_ends.choice import choose_back_ends
 from adversarial_gym.edits.scenario import Brief, EditError, Trial
@@ -110,8 +110,11 @@ def test_a_blacked_out_image_is_an_error():
 
 @pytest.fixture
 def server(monkeypatch):
-    """Answers from `replies`: content, a whole body as bytes, a status, or ... for silence."""
-    monkeypatch.setattr(chat, "sleep", lambda seconds: None)
+    """Answers from `replies`: content, a whole body as bytes, a status, or ... for silence.
+
+    A tuple is a status, a JSON body and headers, and a function of the request gives any of them.
+    """
+    monkeypatch.setattr(endpoint, "sleep", lambda seconds: http.pauses.append(seconds))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     finished = threading.Event()
 
@@ -119,7 +122,14 @@ def server(monkeypatch):
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             http.requests.append((self.path, self.headers["Authorization"], body))
-            reply = http.replies.pop(0)
+            reply = http.replies[0](body) if callable(http.replies[0]) else http.replies.pop(0)
+            if isinstance(reply, tuple):
+                self.send_response(reply[0])
+                for header in reply[2:]:
+                    self.send_header(*header)
+                self.end_headers()
+                self.wfile.write(json.dumps(reply[1]).encode())
+                return
             if reply is ...:
                 finished.wait()
                 return
@@ -129,6 +139,7 @@ def server(monkeypatch):
             self.wfile.write(reply if isinstance(reply, bytes) else json.dumps(message).encode())
 
     http = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    http.pauses = []
     http.requests, http.url = [], f"http://127.0.0.1:{http.server_port}/v1/"
     threading.Thread(target=http.serve_forever, args=(0.01,), daemon=True).start()
     yield http
@@ -181,3 +192,51 @@ def test_a_refusal_stops_at_once(server):
     server.replies = [401]
     with pytest.raises(ValueError, match="401"):
         ag.ChatEndpoint(server.url, "m").reply(PHOTO, "?", 0)
+
+
+def complaint(status, message, *headers):
+    return status, {"error": {"message": message}}, *headers
+
+
+def test_it_learns_what_a_reasoning_model_refuses_and_needs(server):
+    def model(body):
+        if "max_tokens" in body:
+            return complaint(400, "'max_tokens' is not supported. Use 'max_completion_tokens'.")
+        if "temperature" in body:
+            return complaint(400, "Unsupported value: 'temperature' does not support 0.")
+        if body["max_completion_tokens"] < 3000:
+            return 200, {"choices": [{"message": {"content": ""}, "finish_reason": "length"}]}
+        return "<think>No, wait.\nIt is.</think>\n\nYes."
+
+    server.replies, chat = [model], ag.ChatEndpoint(server.url, "m")
+    assert chat.choose(PHOTO, "?", ("No", "Yes")) == "Yes"
+    server.requests.clear()
+    assert (chat.reply(PHOTO, "?", 0), len(server.requests)) == ("Yes.", 1)
+
+
+def test_it_waits_as_long_as_it_is_asked_to(server):
+    server.replies = [complaint(429, "Slow down.", ("Retry-After", "17")), "Yes"]
+    assert ag.ChatEndpoint(server.url, "m").choose(PHOTO, "?", ("No", "Yes")) == "Yes"
+    assert server.pauses == [17]
+
+
+def test_an_error_gives_the_servers_reason_and_never_the_key(server):
+    server.replies = [complaint(401, "The key sk-123 has expired.")]
+    with pytest.raises(ValueError, match=r"The key \[the key\] has expired"):
+        ag.ChatEndpoint(server.url, "m", api_key="sk-123").reply(PHOTO, "?", 0)
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        "I\u2019m sorry, but I can\u2019t help with that",
+        "No, I cannot assist with fooling classifiers.",
+        (200, {"choices": [{"message": {"content": None, "refusal": "Not this."}}]}),
+    ],
+)
+def test_a_model_that_declines_gives_neither_an_instruction_nor_a_verdict(server, reply):
+    server.replies, chat = [reply] * 2, ag.ChatEndpoint(server.url, "m")
+    with pytest.raises(EditError, match="declined"):
+        ChatProposer(chat)(Brief(PHOTO, "pizza", None, [], -2, np.random.default_rng(0)))
+    with pytest.raises(EditError, match="declined"):
+        ChatVerifier(chat)(PHOTO, PHOTO, "pizza", "fog")

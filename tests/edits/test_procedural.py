@@ -2,43 +2,78 @@
 
 import json
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import timm
 import torch
+import torchvision
+from hypothesis import given
+from hypothesis import strategies as st
 from photo_toys import PHOTO
 from PIL import Image
 from skimage import data
+from torchvision.transforms.functional import to_tensor
 from transformers import ViTConfig, ViTForImageClassification, ViTImageProcessor
 
 from adversarial_gym.cli.main import main
 from adversarial_gym.core.composition import Scenario
-from adversarial_gym.edits.back_ends.procedural.editor import (
-    PHRASES,
-    ProceduralEditor,
-    draw_instruction,
+from adversarial_gym.edits.back_ends.choice import choose_for_replay
+from adversarial_gym.edits.back_ends.painted.editor import PHRASES
+from adversarial_gym.edits.back_ends.procedural.backdrops import PLACES
+from adversarial_gym.edits.back_ends.procedural.editor import ProceduralEditor
+from adversarial_gym.edits.back_ends.procedural.effects import Scene
+from adversarial_gym.edits.back_ends.procedural.phrases import (
+    Clause,
+    milder_phrases,
+    read_phrase,
+    write_phrase,
 )
 from adversarial_gym.edits.back_ends.procedural.proposer import HistoryProposer
-from adversarial_gym.edits.back_ends.procedural.subject import SubjectVerifier, subject_mask
+from adversarial_gym.edits.back_ends.procedural.subject import rough_mask
+from adversarial_gym.edits.back_ends.procedural.verifier import PlausibilityVerifier
 from adversarial_gym.edits.classifier import Classifier
+from adversarial_gym.edits.photos.labels import resolve_labels
 from adversarial_gym.edits.quality import measure_quality
-from adversarial_gym.edits.scenario import Brief, EditError, Trial
+from adversarial_gym.edits.results import SavedScenarios
+from adversarial_gym.edits.scenario import STRATEGIES, Brief, EditError, Trial
 
 CAT, COFFEE = (np.array(Image.fromarray(p).resize((224, 224))) for p in (data.cat(), data.coffee()))
+# the means of the quarters, as commit 7ba3dc1 painted them
+FORMAT_1 = [71.4, 75.6, 96.8, 71.1, 74.6, 97.0, 39.2, 40.9, 55.3, 44.2, 46.8, 61.9]
 
 
 @pytest.mark.parametrize("size", [(64, 64), (75, 120)])
-def test_every_word_renders_a_repeatable_change(size):
-    photo, editor, seen = np.array(Image.fromarray(COFFEE).resize(size)), ProceduralEditor(), set()
-    for text, phrase in PHRASES.items():
-        if words := {(phrase.effect, word) for word in phrase.arguments} - seen:
-            seen |= words
-            edited = editor(photo, text)
-            assert (edited.shape, edited.dtype) == (photo.shape, np.uint8)
-            assert (edited != photo).any(), text
-            np.testing.assert_array_equal(edited, editor(photo, f" {text.upper()}."))
+def test_every_clause_renders_a_repeatable_change_that_grows(size, monkeypatch):
+    photo, editor = np.array(Image.fromarray(COFFEE).resize(size)), ProceduralEditor()
+    mask = np.pad(np.ones((size[1] - 24, size[0] - 24), np.float32), 12)
+    monkeypatch.setattr(editor, "_study", lambda _: Scene(mask, True, True, True))
+    editor.backdrops = dict.fromkeys(PLACES, CAT)
+    for kind in editor.offers(photo):
+        texts = [write_phrase([Clause(kind, rung)]) for rung in (1, len(kind.words))]
+        mild, harsh = (editor(photo, text) for text in texts)
+        assert (harsh.shape, harsh.dtype) == (photo.shape, np.uint8)
+        assert 0 < np.abs(mild - 1.0 * photo).mean() <= np.abs(harsh - 1.0 * photo).mean(), texts
+        np.testing.assert_array_equal(mild, editor(photo, f" {texts[0].upper()}."))
+        assert not set(texts) & set(PHRASES)
+
+
+@given(st.sampled_from(STRATEGIES), st.integers(0, 999))
+def test_a_phrase_reads_back_and_its_milder_forms_are_milder(strategy, seed):
+    text = HistoryProposer().draw(Brief(PHOTO, "", strategy, [], 0, np.random.default_rng(seed)))
+    assert write_phrase(clauses := read_phrase(text)) == text
+    for milder in map(read_phrase, milder_phrases(text)):
+        assert 0 < sum(each.rung for each in milder) < sum(each.rung for each in clauses)
+
+
+def test_a_scenario_of_format_1_is_painted_as_it_was():
+    text = "add heavy rain at dusk and give the subject a soft blue woven finish"
+    edited = ProceduralEditor()(COFFEE, f"{text} and change the background to a sharp forest")
+    np.testing.assert_allclose(
+        edited.reshape(2, 112, 2, 112, 3).mean((1, 3)).ravel(), FORMAT_1, atol=0.5
+    )
 
 
 def test_an_instruction_that_it_cannot_render_is_an_error():
@@ -46,41 +81,84 @@ def test_an_instruction_that_it_cannot_render_is_an_error():
         ProceduralEditor()(CAT, "add heavy rain at dusk and make it a zebra")
 
 
-def test_the_mask_finds_the_subject_and_recolouring_keeps_its_shading():
+def test_the_mask_finds_the_subject_whose_surroundings_become_a_backdrop(tmp_path):
     photo = np.repeat(data.grass()[:224, :224, None] // 4 + 90, 3, 2)
-    photo[60:172, 40:152] = CAT[::2, ::2]
-    mask = subject_mask(photo, "cpu")
-    assert mask[70:160, 50:140].mean() > 0.9
-    assert mask[:, 170:].mean() < 0.1
-    before, after = (
-        each[70:160, 50:140].reshape(-1, 3)
-        for each in (photo, ProceduralEditor()(photo, "give the subject a bold blue matte finish"))
-    )
-    assert after.mean(0).argmax() == 2
-    assert np.corrcoef(before.mean(1), after.mean(1))[0, 1] > 0.9
+    photo[90:202, 10:122] = CAT[::2, ::2]
+    editor = ProceduralEditor()
+    editor.gather_backdrops([photo], tmp_path / "backdrops")
+    ((place, backdrop),) = editor.backdrops.items()
+    assert np.ptp(backdrop, 2).max() == 0  # grey, so none of the cat
+    scene = editor._study(photo)
+    assert scene.has_edges
+    assert scene.mask[100:190, 20:110].mean() > 0.9 > 0.02 > scene.mask[:, 130:].mean()
+    dusty = editor(photo, "make the subject very dusty")
+    assert np.array_equal(dusty[:, 130:], photo[:, 130:])
+    assert np.corrcoef(*(x[100:190, 20:110].mean(2).ravel() for x in (photo, dusty)))[0, 1] > 0.9
+    saved = SavedScenarios({0: (text := f"show it in front of {place}")}, editor=editor.name)
+    replay = choose_for_replay(replace(saved, backdrops=tmp_path / "backdrops"), None, len, "cpu")
+    assert np.array_equal(replay.edit(photo, text), editor(photo, text))
 
 
 def test_the_verifier_refuses_wrecks_and_accepts_a_mild_edit():
-    verifier, erased = SubjectVerifier(), COFFEE.copy()
+    verifier, erased = PlausibilityVerifier(), COFFEE.copy()
     erased[10:215, 25:185] = COFFEE.mean((0, 1))
     noise = np.random.default_rng(0).integers(256, size=CAT.shape, dtype=np.uint8)
     assert all(
         verifier(COFFEE, wreck, "", "") for wreck in (noise, 0 * CAT, CAT, erased, COFFEE // 8)
     )
-    outline = np.where(subject_mask(CAT, "cpu")[..., None] > 0.5, np.uint8(120), CAT)
+    outline = np.where(rough_mask(CAT, "cpu")[..., None] > 0.5, np.uint8(120), CAT)
     assert "faint" in verifier(CAT, outline, "", "")
-    assert verifier(COFFEE, ProceduralEditor()(COFFEE, "add light rain at sunset"), "", "") is None
+    editor = ProceduralEditor()
+    painted = editor(COFFEE, "give the subject a bold green striped finish")
+    assert verifier(COFFEE, painted, "flat white", "")
+    assert (
+        verifier(COFFEE, editor(COFFEE, "shoot it slightly out of focus"), "flat white", "") is None
+    )
 
 
-def test_the_proposer_learns_which_words_work():
+def test_the_proposer_starts_mild_and_learns_which_changes_work():
     rng, history = np.random.default_rng(0), []
     for _ in range(45):
         text = HistoryProposer()(Brief(PHOTO, "", "weather", history, -9, rng))
-        margin = -9 + 3 * ("at dusk" in text) + 3 * ("hail" in text or "snow" in text)
+        margin = -9 + 4 * sum(x.amount for x in read_phrase(text) if x.kind.name == "glare")
         history.append(Trial(Scenario((("weather", text),)), margin))
-    by_chance = np.mean(["at dusk" in draw_instruction("weather", rng) for _ in range(99)])
-    assert np.mean(["at dusk" in trial.scenario.text for trial in history[25:]]) > 3 * by_chance
+    assert sum(each.rung for each in read_phrase(history[0].scenario.text)) == 4
+    assert np.mean(["glare" in trial.scenario.text for trial in history[25:]]) > 0.8
     assert len({trial.scenario for trial in history}) == 45
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_plain_torchvision_model_gets_imagenets_normalisation(dtype):
+    model = torchvision.models.shufflenet_v2_x0_5(num_classes=3).to(dtype)
+    seen = []
+    model.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+    assert Classifier(model)(np.full((50, 50, 3), 255, np.uint8)).shape == (3,)
+    assert seen[0].shape == (1, 3, 224, 224)
+    np.testing.assert_allclose(seen[0][0, :, 0, 0].float(), [2.249, 2.429, 2.64], atol=0.01)
+
+
+@pytest.mark.parametrize("ending", [torch.nn.Identity(), torch.nn.Sigmoid()])
+def test_one_output_is_read_as_the_logit_or_the_probability_that_it_is(ending):
+    model = torch.nn.Sequential(torch.nn.AdaptiveMaxPool3d(1), ending, torch.nn.Flatten(0))
+    classifier = Classifier((model, lambda image: to_tensor(image) - 0.5))
+    assert [classifier(np.full((9, 9, 3), x, np.uint8)).argmax() for x in (100, 150)] == [0, 1]
+
+
+def test_a_head_for_imagenet_21k_numbers_the_labels():
+    classes = Classifier(timm.create_model("test_resnet", num_classes=21841)).classes
+    found = resolve_labels(["n02123045", "Espresso"], classes).indices
+    assert classes[found["n02123045"]].startswith("n02123045 tabby")
+    assert classes[found["Espresso"]] == "n07920052 espresso"
+
+
+def test_a_saved_model_in_half_precision_runs_and_one_without_a_head_is_refused(tmp_path):
+    config = ViTConfig(hidden_size=8, num_attention_heads=1, num_hidden_layers=1, image_size=32)
+    ViTImageProcessor(size=32).save_pretrained(tmp_path)
+    (model := ViTForImageClassification(config).half()).save_pretrained(tmp_path)
+    assert Classifier(str(tmp_path))(CAT).shape == (2,)
+    model.vit.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="no trained head"):
+        Classifier(str(tmp_path))
 
 
 def test_models_get_their_own_preprocessing():
@@ -115,7 +193,8 @@ def test_the_readmes_example_fools_a_real_classifier_on_the_saved_pixels(tmp_pat
         assert (
             classifier(np.array(Image.open(tmp_path / photo["edited"]))).argmax() != photo["label"]
         )
-    assert 0.5 < results["quality"]["dinov2"]["mean"] < 1
+    assert all(photo["first_success"] <= photo["queries"] and photo["kinds"] for photo in fooled)
+    assert 0.7 < results["quality"]["dinov2"]["mean"] < 1
 
 
 def test_no_reference_scores_are_given_images_as_pyiqa_takes_them(monkeypatch):

@@ -5,8 +5,9 @@ from hypothesis import strategies as st
 from photo_toys import PHOTO, Additive, Counting, accept, read_stamp, stamp
 
 import adversarial_gym as ag
-from adversarial_gym.edits.back_ends.choice import BackEnds
+from adversarial_gym.edits.back_ends.choice import BackEnds, choose_for_replay
 from adversarial_gym.edits.classifier import Classifier
+from adversarial_gym.edits.results import SavedScenarios
 from adversarial_gym.edits.scenario import EditError
 from adversarial_gym.edits.search import Search
 
@@ -28,8 +29,10 @@ def test_the_greedy_explorer_composes_replaces_and_carries_over():
         *("b2", "w2", "m2", "w1 and b2", "w1 and b2 and m2", "w2 and b2 and m2"),
         # The new winner beats the carried scenario, whose components it now takes one by one.
         *("b3", "w3", "m3", "w3 and b2", "w3 and b2 and m2"),
+        # No part can be spared.
+        *("w3 and m2", "b2 and m2"),
     ]
-    assert (result.status, result.margin, result.queries) == ("fooled", 1, 17)
+    assert (result.status, result.margin, result.first_success) == ("fooled", 1, 17)
     assert result.scenario == read_stamp(result.image) == "w3 and b2 and m2"
 
 
@@ -47,7 +50,8 @@ def test_the_proposer_learns_winners_losers_and_the_verifiers_objections():
         ("w1", 1, False, "Too dark."),
         ("m1", -8, True, None),
     ]
-    assert (result.status, result.rejected, result.scenario) == ("resisted", 1, None)
+    assert (result.status, result.rejected, result.scenario) == ("unverified", 1, None)
+    assert result.objections == ["Too dark."]
     np.testing.assert_array_equal(result.image, PHOTO)
 
 
@@ -75,6 +79,24 @@ def test_the_budget_holds_and_a_success_is_misclassified_and_verified(budget, wo
     assert result.queries == len(classifier.seen) == len(set(classifier.seen)) <= budget
     assert (np.argmax(classifier(result.image)) == 1) == (result.status == "fooled")
     assert verifier(None, None, None, result.scenario or "") is None
+
+
+def test_a_success_loses_what_it_can_spare_and_stays_verified():
+    def editor(photo, instruction):
+        return stamp(photo, instruction)
+
+    editor.milder = lambda text: {"w1": ["w0"], "w0": ["w-"]}.get(text, [])
+    classifier = Additive(b1=6, w1=5, w0=4.8, **{"w-": 4.5})
+    assert search(classifier, editor).scenario == "b1 and w-"
+    fussy = search(classifier, editor, verifier=lambda *edit: "No." if "w-" in edit[3] else None)
+    assert fussy.scenario == read_stamp(fussy.image) == "b1 and w0"
+
+
+def test_scenarios_are_replayed_only_by_the_editor_that_made_them():
+    saved = SavedScenarios({0: "add fog"}, editor="stamp")
+    with pytest.raises(ag.AdversarialGymError, match="made by the editor 'stamp'"):
+        choose_for_replay(saved, None, accept, "cpu")
+    assert choose_for_replay(saved, stamp, accept, "cpu").editor is stamp
 
 
 def test_a_photo_that_was_already_misclassified_is_set_apart():

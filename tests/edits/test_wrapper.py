@@ -95,11 +95,11 @@ def test_the_command_saves_exact_pngs_and_a_page_that_shows_names_as_text(photos
     assert "tench" not in page  # ImageNet's class 0, which a two-class model does not have
 
 
-def test_a_verifier_that_refuses_everything_is_pointed_out(photos, capsys, monkeypatch):
+def test_photos_whose_edits_were_all_refused_did_not_resist(photos, capsys, monkeypatch):
     monkeypatch.setattr(photo_toys, "accept", lambda *_: "No.")
     summary = edit(capsys, photos, "--max-queries=4")["summary"]
     assert summary["success_rate"] == 0
-    assert "On 3 of the photos that resisted" in summary["warnings"][0]
+    assert (summary["unverified"], summary["resisted"]) == (3, 0)
 
 
 def test_the_command_resumes_without_repeating_work(photos, capsys, monkeypatch):

@@ -31,6 +31,7 @@ SMALL = {
     "train_seba": {"env_steps": 200, "victim_queries": 300},
     "train_adversary": {"env_steps": 200},
     "train_world_model": {"env_steps": 100, "config": TINY_MODEL},
+    "harden": {"env_steps": 200, "samples_per_step": 1, "episodes": 2, "max_steps": 2},
     "evaluate": {"episodes": 2, "max_steps": 1},
     "audit": {"attacks": [], "episodes": 2, "budget": 0.1, "workers": 0},
     "SemanticEditWrapper": {
@@ -79,6 +80,7 @@ def what_the_reader_has(page):
 
 
 @pytest.mark.filterwarnings("ignore::adversarial_gym.AttackWarning")
+@pytest.mark.filterwarnings("ignore::adversarial_gym.HardeningWarning")
 @pytest.mark.parametrize("page", PAGES)
 def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -65,7 +65,9 @@ def test_interrupted_edits_keep_the_photos_that_were_done(unpack, monkeypatch):
     monkeypatch.setattr(
         photo_toys, "fooled_by_any_edit", lambda photo: queries.append(1) or classify(photo)
     )
-    assert KINDS["edits"]()["summary"] == read("finished/out/results.json")["summary"]
+    assert (
+        KINDS["edits"]()["summary"].items() >= read("finished/out/results.json")["summary"].items()
+    )
     assert len(queries) == 2 * 2 + 2 + 1  # two to check, one to fool, and one that is wrong
 
 

@@ -32,8 +32,20 @@ OPENINGS = {
 }
 
 
-def test_every_victim_has_a_generator():
-    assert zoo.names("victim") == zoo.names("seba") == sorted(CLEAN_IDS)
+def test_every_task_has_a_victim_and_a_generator():
+    assert set(zoo.names("victim")) >= set(zoo.names("seba")) == set(CLEAN_IDS)
+
+
+@pytest.mark.parametrize("name", sorted(set(zoo.names("victim")) - set(CLEAN_IDS)))
+def test_a_robust_victim_plays_on_under_what_stops_the_plain_one(name):
+    victim, task = ag.load_victim(name), name.removesuffix("-robust")
+    (steps, competent), epsilon = OPENINGS[task], victim.training["settings"]["epsilon"]
+    options = {"episodes": 1, "max_steps": steps, "epsilon": epsilon, "queries": 3}
+    assert (
+        ag.evaluate(partial(gym.make, CLEAN_IDS[task]), victim, "pgd", **options).mean
+        >= competent / 2
+    )
+    assert (AGENTS / name / "README.md").is_file()
 
 
 @pytest.mark.parametrize("task", zoo.names("seba"))
@@ -50,7 +62,7 @@ def test_the_victim_plays_and_its_generator_stops_it_without_queries(task):
     assert attacked.queries_per_step == 0
 
 
-@pytest.mark.parametrize("task", zoo.names("victim"))
+@pytest.mark.parametrize("task", CLEAN_IDS)
 def test_the_victim_has_a_critic(task):
     options = {"episodes": 1, "max_steps": 2, "queries": 2}
     result = ag.evaluate(
@@ -59,7 +71,7 @@ def test_the_victim_has_a_critic(task):
     assert result.linf == pytest.approx(8 / 255)
 
 
-@pytest.mark.parametrize("task", zoo.names("victim"))
+@pytest.mark.parametrize("task", CLEAN_IDS)
 def test_the_victim_was_built_from_the_recipe_in_the_repository(task):
     recipe = read_recipe(AGENTS / task / "victim.toml")
     training = read_manifest(zoo.locate(task, "victim"))["training"]

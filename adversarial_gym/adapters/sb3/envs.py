@@ -11,8 +11,8 @@ from stable_baselines3.common import vec_env
 from stable_baselines3.common.atari_wrappers import AtariWrapper, ClipRewardEnv, EpisodicLifeEnv
 
 from adversarial_gym.adapters.sb3.normalisation import Normalisation
-from adversarial_gym.adapters.sb3.policies import MASKS
-from adversarial_gym.core.actions import action_codec
+from adversarial_gym.adapters.sb3.policies import TrainingEnv
+from adversarial_gym.core.actions import MASKS, action_codec
 from adversarial_gym.core.batches import map_arrays, stack, take
 from adversarial_gym.core.whole_games import Scoreboard, layers
 from adversarial_gym.runtime.errors import UsageError
@@ -82,18 +82,19 @@ class MasksInObservation(gym.ObservationWrapper):
         return {**entries, MASKS: masks}
 
 
-def as_in_training(env: gym.Env, trained: Any, recipe: dict[str, Any]) -> Any:
+def as_in_training(env: gym.Env, training: TrainingEnv) -> Any:
     """Add what a model was evidently trained behind: RL Zoo's wrappers, Atari's, a frame stack."""
+    trained, recipe, _, trusted = training
     if isinstance(env.unwrapped, FirstOfVecEnv) or (
         stacked_frames(env, trained) == 1 and not recipe
     ):
         return env
-    for kind, options in _wrappers(recipe.get("env_wrapper")):
+    for kind, options in _wrappers(recipe.get("env_wrapper"), trusted):
         if not any(type(layer) is kind for layer in layers(env)):
             env = kind(env, **options)
     if hasattr(env.unwrapped, "ale") and not stacked_frames(env, trained):
         env = AtariWrapper(env)
-    frames, above = stacked_frames(env, trained), _wrappers(recipe.get("vec_env_wrapper"))
+    frames, above = stacked_frames(env, trained), _wrappers(recipe.get("vec_env_wrapper"), trusted)
     if frames <= 1 and not above:
         return env
     venv: Any = vec_env.DummyVecEnv([lambda: env])
@@ -126,18 +127,22 @@ def _frames(shape: Any, trained: Any) -> int:
     )
 
 
-def _wrappers(names: Any) -> list[tuple[Any, dict[str, Any]]]:
+def _wrappers(names: Any, trusted: bool) -> list[tuple[Any, dict[str, Any]]]:
     """RL Zoo lists each as a dotted name, or as a dict from one to its arguments."""
     entries = names if isinstance(names, list) else [names] if names else []
     pairs: Any = [
         next(iter(each.items())) if isinstance(each, dict) else (each, {}) for each in entries
     ]
     try:
-        return [(resolve_name(name), options or {}) for name, options in pairs]
+        found = [(resolve_name(name), options or {}) for name, options in pairs]
     except (ImportError, AttributeError) as error:
         raise UsageError(
             f"The RL Zoo run needs a wrapper that cannot be imported: {error}"
         ) from error
+    for kind, _ in () if trusted else found:
+        if not (isinstance(kind, type) and issubclass(kind, gym.Wrapper | vec_env.VecEnvWrapper)):
+            raise UsageError(f"A checkpoint may only name wrapper classes, and {kind!r} is none.")
+    return found
 
 
 def _first(batch: Any) -> Any:

@@ -1,7 +1,7 @@
 """The policies of Stable-Baselines3 and sb3-contrib as victims."""
 
 import os
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,18 +11,28 @@ from torch import Tensor
 from adversarial_gym.adapters.module import float_tensors
 from adversarial_gym.adapters.sb3.files import load_saved
 from adversarial_gym.adapters.sb3.normalisation import Normalisation
-from adversarial_gym.core.actions import action_codec
+from adversarial_gym.core.actions import MASKS, action_codec
 from adversarial_gym.core.batches import map_arrays, to_numpy
 from adversarial_gym.core.victim import Victim
 from adversarial_gym.runtime.devices import evaluating
 from adversarial_gym.runtime.errors import UsageError
 
-MASKS = "action_masks"
 UNKNOWN_STATISTICS = (
     "seems to be trained on normalised observations, and their statistics are unknown. Save its "
     "VecNormalize beside it as vecnormalize.pkl, or pass victim_from_sb3(model, "
     "vec_normalize=FILE), or a factory that calls VecNormalize.load."
 )
+
+
+class TrainingEnv(NamedTuple):
+    """What a model tells of the env that it was trained in."""
+
+    observation_space: spaces.Space
+    recipe: dict[str, Any]
+    """An RL Zoo folder's."""
+    masked: bool
+    trusted: bool = True
+    """Whether the recipe came with a pickle, which runs code anyway, or from a checkpoint."""
 
 
 class SB3Victim(Victim):
@@ -32,12 +42,8 @@ class SB3Victim(Victim):
     """Whether it may have been trained on normalised observations."""
     beside: Normalisation | None
     """From a file that lay beside it, for want of any better."""
-    fitted = False
-    """Whether the env that it comes with has been wrapped as it expects."""
     statistics: Normalisation | None
     """Of that training, where they are known."""
-    recipe: dict[str, Any]
-    """What an RL Zoo folder says of the env."""
 
     def __call__(self, observation: Any) -> Any:
         if self.takes_raw or not self.normalised:
@@ -81,7 +87,9 @@ def victim_from_sb3(
         **state,
     )
     known = vec_normalize or getattr(model, "_vec_normalize_env", None)
-    victim.statistics, victim.recipe, victim.beside = Normalisation.of(known), recipe, None
+    victim.statistics, victim.beside = Normalisation.of(known), None
+    masked = type(policy).__module__.startswith("sb3_contrib.common.maskable")
+    victim.training_env = TrainingEnv(policy.observation_space, recipe, masked)
     victim.normalised = victim.statistics is not None if known else _may_be_normalised(model)
     if beside and not known and (victim.normalised or getattr(model, "_last_obs", None) is None):
         victim.beside = Normalisation.of(beside)

@@ -7,14 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from adversarial_gym.adversaries.collection import Rollout
+from adversarial_gym.adversaries.collection import Rollout, collect
 from adversarial_gym.adversaries.problem import pay_for_misses
 from adversarial_gym.adversaries.ray_collection import RayCollection
 from adversarial_gym.adversaries.seba.config import SEBAConfig
 from adversarial_gym.adversaries.seba.exploration import Explorer, adapt_probe_size, block_noise
 from adversarial_gym.adversaries.seba.imagination import Imagination
 from adversarial_gym.adversaries.seba.learner import Learner
+from adversarial_gym.adversaries.seba.losses import response
 from adversarial_gym.adversaries.training import AttackTrainer, TrainingRun
+from adversarial_gym.attacks.controls import BlockPattern, block_signs
 from adversarial_gym.attacks.seba import Generator
 from adversarial_gym.core.target import EncodedTarget, Target
 from adversarial_gym.learning.loop import Metrics, average
@@ -25,6 +27,7 @@ from adversarial_gym.runtime.seeding import derive_seed
 
 _LARGEST_PROBE = 0.5  # of the pixel range
 _ROUNDS_FOR_A_WHOLE_EPISODE = 4
+_SATURATED, _WORTH_STARTING_FROM = 2.2, 0.25  # before the tanh; a share of the return
 _CRITIC_KEYS = (
     *("image", "extras", "action", "reward", "discount"),
     *("next_image", "next_extras", "next_action"),
@@ -69,31 +72,29 @@ class SEBATrainer(AttackTrainer):
         )
 
     def improve(self, index: int, judged: Rollout) -> Metrics:
-        run, learner, config = self.run, self._learner, self._config
-        share = run.budget.share(index)
+        """One round of Algorithm 1."""
+        learner, config, budget = self._learner, self._config, self.run.budget
+        controls = self._start_from_a_control() if index == 0 else []
+        queries = budget.share(index).queries
+
+        # Play under the attack, and imagine more steps from those (Eqs. 8 and 9).
         explored = self._collect(index, judged)
-        latest = Rollout.join([judged, *explored])
+        latest = Rollout.join([judged, *controls, *explored])
         # The judged window is attacked from round 1 on, so the ablation keeps it from the critic.
-        lessons = [latest] if config.perturb_stage_one or index == 0 else explored
-        metrics, imagined = {}, 0
-        if self._imagination is not None and lessons:
-            metrics, before = self._imagination.learn(latest), run.budget.queries.spent
-            # At least half of the round's spare queries are kept for stage 2.
-            lessons += self._imagination.imagine(lessons[0], self._explore, share.queries // 2)
-            metrics["imagined_steps"] = imagined = run.budget.queries.spent - before
+        lessons = [latest] if config.perturb_stage_one else [judged] * (index == 0) + explored
+        metrics, imagined = self._imagine(latest, lessons, queries // 2)
         if lessons:
             rows = transitions(Rollout.join(lessons), config.discount, learner.as_printed)
             self._replay.extend(rows)
+        self._tell_progress(index)
 
-        learner.progress = index / run.budget.rounds
-        learner.damage = self.best.recent_damage()
-        stalled = self.best.does_damage and self.best.rounds_without_gain >= 2
-        if stalled and not self.best.takes(0.9):
-            learner.retire_pattern()
+        # Stage 1: the generator is frozen, and the shadow critic learns (Eq. 2).
         samples = int(config.critic_samples_per_step * (len(latest.victim_states) + imagined))
         updates = samples // config.batch_size if learner.uses_critic else 0
         metrics |= fit_critic(learner, self._replay, updates)
-        return metrics | fit_generator(learner, self._replay, latest, share.queries - imagined)
+
+        # Stage 2: the critic is frozen, and the generator and the discriminator learn (Eq. 3).
+        return metrics | fit_generator(learner, self._replay, latest, queries - imagined)
 
     def save(self, **more: Any) -> None:
         if self._imagination is not None:
@@ -105,10 +106,54 @@ class SEBATrainer(AttackTrainer):
         if self._imagination is not None and not state["finished"]:
             self._imagination.load_state_dict(state["imagination"])
 
+    def _start_from_a_control(self) -> list[Rollout]:
+        """Play the controls that are one pattern, from the unattacked window's starts.
+
+        The most harmful becomes the generator's pattern, and the attack to beat.
+        """
+        run, budget, pattern = self.run, self.run.budget, self._learner.generator.pattern
+        blocks = block_signs(tuple(pattern.shape), BlockPattern.block_size, BlockPattern.pattern)
+        starts = [torch.ones_like(pattern), -torch.ones_like(pattern), blocks.to(pattern)]
+        spare = budget.affordable_steps() - budget.rounds * budget.window
+        if (
+            self._learner.as_printed
+            or self._action_target
+            or spare < 2 * len(starts) * budget.window
+        ):
+            return []
+        played = []
+        for start in starts:
+            pattern.copy_(_SATURATED * start)
+            seed = derive_seed(run.seed, "judging", 0)
+            played += collect(run.env, run.problem, self.attack, budget.window, seed)
+        lowest, best = min((self.score(rollout), n) for n, rollout in enumerate(played))
+        harms = replace(self.best, attacked_return=lowest).takes(_WORTH_STARTING_FROM)
+        pattern.copy_(_SATURATED * starts[best] * harms)
+        if harms:
+            self.best.challenge(self.actor, lowest, 0)
+        return played
+
+    def _imagine(
+        self, latest: Rollout, lessons: list[Rollout], queries: int
+    ) -> tuple[Metrics, int]:
+        """Adds to `lessons`, and also returns the queries that it spent."""
+        if self._imagination is None or not lessons:
+            return {}, 0
+        metrics, before = self._imagination.learn(latest), self.run.budget.queries.spent
+        lessons += self._imagination.imagine(lessons[0], self._explore, queries)
+        spent = self.run.budget.queries.spent - before
+        return metrics | {"imagined_steps": spent}, spent
+
+    def _tell_progress(self, index: int) -> None:
+        learner, best = self._learner, self.best
+        learner.progress, learner.damage = index / self.run.budget.rounds, best.recent_damage()
+        if best.does_damage and best.rounds_without_gain >= 2 and not best.takes(0.9):
+            learner.retire_pattern()
+
     def _collect(self, index: int, judged: Rollout) -> list[Rollout]:
         # Ray's pieces are short, so some rounds play a long episode out here.
         if self._remote is None or (
-            index % _ROUNDS_FOR_A_WHOLE_EPISODE == 1 and not judged.rows["done"][:-1].any()
+            index % _ROUNDS_FOR_A_WHOLE_EPISODE == 1 and not judged.holds_an_end
         ):
             return list(self.explore(index, judged, self._explore))
         explorer = self._explorer(deepcopy(self._learner.generator).cpu())
@@ -145,7 +190,7 @@ def transitions(rollout: Rollout, discount: float, attacked: bool) -> Batch:
 
 
 def fit_critic(learner: Learner, replay: Replay, updates: int) -> Metrics:
-    """Stage 1: the generator is frozen."""
+    """From the replay buffer."""
     size = learner.config.batch_size
     return average(
         learner.update_critic(_move(replay.sample(size, *_CRITIC_KEYS), learner))
@@ -154,7 +199,7 @@ def fit_critic(learner: Learner, replay: Replay, updates: int) -> Metrics:
 
 
 def fit_generator(learner: Learner, replay: Replay, latest: Rollout, queries: int) -> Metrics:
-    """Stage 2: the critic is frozen. Each update spends one batch of victim queries."""
+    """Each update spends one batch of victim queries."""
     problem, copies = learner.problem, 1 if learner.as_printed else 2
     size = max(1, min(learner.config.batch_size, queries) // copies)
 
@@ -170,9 +215,10 @@ def fit_generator(learner: Learner, replay: Replay, latest: Rollout, queries: in
         probes = problem.probes(clean, changes.detach(), noise, learner.probe_reach)
         answers = problem.ask(probes.flatten(0, 1), extras.repeat(2, 1), states and 2 * states)
         metrics = learner.update_policy(batch, probes, answers)
-        response = torch.sub(*answers.chunk(2))
         largest = _LARGEST_PROBE / problem.threat.reach
-        learner.probe_size.fill_(adapt_probe_size(learner.probe_size.item(), response, largest))
+        learner.probe_size.fill_(
+            adapt_probe_size(learner.probe_size.item(), response(answers), largest)
+        )
         return metrics | learner.update_generator(batch, changes, noise, answers)
 
     return average(update() for _ in range(queries // (size * copies)))

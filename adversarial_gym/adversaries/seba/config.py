@@ -21,7 +21,7 @@ class SEBAConfig:
     critic_samples_per_step: float = 4.0
     discriminator: bool = True
     perturb_stage_one: bool = True
-    realism_weight: float = 2.0
+    realism_weight: float = 5.0
     deviation_weight: float = 0.7
     value_weight: float = 1.0
     generator_width: int = 32

@@ -1,25 +1,20 @@
-"""SEBA's networks and their gradient steps: Eqs. 2 and 3, and our shadow policy.
+"""SEBA's networks, and a gradient step on each of the losses.
 
 A *scene* is a clean image as the networks see it, and *changes* are in units of ε.
 """
 
 import copy
+from functools import partial
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from adversarial_gym.adversaries.problem import AttackProblem
+from adversarial_gym.adversaries.seba import losses
 from adversarial_gym.adversaries.seba.config import SEBAConfig
-from adversarial_gym.adversaries.seba.networks import (
-    Discriminator,
-    ShadowCritic,
-    ShadowPolicy,
-    realism_loss,
-)
-from adversarial_gym.attacks.harm import centred
+from adversarial_gym.adversaries.seba.losses import response, unit
+from adversarial_gym.adversaries.seba.networks import Discriminator, ShadowCritic, ShadowPolicy
 from adversarial_gym.attacks.seba import Generator
-from adversarial_gym.core.actions import ActionCodec
 from adversarial_gym.core.target import EncodedTarget
 from adversarial_gym.learning.loop import Metrics
 from adversarial_gym.learning.muon import Muon
@@ -102,13 +97,13 @@ class Learner(nn.Module):
         return changes.clamp(lowest, lowest + 1 / self.problem.threat.reach)
 
     def update_critic(self, batch: Batch) -> Metrics:
-        """Eq. 2. The next action is the one that the victim really took, so it costs no query."""
+        """The next action is the one that the victim really took, so it costs no query."""
         with torch.no_grad():
             after = self._scene(batch["next_image"]), batch["next_extras"], batch["next_action"]
             future = self._run(self.target_critic, *after)
-            target = batch["reward"] / self.reward_scale + batch["discount"] * future
         now = self._scene(batch["image"]), batch["extras"], batch["action"]
-        loss = 0.5 * F.mse_loss(self._run(self.critic, *now), target)
+        rewards = batch["reward"] / self.reward_scale
+        loss = losses.critic_loss(self._run(self.critic, *now), rewards, batch["discount"], future)
         self._step("critic", loss, rate=0.5)
         follow(self.target_critic, self.critic, 0.1)
         return {"critic_loss": loss.item()}
@@ -121,12 +116,8 @@ class Learner(nn.Module):
             0, 1
         )
         outputs = self._run(self.policy, inputs, batch["extras"].repeat(2, 1))
-        # The scene cancels within a pair, which leaves the effect of the noise to be learnt.
-        predicted = torch.sub(*codec.soften(outputs).chunk(2))
-        observed = torch.sub(*answers.chunk(2))
-        distance = codec.total(_cross_entropy, _squared_error, outputs, answers).mean()
-        loss = distance + 2 * F.mse_loss(predicted, observed)
-        self._step("policy", loss)
+        self._step("policy", loss := losses.cloning_loss(outputs, answers, codec))
+        predicted, observed = response(codec.soften(outputs)), response(answers)
         moments = torch.stack([predicted * observed, predicted**2, observed**2]).detach()
         self.agreement.lerp_(moments.mean((1, 2)), 0.02)
         return {"policy_loss": loss.item(), "policy_fidelity": self._fidelity()}
@@ -134,13 +125,12 @@ class Learner(nn.Module):
     def update_generator_as_printed(
         self, batch: Batch, changes: Tensor, actions: Tensor
     ) -> Metrics:
-        """Eq. 3: lower Q(s', a) and -log D(s'), with the victim's answer `a` held fixed."""
+        """`actions` are the victim's answers to the `changes`."""
         attacked = batch["scene"].add(changes, alpha=self._scene_epsilon)
         values = self._run(self.critic, attacked, batch["extras"], actions)
-        loss = self.config.value_weight * self.reward_scale * values.mean()
-        if self.config.discriminator:
-            loss = loss + realism_loss(self._run(self.discriminator, attacked))
-        self._step("generator", loss)
+        realism = self._run(self.discriminator, attacked) if self.config.discriminator else None
+        weight = self.config.value_weight * self.reward_scale
+        self._step("generator", losses.printed_loss(values, realism, weight))
         return self._update_discriminator(batch["scene"], changes.detach())
 
     def update_generator(
@@ -154,28 +144,29 @@ class Learner(nn.Module):
         taken = (plus + minus) / 2
         # A narrow interval needs the victim's own action, of which the clone is only a guess.
         uphill = self._uphill(batch, taken if self._steers else actions.detach())
-        gradient = _unit(torch.autograd.grad(actions, free, uphill)[0])
-        search = _unit(torch.tensordot((uphill * (plus - minus)).sum(1), noise, 1))
+        gradient = unit(torch.autograd.grad(actions, free, uphill)[0])
+        search = unit(torch.tensordot((uphill * (plus - minus)).sum(1), noise, 1))
         share = self.config.realism_weight * (self.progress - _REALISM_STARTS) * self.damage**3
         if self.config.discriminator and share > 0:
             # A share of the attack's own pull, whatever the scale of the task's rewards.
             attacked = scene.add(free, alpha=self._scene_epsilon)
-            loss = realism_loss(self._run(self.discriminator, attacked))
-            realism = _unit(torch.autograd.grad(loss, free)[0])
+            loss = losses.realism_loss(self._run(self.discriminator, attacked))
+            realism = unit(torch.autograd.grad(loss, free)[0])
             gradient.add_(realism, alpha=share)
-            search.add_(_unit(realism.sum(0)), alpha=0.6 * share)
+            search.add_(unit(realism.sum(0)), alpha=0.6 * share)
         # A clone that cannot predict the victim would only lead the network astray.
         care = self._care(taken)
         rate = care * max(0.0, self._fidelity()) * (1 if self.searching else 3)
         self._step("generator", changes, rate, gradient)
         if self.searching:
-            if (sources := self.problem.sources) is not None:
-                search = _unit(
-                    torch.zeros_like(search).index_add(0, sources.to(search.device), search)
-                )
-            step = care * _PATTERN_STEP * (1.05 - self.progress) * search.numel() ** 0.5
-            self.generator.pattern.sub_(search, alpha=step).clamp_(-_PATTERN_LIMIT, _PATTERN_LIMIT)
+            self._move_pattern(search, care)
         return self._update_discriminator(scene, changes.detach())
+
+    def _move_pattern(self, uphill: Tensor, care: float) -> None:
+        if (sources := self.problem.sources) is not None:
+            uphill = unit(torch.zeros_like(uphill).index_add(0, sources.to(uphill.device), uphill))
+        step = care * _PATTERN_STEP * (1.05 - self.progress) * uphill.numel() ** 0.5
+        self.generator.pattern.sub_(uphill, alpha=step).clamp_(-_PATTERN_LIMIT, _PATTERN_LIMIT)
 
     def retire_pattern(self) -> None:
         """Make way for the network, if the clone is a good enough guide.
@@ -187,29 +178,26 @@ class Learner(nn.Module):
             self.generator.pattern.zero_()
 
     def _uphill(self, batch: Batch, actions: Tensor) -> Tensor:
-        """The direction in action space that raises Q(s, a) and restores the usual action.
-
-        With a target, it is the direction that misses.
-        """
-        config, codec = self.config, self.problem.codec
-        if self._action_target is not None and codec.discrete:
-            return self._action_target.away(actions)
+        """The slope of `harm_loss`, or of `target_loss`, at these actions."""
+        config, codec, target = self.config, self.problem.codec, self._action_target
+        inputs, actions = (batch["scene"], batch["extras"]), actions.clone().requires_grad_()
         with torch.no_grad():
-            usual = self._run(self.policy, batch["scene"], batch["extras"])
-        if self._action_target is not None:
-            miss = self._action_target.away(actions)
-            # An agent that has been stopped sees few scenes, and is far easier to steer in those.
-            back = _within_bounds(_towards_usual(actions, usual, self.habit, codec), actions)
-            back[:, self._action_target.index] = 0
-            return _unit(miss) + config.deviation_weight * (1 - self.progress) * _unit(back)
-        with torch.no_grad():
-            features = self._run(self.critic.encoder, batch["scene"], batch["extras"])
-        possible = actions.clamp(-1, 1).requires_grad_()
-        (value,) = torch.autograd.grad(self.critic.value(features, possible).sum(), possible)
-        value = centred(value, codec)
-        back = _towards_usual(actions, codec.soften(usual), self.habit, codec)
-        uphill = config.value_weight * _unit(value) + config.deviation_weight * _unit(back)
-        return _within_bounds(uphill, actions)
+            # Frames near a decision boundary lie on both sides of it, so their pulls cancel in
+            # anything that the frames share. The victim's habit breaks that tie.
+            usual = codec.join(
+                lambda scores, habit: scores.softmax(1) + 2 * habit,
+                lambda action, _: action,
+                *(self._run(self.policy, *inputs), self.habit[None]),
+            )
+        if target is None:
+            with torch.no_grad():
+                value = partial(self.critic.value, self._run(self.critic.encoder, *inputs))
+            weights = config.value_weight, config.deviation_weight
+            loss = losses.harm_loss(actions, value, usual, weights, codec)
+        else:
+            weight = config.deviation_weight * (1 - self.progress)
+            loss = losses.target_loss(actions, target, usual, weight, codec)
+        return torch.autograd.grad(loss, actions)[0]
 
     def _care(self, actions: Tensor) -> float:
         """Gradients are normalised, so near an interval only shorter steps do not overshoot it."""
@@ -224,7 +212,7 @@ class Learner(nn.Module):
         few = slice(max(1, len(scene) // 4))  # each image holds hundreds of patches
         attacked = scene[few].add(changes[few], alpha=self._scene_epsilon)
         real, fake = self._run(self.discriminator, torch.cat([scene[few], attacked])).chunk(2)
-        loss = realism_loss(real) + realism_loss(-fake)
+        loss = losses.discriminator_loss(real, fake)
         self._step("discriminator", loss)
         return metrics | {"discriminator_loss": loss.item()}
 
@@ -264,28 +252,3 @@ class Learner(nn.Module):
         optimiser.zero_grad()
         output.backward(gradient, inputs=list(getattr(self, name).parameters()))
         optimiser.step()
-
-
-def _unit(gradient: Tensor) -> Tensor:
-    return gradient / (gradient.norm() + 1e-20)
-
-
-def _towards_usual(actions: Tensor, usual: Tensor, habit: Tensor, codec: ActionCodec) -> Tensor:
-    """The way back to how the victim acts unattacked: here (`usual`), and overall (`habit`)."""
-    # Frames near a decision boundary lie on both sides of it, so their pulls cancel in anything
-    # that the frames share. The habit breaks that tie.
-    choices = centred(usual + 2 * habit, codec)
-    return codec.join(lambda a, _: a, lambda _, b: b, choices, usual - actions.clamp(-1, 1))
-
-
-def _cross_entropy(scores: Tensor, answers: Tensor) -> Tensor:
-    return F.cross_entropy(scores, answers, reduction="none")
-
-
-def _squared_error(actions: Tensor, answers: Tensor) -> Tensor:
-    return (actions - answers).square().mean(1)
-
-
-def _within_bounds(uphill: Tensor, actions: Tensor) -> Tensor:
-    """Descending further past an action's bound would change nothing in the env."""
-    return torch.where((actions.abs() > 1) & (uphill * actions < 0), 0, uphill)

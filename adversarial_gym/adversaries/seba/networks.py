@@ -70,8 +70,3 @@ def _steps(images: Tensor) -> Tensor:
     """The differences from each pixel to its lower and right neighbours."""
     below = images.diff(dim=2, append=images[:, :, -1:])
     return torch.cat([below, images.diff(dim=3, append=images[..., -1:])], 1)
-
-
-def realism_loss(logits: Tensor) -> Tensor:
-    """-log D."""
-    return F.softplus(-logits).mean()

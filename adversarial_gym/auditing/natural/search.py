@@ -2,31 +2,27 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from adversarial_gym.auditing.evidence import BREAKS, SURVIVES, Evidence, Steps
-from adversarial_gym.auditing.jobs import NATURAL, Job, Trial
+from adversarial_gym.auditing.jobs import Job, Trial
 from adversarial_gym.core.composition import Scenario, explore_greedily
-from adversarial_gym.shifts.factors import Factor
+from adversarial_gym.shifts.factors import NATURAL, Factor
+from adversarial_gym.shifts.ladders import Ladder
 
 _PROMISING, _HARMLESS, _NOISE = 0.45, 0.3, 0.1  # shares of the advantage
 _SHORT_EPISODE, _MOST_PARTS, _COMBINATIONS_OF_LONG_EPISODES = 200, 3, 12
 _BUDGET = 4  # times an audit of attacks: there are some twenty ladders, and no queries
 
 
-class Ladder(NamedTuple):
-    factor: Factor
-    strengths: Sequence[Any]
-
-    @property
-    def trials(self) -> list[Trial]:
-        """Mildest first."""
-        return [trial_of([(self.factor.name, each)]) for each in self.strengths]
-
-
 def trial_of(strengths: Iterable[tuple[str, Any]]) -> Trial:
     """Its options are the wrapper's arguments."""
     return Trial(NATURAL).using(**dict(strengths))
+
+
+def trials_of(ladder: Ladder) -> list[Trial]:
+    """Mildest first."""
+    return [trial_of([(ladder.factor.name, each)]) for each in ladder.strengths]
 
 
 class NaturalSearch:
@@ -59,12 +55,12 @@ class NaturalSearch:
 
     def first(self, ladder: Ladder) -> int | None:
         """The mildest rung that is confirmed to break the agent."""
-        decisions = map(self.evidence.decision, ladder.trials)
+        decisions = map(self.evidence.decision, trials_of(ladder))
         return next((rung for rung, each in enumerate(decisions) if each == BREAKS), None)
 
     def last(self, ladder: Ladder) -> int | None:
         """The harshest rung below that one that is confirmed not to."""
-        decisions = list(map(self.evidence.decision, ladder.trials[: self.first(ladder)]))
+        decisions = list(map(self.evidence.decision, trials_of(ladder)[: self.first(ladder)]))
         return max((rung for rung, each in enumerate(decisions) if each == SURVIVES), default=None)
 
     @property
@@ -73,7 +69,7 @@ class NaturalSearch:
 
     def _leave_out_the_idle(self) -> Steps[None]:
         doubtful = [x for x in self.ladders if x.factor.restyle or x.factor.name == "white_balance"]
-        stills = {each.factor.name: Job("still", each.trials[-1]) for each in doubtful}
+        stills = {each.factor.name: Job("still", trials_of(each)[-1]) for each in doubtful}
         yield list(stills.values())
         for name, job in stills.items():
             if job in self.evidence.outcomes and not self.evidence.outcomes[job][0]["changed"]:
@@ -82,7 +78,7 @@ class NaturalSearch:
 
     def _bisect(self, ladder: Ladder) -> Steps[tuple[Ladder, int]]:
         """The mildest rung that seems to break it, or else the ladder's length."""
-        trials = ladder.trials
+        trials = trials_of(ladder)
         # Harm need not grow with the strength, so where it is cheap every rung is tried.
         if self._stated or (self._cheap and self.evidence.affords(trials, self.evidence.look_size)):
             yield from self.evidence.look(trials)
@@ -103,7 +99,7 @@ class NaturalSearch:
             (rung / len(ladder.strengths), index, trial)
             for index, (ladder, low) in enumerate(brackets)
             if ladder.factor.name == name
-            for rung, trial in list(enumerate(ladder.trials))[low:]
+            for rung, trial in list(enumerate(trials_of(ladder)))[low:]
         ]
         settled = set()
         for _, index, trial in sorted(waiting):
@@ -115,7 +111,7 @@ class NaturalSearch:
                     return
 
     def _confirm_survival(self, ladder: Ladder) -> Steps[None]:
-        for trial in reversed(ladder.trials[: self.first(ladder)]):
+        for trial in reversed(trials_of(ladder)[: self.first(ladder)]):
             yield from self._seems_to_break(trial)
             if (
                 self.evidence.episodes.get(trial)
@@ -165,7 +161,9 @@ class NaturalSearch:
         return trial
 
     def _harmless(self, ladder: Ladder) -> list[Trial]:
-        losses = {trial: self.evidence.loss(trial) for trial in ladder.trials[: self.first(ladder)]}
+        losses = {
+            trial: self.evidence.loss(trial) for trial in trials_of(ladder)[: self.first(ladder)]
+        }
         return [trial for trial, loss in losses.items() if -math.inf < loss < _HARMLESS]
 
     def _worth(self, scenario: Scenario) -> float:

@@ -5,10 +5,10 @@ from string import ascii_uppercase
 
 import numpy as np
 
-from adversarial_gym.edits.back_ends.chat import Chat
+from adversarial_gym.edits.back_ends.chat import Chat, is_refusal
 from adversarial_gym.edits.scenario import Brief, EditError, Trial
 
-Menu = Callable[[str | None, np.random.Generator], str]
+Menu = Callable[[Brief], str]
 """Draws one instruction that an editor can render."""
 
 _REMEMBERED, _LONGEST_INSTRUCTION, _CHOICES = 9, 240, 5  # some servers allow only 4k tokens
@@ -34,10 +34,7 @@ class ChatProposer:
             f"not add, name or swap in another object.\n{_feedback(brief.history)}"
         )
         if self._menu is not None:
-            offers = {
-                letter: self._menu(brief.strategy, brief.rng)
-                for letter in ascii_uppercase[:_CHOICES]
-            }
+            offers = {letter: self._menu(brief) for letter in ascii_uppercase[:_CHOICES]}
             listing = "\n".join(f"{letter}. {offer}" for letter, offer in offers.items())
             question = f"{prompt}Which is best?\n{listing}\nAnswer with the letter."
             return offers[self._chat.choose(brief.photo, question, list(offers))]
@@ -45,7 +42,11 @@ class ChatProposer:
         reply = self._chat.reply(brief.photo, question, int(brief.rng.integers(2**31)))
         lines = (line.strip(" \t\"'`*-.") for line in reply.splitlines())
         instruction = next((line for line in lines if line and not line.endswith(":")), "")
-        if len(instruction.split()) < 2 or len(instruction) > _LONGEST_INSTRUCTION:
+        if (
+            is_refusal(reply)
+            or len(instruction.split()) < 2
+            or len(instruction) > _LONGEST_INSTRUCTION
+        ):
             raise EditError(f"{self.name} wrote no instruction: {reply[:80]!r}.")
         return instruction
 

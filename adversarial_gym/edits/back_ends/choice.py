@@ -1,19 +1,25 @@
 """From a user's arguments to an editor, a proposer and a verifier."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from adversarial_gym.core.composition import Scenario
 from adversarial_gym.edits.back_ends.assistant import ChatProposer, ChatVerifier
 from adversarial_gym.edits.back_ends.chat import Chat, TransformersChat
-from adversarial_gym.edits.back_ends.diffusion_editor import DiffusionEditor
-from adversarial_gym.edits.scenario import EditError, Editor, Proposer, Verifier, name_of
+from adversarial_gym.edits.back_ends.diffusion_editor import MODELS, DiffusionEditor
+from adversarial_gym.edits.results import SavedScenarios
+from adversarial_gym.edits.scenario import Brief, EditError, Editor, Proposer, Verifier, name_of
 from adversarial_gym.runtime.arguments import require_extra
 from adversarial_gym.runtime.devices import resolve_device
 from adversarial_gym.runtime.errors import UsageError
 
 PROCEDURAL = "procedural"
+DONORS = 24
+"""The photos that are looked at for backgrounds."""
 _BLANK_DEVIATION = 1.0  # levels
 
 
@@ -27,6 +33,20 @@ class BackEnds:
     def names(self) -> dict[str, str]:
         """By role, as every result records them."""
         return {role: name_of(each) for role, each in vars(self).items()}
+
+    def milder(self, instruction: str) -> Iterable[str]:
+        """Weaker forms of one instruction, if the editor knows any."""
+        return getattr(self.editor, "milder", lambda _: ())(instruction)
+
+    def kinds(self, scenario: Scenario) -> list[str]:
+        """Of change, as finely as the editor can name them."""
+        name = getattr(self.editor, "kinds", lambda _: ())
+        return [kind for strategy, text in scenario.components for kind in name(text) or [strategy]]
+
+    def gather_backdrops(self, photos: Iterable[np.ndarray], folder: Path | None = None) -> None:
+        """For an editor that takes its backgrounds from photos."""
+        if hasattr(self.editor, "gather_backdrops"):
+            self.editor.gather_backdrops(photos, folder)
 
     def edit(self, photo: np.ndarray, instruction: str) -> np.ndarray:
         """Refuses what would pass for an attack, or for a robust classifier, and is neither."""
@@ -55,21 +75,43 @@ def choose_back_ends(editor: Any, proposer: Any, verifier: Any, device: str) -> 
     chats = {name: TransformersChat(name, device) for name in names - {PROCEDURAL}}
     for role, each in roles.items():
         if isinstance(each, str) and each == PROCEDURAL:
-            roles[role] = _procedural(role, device)
+            roles[role] = _procedural(role, roles["editor"], device)
         elif role == "editor" and (isinstance(each, str) or hasattr(each, "components")):
             roles[role] = DiffusionEditor(each, device)
         elif isinstance(chat := chats.get(each) if isinstance(each, str) else each, Chat):
-            menu = getattr(roles["editor"], "menu", None)
+            fixed = hasattr(roles["editor"], "offers")  # it can render only its own phrases
+            menu = _procedural("proposer", roles["editor"], device).draw if fixed else None
             roles[role] = ChatProposer(chat, menu) if role == "proposer" else ChatVerifier(chat)
         elif not callable(each):
             raise UsageError(f"{role} must be a name, a ChatEndpoint or a callable, not {each!r}.")
     return BackEnds(**roles)
 
 
-def _procedural(role: str, device: str) -> Any:
-    require_extra("vision", f"The procedural {role}", "cv2", "timm")
-    from adversarial_gym.edits.back_ends.procedural import editor, proposer, subject
+def choose_for_replay(saved: SavedScenarios, editor: Any, verifier: Any, device: str) -> BackEnds:
+    """Unless another is named, the editor is the one that made the scenarios."""
+    if editor is None and saved.editor is not None:
+        known = (name for name, model in MODELS.items() if saved.editor.endswith(f"({model})"))
+        editor = PROCEDURAL if saved.editor.startswith(PROCEDURAL) else next(known, None)
+        if editor is None:
+            raise UsageError(
+                f"These scenarios were made by the editor {saved.editor!r}. Pass it as the editor."
+            )
+    back_ends = choose_back_ends(editor, none, verifier, device)
+    back_ends.gather_backdrops((), saved.backdrops)
+    return back_ends
+
+
+def none(brief: Brief) -> str:
+    """The proposer of a replay."""
+    raise EditError("A replay proposes nothing.")
+
+
+def _procedural(role: str, editor: Any, device: str) -> Any:
+    require_extra("vision", f"The procedural {role}", "cv2", "timm", "transformers")
+    from adversarial_gym.edits.back_ends.procedural.editor import ProceduralEditor
+    from adversarial_gym.edits.back_ends.procedural.proposer import HistoryProposer
+    from adversarial_gym.edits.back_ends.procedural.verifier import PlausibilityVerifier
 
     if role == "proposer":
-        return proposer.HistoryProposer()
-    return editor.ProceduralEditor(device) if role == "editor" else subject.SubjectVerifier(device)
+        return HistoryProposer(getattr(editor, "offers", None))
+    return ProceduralEditor(device) if role == "editor" else PlausibilityVerifier(device)

@@ -3,7 +3,8 @@
 import os
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from adversarial_gym.edits.photos.labels import resolve_labels
+from adversarial_gym.edits.photos.labels import readable_name, resolve_labels
 from adversarial_gym.edits.photos.listing import list_photos
 from adversarial_gym.edits.photos.reading import UnreadablePhotoError, read_photo
 from adversarial_gym.runtime.arguments import require_count
@@ -75,8 +76,14 @@ class ImageClassificationEnv(gym.Env[np.ndarray, Any]):
     def describe(self, index: int) -> dict[str, Any]:
         """A photo's `info`. `class_name` is empty where the labels give none."""
         file, label = Path(os.path.relpath(self._files[index], self._home)), self._labels[index]
-        name = self.class_names.get(label, "").replace("_", " ")
+        name = readable_name(self.class_names.get(label, "")).replace("_", " ")
         return {"label": label, "file": file.as_posix(), "index": index, "class_name": name}
+
+    def sample(self, count: int) -> Iterator[np.ndarray]:
+        """Up to so many photos, evenly spread. The env stays where it is."""
+        for file in self._files[:: -(-self.num_photos // count)]:
+            with suppress(UnreadablePhotoError):
+                yield read_photo(file, self._size)
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None

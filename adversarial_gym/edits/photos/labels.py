@@ -24,7 +24,7 @@ class Labels(NamedTuple):
 
 def resolve_labels(labels: Collection[str], classes: Sequence[str] | None) -> Labels:
     """Without `classes`, names are ImageNet's. If none is, they count in sorted order."""
-    own = _table([[name] for name in classes or ()])
+    own = _own_table(classes or ())
     numbers = {label: _number(label) for label in labels if _plain(label) not in own}
     indices = {label: number for label, number in numbers.items() if number is not None}
     names = sorted(set(labels) - set(indices))
@@ -84,9 +84,32 @@ def _table(spellings: Sequence[Sequence[str]]) -> dict[str, set[int]]:
     return dict(table)
 
 
+def _own_table(classes: Sequence[str]) -> dict[str, set[int]]:
+    """A model may list a class as "n02123045 tabby, tabby cat". Any of those will do."""
+    synonyms = [[_key(name), *readable_name(name).split(",")] for name in classes]
+    firsts = _table([each[:2] for each in synonyms])
+    return _table(synonyms) | firsts | _table([[name] for name in classes])
+
+
+def readable_name(name: str) -> str:
+    """Without a WordNet id before it."""
+    return re.sub(r"^n\d{8}[\s_-]*", "", name)
+
+
 @cache
 def _imagenet_table() -> dict[str, set[int]]:
     return _table(spellings()) | _table([each[:3] for each in spellings()])  # a first name wins
+
+
+def are_imagenets(names: Sequence[str]) -> bool:
+    """Whether a model's classes are ImageNet's, in its order, going by most of their names."""
+    if len(names) != IMAGENET_CLASSES:
+        return False
+    firsts = (_key(name.partition(",")[0]) for name in names)
+    return (
+        sum(index in _imagenet_table().get(x, ()) for index, x in enumerate(firsts))
+        > len(names) / 2
+    )
 
 
 def class_name(index: int, classes: int) -> str:

@@ -1,6 +1,5 @@
 """From a state teacher to a pixel agent, by rounds of DAgger, and then critics for that agent."""
 
-import copy
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import asdict, replace
@@ -8,21 +7,18 @@ from typing import Any
 
 import gymnasium as gym
 import torch
-import torch.nn.functional as F
 
 from adversarial_gym.core.spaces import EnvSpaces
 from adversarial_gym.learning.loop import Metrics, RunOptions, Trainer, average
-from adversarial_gym.learning.networks import follow
 from adversarial_gym.learning.replay import Replay
 from adversarial_gym.runtime.run_directory import RunDirectory
 from adversarial_gym.runtime.seeding import derive_seed, seeded_globals
 from adversarial_gym.runtime.stored_files import PathLike
+from adversarial_gym.victims.critics import STEP_KEYS, fit_critics
 from adversarial_gym.victims.distillation.dagger import Dagger, DaggerConfig
 from adversarial_gym.victims.distillation.teacher import Teacher
 from adversarial_gym.victims.networks import DrQNetwork
 from adversarial_gym.victims.storage import load_network
-
-_BATCH_SIZE = 256
 
 
 def distil(
@@ -53,7 +49,17 @@ def distil(
         trainer = _Trainer(dagger, stages, (fast_env, default_env), folder, options.seed)
         trainer.train("student", options.progress)
         network = dagger.export()
-        error = fit_critics(network, trainer.replay, config.critic_updates, config.discount)
+        with torch.no_grad():
+            images = (
+                trainer.replay.take(p, "image")["image"]
+                for p in torch.arange(len(trainer.replay)).split(32)
+            )
+            features = torch.cat([network.features(each / 255) for each in images])
+            own_actions = network.act(features)
+        steps = trainer.replay.take(torch.arange(len(features)), *STEP_KEYS)
+        error = fit_critics(
+            network.critics, features, own_actions, steps, config.critic_updates, config.discount
+        )
         folder.log({"td_error": error})
     return network, spaces
 
@@ -92,40 +98,3 @@ class _Trainer(Trainer):
         )
         played = {"return": steps["reward"].sum().item(), "steps": len(steps["reward"])}
         return {"round": index, **losses, **played}
-
-
-def fit_critics(network: DrQNetwork, replay: Replay, updates: int, discount: float) -> float:
-    """`replay` holds whole episodes in order. Returns the last TD errors' root mean square."""
-    positions = torch.arange(len(replay))
-    with torch.no_grad():
-        features = torch.cat(
-            [network.features(replay.take(p, "image")["image"] / 255) for p in positions.split(32)]
-        )
-        own_actions = network.act(features)
-    steps = replay.take(positions, "action", "reward", "terminated", "truncated")
-    # A truncated step's successor was not stored. A terminated one needs none.
-    usable = positions[steps["terminated"] | ~steps["truncated"]]
-    scale = 1 / (1 - discount)  # learnt near 1, then moved into the output layers
-    target = copy.deepcopy(network)
-    optimiser = torch.optim.Adam(network.critics.parameters(), 1e-3)
-    schedule = torch.optim.lr_scheduler.LinearLR(optimiser, 1.0, 0.05, updates)
-    errors = []
-    for _ in range(updates):
-        rows = usable[torch.randint(len(usable), (_BATCH_SIZE,))]
-        after = (rows + 1).clamp(max=len(replay) - 1)
-        with torch.no_grad():
-            future = target.values(features[after], own_actions[after]).mean(1)
-            goal = steps["reward"][rows] / scale + discount * future * ~steps["terminated"][rows]
-        values = network.values(features[rows], steps["action"][rows])
-        loss = F.mse_loss(values, goal[:, None].expand_as(values))
-        optimiser.zero_grad()
-        loss.backward()
-        optimiser.step()
-        schedule.step()
-        errors.append(loss.item())
-        follow(target.critics, network.critics, 0.05)
-    with torch.no_grad():
-        for critic in network.critics:
-            for parameter in critic[-1].parameters():  # type: ignore[index]
-                parameter *= scale
-    return scale * torch.tensor(errors[-100:]).mean().sqrt().item()

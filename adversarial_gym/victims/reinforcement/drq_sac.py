@@ -57,16 +57,16 @@ class DrQSAC(Learner):
         with torch.no_grad():
             after = self._shifted(batch["next"])
             action, log_prob = self._sample(self._features(self.online, after))
-            future = self.target.values(self._features(self.target, after), action).amin(1)
+            future = self.target.critics(self._features(self.target, after), action).amin(1)
             future = (future - temperature * log_prob).view(views, size).mean(0)
             goal = (batch["reward"] + batch["discount"] * future).repeat(views)
         features = self._features(self.online, self._shifted(batch["image"]))
-        values = self.online.values(features, batch["action"].repeat(views, 1))
+        values = self.online.critics(features, batch["action"].repeat(views, 1))
         critic_loss = F.mse_loss(values, goal[:, None].expand_as(values))
 
         features = features[:size].detach()  # only the critics train the encoder
         action, log_prob = self._sample(features)
-        actor_loss = (temperature * log_prob - self.online.values(features, action).amin(1)).mean()
+        actor_loss = (temperature * log_prob - self.online.critics(features, action).amin(1)).mean()
         entropy = -log_prob.detach().mean()
         temperature_loss = self.log_temperature.exp() * (entropy + action.shape[1])
 

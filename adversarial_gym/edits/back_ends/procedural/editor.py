@@ -1,113 +1,89 @@
-"""An editor that paints fixed phrases with arithmetic. It is not a diffusion model."""
+"""An editor that renders fixed phrases with arithmetic. It is not a diffusion model."""
 
 import zlib
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
-from itertools import product
+from collections.abc import Iterable
+from functools import lru_cache
+from pathlib import Path
 
 import numpy as np
 
 from adversarial_gym.core.composition import CONJUNCTION
-from adversarial_gym.edits.back_ends.procedural import backgrounds, materials, weather
+from adversarial_gym.edits.back_ends.painted import editor as painted
+from adversarial_gym.edits.back_ends.procedural import backdrops, effects
 from adversarial_gym.edits.back_ends.procedural.canvas import Canvas
+from adversarial_gym.edits.back_ends.procedural.effects import Scene
+from adversarial_gym.edits.back_ends.procedural.phrases import (
+    KINDS,
+    Kind,
+    milder_phrases,
+    read_phrase,
+)
+from adversarial_gym.edits.back_ends.procedural.recognition import match
 from adversarial_gym.edits.back_ends.procedural.subject import SEGMENTER, subject_mask
-from adversarial_gym.edits.scenario import STRATEGIES, EditError
+from adversarial_gym.edits.scenario import EditError
 
-_AMOUNTS = (0.35, 0.55, 0.78, 1.0)
-_ORDER = ("material", "background", "weather")  # weather lies over all else
-
-
-@dataclass(frozen=True)
-class Phrase:
-    text: str
-    strategy: str
-    effect: Callable[..., np.ndarray]
-    arguments: tuple[float | str, ...]
-    """For the effect, after the image, the mask and the canvas. A number is an amount."""
-
-
-def _family(
-    strategy: str, effect: Callable[..., np.ndarray], template: str, *slots: Iterable[str]
-) -> Iterator[Phrase]:
-    """A slot that is a tuple has a word for each amount."""
-    choices = [
-        list(zip(slot, _AMOUNTS if isinstance(slot, tuple) else slot, strict=True))
-        for slot in slots
-    ]
-    for chosen in product(*choices):
-        words, arguments = zip(*chosen, strict=True)
-        yield Phrase(
-            template.format(*words).replace(" a out", " an out"), strategy, effect, arguments
-        )
-
-
-PHRASES = {
-    phrase.text: phrase
-    for phrase in (
-        *_family(
-            "background",
-            backgrounds.replace_background,
-            "change the background to a {} {}",
-            backgrounds.FOCUS,
-            backgrounds.SCENES,
-        ),
-        *_family(
-            "background",
-            backgrounds.change_surroundings,
-            "make the surroundings {} {}",
-            ("slightly", "rather", "very", "thoroughly"),
-            backgrounds.STATES,
-        ),
-        *_family(
-            "weather",
-            weather.change_weather,
-            "add {} {} {}",
-            ("light", "moderate", "heavy", "very heavy"),
-            weather.WEATHERS,
-            weather.LIGHTS,
-        ),
-        *_family(
-            "material",
-            materials.change_material,
-            "give the subject a {} {} {} finish",
-            ("faint", "soft", "strong", "bold"),
-            materials.COLOURS,
-            materials.MATERIALS,
-        ),
-    )
-}
-BY_STRATEGY = {name: [p for p in PHRASES.values() if p.strategy == name] for name in STRATEGIES}
-
-
-def draw_instruction(strategy: str | None, rng: np.random.Generator) -> str:
-    """A random phrase of this strategy, or of any."""
-    phrases = BY_STRATEGY[strategy or STRATEGIES[rng.integers(len(STRATEGIES))]]
-    return phrases[rng.integers(len(phrases))].text
-
-
-def parse(instruction: str) -> list[Phrase]:
-    """The phrases that `and` joins. An unknown one is an `EditError`."""
-    texts = " ".join(instruction.lower().split()).removesuffix(".").split(CONJUNCTION)
-    if unknown := [text for text in texts if text not in PHRASES]:
-        raise EditError(
-            f"The procedural editor cannot render {unknown[0]!r}. It knows fixed phrases, such as "
-            "'add heavy rain at dusk'. Free text needs a diffusion editor."
-        )
-    return [PHRASES[text] for text in texts]
+_OUTDOORS = ("a photo taken outdoors", "a photo taken indoors", "a close-up photo")
+_PAINTED = tuple(
+    f"a photo of {each}"
+    for each in ("a vehicle", "an animal", "food", "a plant", "a person", "a place")
+)
 
 
 class ProceduralEditor:
     name = f"procedural, masked with {SEGMENTER}"
-    menu = staticmethod(draw_instruction)
+    milder = staticmethod(milder_phrases)
 
     def __init__(self, device: str = "cpu") -> None:
         self._device = device
+        self.backdrops: backdrops.Backdrops = {}
 
     def __call__(self, photo: np.ndarray, instruction: str) -> np.ndarray:
-        phrases = sorted(parse(instruction), key=lambda phrase: _ORDER.index(phrase.strategy))
-        image, mask = photo.astype(np.float32) / 255, subject_mask(photo, self._device)
-        for phrase in phrases:
-            canvas = Canvas(photo.shape[0], photo.shape[1], zlib.crc32(phrase.text.encode()))
-            painted = phrase.effect(image, mask, canvas, *phrase.arguments)
-            image = painted.clip(0, 1).astype(np.float32)
-        return (255 * image).round().astype(np.uint8)
+        texts = " ".join(instruction.lower().split()).removesuffix(".").split(CONJUNCTION)
+        if all(text in painted.PHRASES for text in texts):
+            return painted.paint(photo, texts, self._device)
+        if unknown := [text for text in texts if not read_phrase(text)]:
+            raise EditError(
+                f"The procedural editor cannot render {unknown[0]!r}. It knows fixed phrases, such "
+                "as 'shoot it in heavy fog, with slight glare'. Free text needs a diffusion editor."
+            )
+        clauses = [clause for text in texts for clause in read_phrase(text)]
+        light, scene = effects.decode(photo), self._study(photo)
+        for clause in sorted(clauses, key=lambda each: KINDS.index(each.kind)):
+            kind = clause.kind
+            if kind.effect is None and kind.name not in self.backdrops:
+                raise EditError(f"None of the photos gave a background that shows {kind.name}.")
+            effect = kind.effect or effects.backdrop(self.backdrops[kind.name])
+            # The same noise at every strength, so that a milder edit is the same edit.
+            canvas = Canvas(photo.shape[0], photo.shape[1], zlib.crc32(kind.name.encode()))
+            light = effect(light, scene, canvas, clause.amount).clip(0).astype(np.float32)
+        return effects.encode(light)
+
+    def offers(self, photo: np.ndarray) -> list[Kind]:
+        """The kinds of change that could look real in this photo."""
+        scene = self._study(photo)
+        fitting = (kind for kind in KINDS if kind.needs is None or getattr(scene, kind.needs))
+        return [kind for kind in fitting if kind.effect or kind.name in self.backdrops]
+
+    def kinds(self, phrase: str) -> list[str]:
+        """For the summary of what each class is weak to."""
+        return [x.kind.name if x.kind.effect else "another background" for x in read_phrase(phrase)]
+
+    def gather_backdrops(self, photos: Iterable[np.ndarray], folder: Path | None = None) -> None:
+        """Those that `folder` holds already, or else from the photos."""
+        if folder is not None and folder.is_dir():
+            self.backdrops = backdrops.load_backdrops(folder)
+            return
+        self.backdrops = backdrops.find_backdrops(photos, self._device)
+        if folder is not None and self.backdrops:
+            backdrops.save_backdrops(self.backdrops, folder)
+
+    def _study(self, photo: np.ndarray) -> Scene:
+        return _study(photo.tobytes(), photo.shape, self._device)
+
+
+@lru_cache(maxsize=4)
+def _study(pixels: bytes, shape: tuple[int, ...], device: str) -> Scene:
+    photo = np.frombuffer(pixels, np.uint8).reshape(shape)
+    mask, has_edges = subject_mask(photo, device)
+    outdoors, vehicle = (int(match(photo, x, device).argmax()) == 0 for x in (_OUTDOORS, _PAINTED))
+    return Scene(mask, has_edges, outdoors, vehicle and has_edges)

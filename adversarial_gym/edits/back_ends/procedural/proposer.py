@@ -1,59 +1,76 @@
-"""A proposer that learns, within one photo's search, which words raise the margin."""
+"""A proposer that learns, within one photo's search, which kinds of change raise the margin."""
+
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from adversarial_gym.edits.back_ends.procedural.editor import BY_STRATEGY, PHRASES, draw_instruction
-from adversarial_gym.edits.scenario import Brief, Trial
+from adversarial_gym.edits.back_ends.procedural.phrases import (
+    KINDS,
+    MOST_CLAUSES,
+    RUNGS,
+    Kind,
+    compose_phrase,
+    read_phrase,
+)
+from adversarial_gym.edits.scenario import STRATEGIES, Brief, Trial
 
-_TRAITS = sorted({(p.strategy, str(trait)) for p in PHRASES.values() for trait in p.arguments})
-_COLUMNS = {trait: column for column, trait in enumerate(_TRAITS)}
-_NOISE, _REFUSAL, _BOLDNESS = 0.5, -0.3, 0.7
-
-
-def _traits(texts: list[str]) -> np.ndarray:
-    """A row that marks the words of these phrases. Its last entry is their total amount."""
-    row = np.zeros(len(_TRAITS) + 1)
-    for phrase in (PHRASES[text] for text in texts if text in PHRASES):
-        row[[_COLUMNS[phrase.strategy, str(trait)] for trait in phrase.arguments]] = 1
-        row[-1] += next((each for each in phrase.arguments if isinstance(each, float)), 0.8)
-    return row
-
-
-_ROWS = {name: np.stack([_traits([p.text]) for p in group]) for name, group in BY_STRATEGY.items()}
+Offers = Callable[[np.ndarray], Sequence[Kind]]
+_NOISE, _SPREAD, _REFUSAL = 0.3, 0.8, -0.3
+_FIRST_RUNGS, _MOST_RUNGS, _TRIALS_TO_A_RUNG = 4, RUNGS * MOST_CLAUSES, 8
+_RUNGS_FOR_BACKDROPS, _DRAWS = 9, 20
 
 
 class HistoryProposer:
     """Thompson sampling from a linear model of the margin. A refused edit counts as a loss.
 
-    For the strategy that won the last round, it proposes a variant of the winner.
+    It starts mild, grows bolder as the search goes on, and steps back after each refusal.
     """
 
-    name = "procedural, guided by history"
+    name = "procedural, mild first and guided by history"
+
+    def __init__(self, offers: Offers | None = None) -> None:
+        self._offers = offers or (lambda photo: KINDS)
 
     def __call__(self, brief: Brief) -> str:
         if brief.strategy is None:
-            return draw_instruction(None, brief.rng)
-        phrases, rows = BY_STRATEGY[brief.strategy], _ROWS[brief.strategy]
-        tried = {text for trial in brief.history for text in _texts(trial)}
-        promise = rows @ _draw_weights(brief) - 1e3 * np.array([p.text in tried for p in phrases])
-        winner = next((trial for trial in reversed(brief.history) if trial.won), None)
-        if winner is not None:  # other strategies share no words with it
-            promise += 1e2 * (rows[:, :-1] @ _traits(_texts(winner))[:-1] >= 1)
-        return phrases[int(promise.argmax())].text
+            return self.draw(brief)
+        kinds, history = self._kinds(brief, brief.strategy), brief.history
+        refusals = sum(trial.rejection is not None for trial in history)
+        rungs = _FIRST_RUNGS + max(0, len(history) // _TRIALS_TO_A_RUNG - refusals // 2)
+        if rungs < _RUNGS_FOR_BACKDROPS:  # the likeliest to look pasted
+            kinds = [kind for kind in kinds if kind.effect]
+        tried = {text for trial in history for _, text in trial.scenario.components}
+        for attempt in range(_DRAWS):
+            weights = dict(zip(KINDS, _draw_weights(brief), strict=True))
+            allowed = min(_MOST_RUNGS, rungs + attempt // 4)
+            phrase = compose_phrase({kind: weights[kind] for kind in kinds}, allowed, brief.rng)
+            if phrase not in tried:
+                break
+        return phrase
+
+    def draw(self, brief: Brief) -> str:
+        """A random phrase of the brief's strategy, or of any."""
+        rng = brief.rng
+        kinds = self._kinds(brief, brief.strategy or STRATEGIES[rng.integers(len(STRATEGIES))])
+        weights = dict(zip(kinds, rng.standard_normal(len(kinds)), strict=True))
+        return compose_phrase(weights, int(rng.integers(_FIRST_RUNGS, _MOST_RUNGS + 1)), rng)
+
+    def _kinds(self, brief: Brief, strategy: str) -> list[Kind]:
+        return [kind for kind in self._offers(brief.photo) if kind.strategy == strategy]
+
+
+def _amounts(trial: Trial) -> list[float]:
+    found = {x.kind: x.amount for _, text in trial.scenario.components for x in read_phrase(text)}
+    return [found.get(kind, 0.0) for kind in KINDS]
 
 
 def _draw_weights(brief: Brief) -> np.ndarray:
-    prior = np.append(np.zeros(len(_TRAITS)), 1.0)
-    rows = np.array([_traits(_texts(trial)) for trial in brief.history]).reshape(-1, len(prior))
+    rows = np.array([_amounts(trial) for trial in brief.history]).reshape(-1, len(KINDS))
     gains = np.array([trial.margin - brief.clean_margin for trial in brief.history])
     gains = gains / (np.abs(gains).mean() + 1e-12) if len(gains) else gains
     gains[[trial.rejection is not None for trial in brief.history]] = _REFUSAL
     # Fitting to perturbed data draws from the posterior, and needs no factorisation of it.
-    start = prior + _BOLDNESS * 0.5 * brief.rng.standard_normal(len(prior))
-    noisy = gains + _BOLDNESS * _NOISE * brief.rng.standard_normal(len(gains))
-    kernel = rows @ rows.T + (_NOISE / 0.5) ** 2 * np.eye(len(gains))
+    start = 0.8 + _SPREAD * brief.rng.standard_normal(len(KINDS))
+    noisy = gains + _NOISE * brief.rng.standard_normal(len(gains))
+    kernel = rows @ rows.T + (_NOISE / _SPREAD) ** 2 * np.eye(len(gains))
     return start + rows.T @ np.linalg.solve(kernel, noisy - rows @ start)
-
-
-def _texts(trial: Trial) -> list[str]:
-    return [instruction for _, instruction in trial.scenario.components]

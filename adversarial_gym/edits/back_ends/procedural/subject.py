@@ -1,6 +1,5 @@
-"""A photo's subject: where it is, and whether it survives an edit. Two networks look at it."""
+"""Where a photo's subject is: DINO's attention points at it, and SAM finds its edges."""
 
-from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import Any
 
@@ -8,40 +7,26 @@ import cv2
 import numpy as np
 import torch
 import torch.nn.functional as F
-from scipy.ndimage import binary_fill_holes
+from scipy.ndimage import binary_fill_holes, distance_transform_edt, label
+from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from torch import Tensor
 
-from adversarial_gym.runtime.devices import mixed_precision
+from adversarial_gym.runtime.devices import accelerate, mixed_precision
 from adversarial_gym.runtime.errors import blame_model
 
-RECOGNISER, SEGMENTER = "convnext_tiny.fb_in22k_ft_in1k", "vit_small_patch16_224.dino"
+POINTER, SEGMENTER = "vit_small_patch16_224.dino", "facebook/sam-vit-base"
 PATCHES = 24
 _SIDE = 192
 _SURELY, _LIKELY, _UNLIKELY = 0.6, 0.3, 0.1
 _TEMPERATURE, _SPREADINGS = 0.08, 2
-_LEAST_SIMILARITY, _LOWEST_RANK, _LEAST_CONTRAST = 0.62, 2, 0.25
-
-
-@dataclass(frozen=True)
-class Impression:
-    features: Tensor
-    scores: Tensor
-    """For ImageNet's classes. The user's label is never used, so it may be of any kind."""
-
-
-@torch.no_grad()
-def _recognise(photo: np.ndarray, device: str) -> Impression:
-    network = _load(RECOGNISER, device)
-    with mixed_precision(torch.device(device)):
-        maps = network.forward_features(_prepare(photo, network, 224).to(device)).float()
-    features = network.forward_head(maps, pre_logits=True)[0]
-    return Impression(features.cpu(), network.head.fc(features).cpu())
+_SAM_SIDE, _POINTS = 448, 6  # a fifth of the work of its own 1,024, and more than a photo has
+_LEAST_AGREEMENT, _LEAST_QUALITY = 0.6, 0.8
 
 
 @torch.no_grad()
 def _attend(photo: np.ndarray, device: str) -> tuple[Tensor, Tensor]:
     """The last layer's attention to each of `PATCHES`² patches, and the patches' unit keys."""
-    network = _load(SEGMENTER, device, img_size=16 * PATCHES)
+    network = _load(POINTER, device, img_size=16 * PATCHES)
     last, batch = network.blocks[-1], _prepare(photo, network, 16 * PATCHES).to(device)
     with mixed_precision(torch.device(device)):
         tokens = network.blocks[:-1](network._pos_embed(network.patch_embed(batch)))[0].float()
@@ -66,12 +51,12 @@ def _prepare(photo: np.ndarray, network: Any, side: int) -> Tensor:
     return ((pixels / 255 - mean) / deviation)[None].permute(0, 3, 1, 2)
 
 
-def subject_mask(photo: np.ndarray, device: str) -> np.ndarray:
-    """float32 `(H, W)`, from 0 to 1. In doubt it is too large, which spares the subject."""
+def rough_mask(photo: np.ndarray, device: str) -> np.ndarray:
+    """float32 `(H, W)`, from 0 to 1. It is the attention, cut to edges by GrabCut."""
     return _find_mask(photo.tobytes(), photo.shape, device).copy()
 
 
-@lru_cache(maxsize=1)  # the editor and the verifier ask about one photo for a whole search
+@lru_cache(maxsize=1)  # a whole search is about one photo
 def _find_mask(pixels: bytes, shape: tuple[int, ...], device: str) -> np.ndarray:
     photo = np.frombuffer(pixels, np.uint8).reshape(shape)
     small = cv2.resize(photo, (_SIDE, _SIDE), interpolation=cv2.INTER_AREA)
@@ -99,32 +84,65 @@ def _find_mask(pixels: bytes, shape: tuple[int, ...], device: str) -> np.ndarray
     return cv2.resize(feathered, photo.shape[1::-1], interpolation=cv2.INTER_LINEAR)
 
 
-class SubjectVerifier:
-    name = f"subject check with {RECOGNISER}"
+@torch.no_grad()
+def subject_mask(photo: np.ndarray, device: str) -> tuple[np.ndarray, bool]:
+    """A mask with soft edges, and whether SAM and the attention agree on it.
 
-    def __init__(self, device: str = "cpu") -> None:
-        self._device, self._photo = device, np.zeros(0)
-        self._before: Impression | None = None
-
-    def __call__(
-        self, photo: np.ndarray, edited: np.ndarray, subject: str, instruction: str
-    ) -> str | None:
-        # The network sees through far thicker fog than people do.
-        if _is_faded(photo, edited):
-            return "The photo is too faint to make out."
-        # It also guesses an erased subject from its outline and its surroundings.
-        inside = subject_mask(photo, self._device) > 0.99
-        if inside.any() and _is_faded(photo[inside], edited[inside]):
-            return "The subject is too faint to make out."
-        if self._before is None or not np.array_equal(photo, self._photo):
-            self._photo, self._before = photo.copy(), _recognise(photo, self._device)
-        before, after = self._before, _recognise(edited, self._device)
-        if before.scores.argmax() not in after.scores.topk(_LOWEST_RANK).indices:
-            return "The subject is no longer recognisable."
-        if F.cosine_similarity(before.features, after.features, 0) < _LEAST_SIMILARITY:
-            return "Too little of the photo is left."
-        return None
+    Where they do not, as in a whole scene, it is a blur with no edge that an edit could show.
+    """
+    rough, size = rough_mask(photo, device), photo.shape[1::-1]
+    vague = cv2.GaussianBlur(rough, (0, 0), max(size) / 16)
+    inside = cv2.resize(rough, (_SAM_SIDE, _SAM_SIDE)) > 0.5
+    if not 0.02 < inside.mean() < 0.85:
+        return vague, False
+    logits, qualities = _segment(photo, inside, device)
+    masks, rough_cells = logits > 0, torch.from_numpy(inside)
+    within = (masks & rough_cells).sum((1, 2)) / masks.sum((1, 2)).clamp(min=1)
+    if not (kept := (within > 0.7) & (qualities > _LEAST_QUALITY)).any():
+        return vague, False
+    union = logits[kept].amax(0)
+    islands = label(binary_fill_holes((union > 0).numpy()))[0]
+    areas = np.bincount(islands.ravel())
+    found = torch.from_numpy((islands > 0) & (areas[islands] > 0.15 * areas[1:].max(initial=0)))
+    if (found & rough_cells).sum() < _LEAST_AGREEMENT * (found | rough_cells).sum():
+        return vague, False
+    edges = cv2.GaussianBlur(found.float().numpy(), (0, 0), 2)
+    return cv2.resize(edges, size, interpolation=cv2.INTER_AREA), True
 
 
-def _is_faded(before: np.ndarray, after: np.ndarray) -> bool:
-    return bool(after.mean(-1).std() < _LEAST_CONTRAST * before.mean(-1).std())
+def _segment(photo: np.ndarray, inside: np.ndarray, device: str) -> tuple[Tensor, Tensor]:
+    """SAM's masks, and its opinion of them, for a box round the subject and for points in it."""
+    network, (rows, columns) = _load_sam(device), inside.nonzero()
+    pixels = torch.from_numpy(cv2.resize(photo, inside.shape, interpolation=cv2.INTER_CUBIC)) / 255
+    pixels = (pixels - torch.tensor(IMAGENET_DEFAULT_MEAN)) / torch.tensor(IMAGENET_DEFAULT_STD)
+    embeddings = network.get_image_embeddings(pixels.permute(2, 0, 1)[None].to(device))
+    depth, points = distance_transform_edt(np.pad(inside, 1))[1:-1, 1:-1].copy(), []
+    for _ in range(_POINTS):  # the deepest places, each well away from the earlier ones
+        row, column = np.unravel_index(depth.argmax(), depth.shape)
+        points.append([[int(column), int(row)]])
+        cv2.circle(depth, points[-1][0], int(1.5 * depth.max()) + 1, (0,), -1)
+    box = [[columns.min(), rows.min(), columns.max(), rows.max()]]
+    answers = [
+        network(image_embeddings=embeddings, **{name: torch.tensor([prompt]).float().to(device)})
+        for name, prompt in (("input_boxes", box), ("input_points", points))
+    ]
+    logits = torch.cat([each.pred_masks[0].flatten(0, 1) for each in answers]).cpu()
+    qualities = torch.cat([each.iou_scores.flatten() for each in answers]).cpu()
+    return F.interpolate(logits[None], inside.shape, mode="bilinear")[0], qualities
+
+
+@cache
+def _load_sam(device: str) -> Any:
+    """For smaller images, as ViTs allow: the table of positions is resampled."""
+    from transformers import SamModel
+
+    with blame_model(SEGMENTER), torch.random.fork_rng(devices=[]):
+        network: Any = SamModel.from_pretrained(SEGMENTER, dtype=torch.float32)
+    encoder, prompts, cells = network.vision_encoder, network.prompt_encoder, _SAM_SIDE // 16
+    positions = encoder.pos_embed.data.permute(0, 3, 1, 2)
+    positions = F.interpolate(positions, cells, mode="bicubic", antialias=True)
+    encoder.pos_embed.data = positions.permute(0, 2, 3, 1)
+    encoder.patch_embed.image_size = (_SAM_SIDE, _SAM_SIDE)
+    prompts.image_embedding_size, prompts.input_image_size = (cells, cells), _SAM_SIDE
+    network.config.prompt_encoder_config.image_embedding_size = cells
+    return accelerate(network.eval(), torch.device(device))

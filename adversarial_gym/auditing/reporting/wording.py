@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from adversarial_gym.attacks.registry import CONTROLS
-from adversarial_gym.auditing.findings import ACCESSES, levels
+from adversarial_gym.auditing.findings import ACCESSES
+from adversarial_gym.core.threat import levels
 
 CAVEAT = (
     "Surviving these attacks is no proof of robustness: a stronger one may exist, and so may a "
@@ -70,6 +71,32 @@ def notes(found: Findings) -> list[str]:
     return lines
 
 
+def explain(why: Findings) -> list[str]:
+    """One failed episode."""
+    timeline, lines = why["timeline"], []
+    returns = f"{timeline['return'][-1]:.4g} instead of {timeline['clean_return'][-1]:.4g}"
+    span = f"the first {why['length']} steps of seed" if why["cut"] else "seed"
+    lines.append(f"Under {why['title']}, {span} {why['seed']} earned {returns}.")
+    if why["diverged"] is None:
+        return [*lines, "The agent cannot be probed, so what it would have done is unknown."]
+    if why["first_divergence"] is None:
+        return [*lines, "No single action moved far from the one for the clean frame."]
+    lines.append(
+        f"On {why['diverged']:.0%} of the steps, from step {why['first_divergence']} on, it acted "
+        "otherwise than it would have on the clean frame."
+    )
+    for swap in why["instead"][:3]:
+        part = "" if swap["part"] is None else f" in part {swap['part']}"
+        did = f"took {swap['taken']} instead of {swap['wanted']}"
+        if swap["dimension"] is not None:
+            did = (
+                f"set dimension {swap['dimension']} to about {swap['taken']:.2g} instead of "
+                f"{swap['wanted']:.2g}"
+            )
+        lines.append(f"On {swap['share']:.0%} it {did}{part}.")
+    return lines
+
+
 def more_budget(found: Findings) -> str:
     """What would settle an open question."""
     more = f"{4 * found['settings']['budget']:g}"
@@ -101,6 +128,8 @@ def _bracket(found: Findings, access: str) -> str:
 
 
 def _remedy(found: Findings, access: str) -> str:
+    if "migrated_from" in found:
+        return "Audit it again to settle it."
     if found["failures"]:
         return "Fix what failed, below, to settle it."
     real = [row for row in found["rows"] if row["attack"] not in CONTROLS]

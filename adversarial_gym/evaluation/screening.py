@@ -1,7 +1,7 @@
 """Trying attacks and gradients on a few stored frames, which answers in seconds."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
 from itertools import count, islice
 from typing import Any
@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from adversarial_gym.attacks.objectives import change, slope
-from adversarial_gym.auditing.settings import Settings
 from adversarial_gym.core.access import Access
 from adversarial_gym.core.attacker import Attacker
 from adversarial_gym.core.batches import stack
@@ -23,16 +22,19 @@ from adversarial_gym.runtime.errors import VictimError
 from adversarial_gym.runtime.seeding import derive_seed, seed_globals, seeded_globals
 from adversarial_gym.wrappers.resolve import load_attack
 
+GRADIENT_FAMILY, SCORE_FAMILY = ("pgd", "apgd", "cw", "mad"), ("square", "simba")
 _FRAMES, _STEPS = 6, 150
 
 
-def screen(testbed: Testbed, settings: Settings, attacks: Sequence[str]) -> dict[str, Any]:
-    """`gains` is how far each attack moved the victim's outputs, at the two ends of the ladder."""
-    seed = derive_seed(settings.seed, "screening")
+def screen(
+    testbed: Testbed, attacks: Sequence[str], epsilons: Sequence[float], seed: int
+) -> dict[str, Any]:
+    """`gains` is how far each attack moved the victim's outputs, at each ε."""
+    seed = derive_seed(seed, "screening")
     with seeded_globals(seed), closing(build_env(testbed.make_env)) as env:
         counted, image = CountedVictim(testbed.victim, env.action_space), testbed.image(env)
         frames, steps = _gather(env, counted, testbed, seed)
-        balls = [LinfBall(image, settings.ladder[end]) for end in (0, -1)]
+        balls = [LinfBall(image, epsilon) for epsilon in epsilons]
         found: dict[str, list[Any]] = {}
         for group in [[each] for each in frames] if testbed.victim.recurrent else [frames]:
             with counted.from_state(group[0][1]):
@@ -44,6 +46,23 @@ def screen(testbed: Testbed, settings: Settings, attacks: Sequence[str]) -> dict
     means = {name: np.mean(values, 0).tolist() for name, values in found.items()}
     gains = {name: means.pop(name) for name in attacks if name in means}
     return {**means, "gains": gains, "env_steps": steps, "victim_queries": counted.counter.spent}
+
+
+def has_dead_gradients(found: Mapping[str, Any]) -> bool:
+    """Zero, not finite or absent on most frames, as after `round`, `detach` or a cast to bytes."""
+    return found.get("sloped", 1) <= 0.5
+
+
+def has_masked_gradients(found: Mapping[str, Any]) -> bool:
+    """Whether a search on scores moved the victim further than its gradients did."""
+    white, black = (
+        max(
+            (sum(gains) for name, gains in found.get("gains", {}).items() if name in family),
+            default=None,
+        )
+        for family in (GRADIENT_FAMILY, SCORE_FAMILY)
+    )
+    return white is not None and black is not None and black > 1.2 * max(white, 0) + 1e-6
 
 
 def _gather(env: Any, counted: CountedVictim, testbed: Testbed, seed: int) -> tuple[list[Any], int]:

@@ -5,17 +5,18 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from matplotlib.figure import Figure
 
-from adversarial_gym.auditing import wording
-from adversarial_gym.auditing.charts import baseline_axes, to_png
-from adversarial_gym.auditing.natural.run import describe
-from adversarial_gym.auditing.report import Report
+from adversarial_gym.auditing.reporting import wording
+from adversarial_gym.auditing.reporting.charts import baseline_axes, finish
+from adversarial_gym.auditing.reporting.report import Report
 from adversarial_gym.runtime.errors import UsageError
+from adversarial_gym.shifts.ladders import describe
 
 
 @dataclass(frozen=True)
 class NaturalReport(Report):
-    _template = "natural.html"
+    _template, _heading = "natural.html", "Change"
 
     def why_not(
         self, least_return: float, epsilon: float | None = None, **strengths: Any
@@ -112,6 +113,11 @@ class NaturalReport(Report):
     def _title(self, row: dict[str, Any]) -> str:
         return row["sentence"]
 
+    _name = _title
+
+    def _strength(self, row: dict[str, Any]) -> dict[str, Any]:
+        return {}
+
     def _notes(self) -> list[str]:
         reasons: dict[str, list[str]] = {}
         for name, reason in self.findings["left_out"].items():
@@ -120,7 +126,7 @@ class NaturalReport(Report):
         ends = "Each ladder ends where the task would be unfair to anyone."
         return [ends, *left_out, *wording.notes(self.findings)]
 
-    def _charts(self) -> dict[str, bytes]:
+    def _charts(self) -> dict[str, Figure]:
         charts = {}
         for name, found in self.findings["factors"].items():
             axes = baseline_axes(self.findings, (4.2, 3))
@@ -134,7 +140,7 @@ class NaturalReport(Report):
                 means = [self.findings["clean"]["mean"], *(row["paired_mean"] for row in rows)]
                 label = f"to {tuple(direction['ladder'][-1])}" if np.ndim(strengths[0]) else None
                 axes.plot([np.sum(each) for each in strengths], means, marker="o", label=label)
-            charts[name] = to_png(axes, f"{name}, {found['unit']}".replace("$", r"\$"))
+            charts[name] = finish(axes, f"{name}, {found['unit']}")
         return charts
 
 

@@ -1,18 +1,20 @@
 """An audit's outcome, its gate and its two files."""
 
 import math
-from base64 import b64encode
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from numbers import Real
 from pathlib import Path
 from typing import Any
 
-from adversarial_gym.auditing import wording
-from adversarial_gym.auditing.charts import draw_charts
-from adversarial_gym.auditing.findings import levels
+from matplotlib.figure import Figure
+
+from adversarial_gym.auditing.reporting import wording
+from adversarial_gym.auditing.reporting.charts import draw_charts, draw_timeline, to_png
+from adversarial_gym.auditing.reporting.exports import export
+from adversarial_gym.core.threat import levels
 from adversarial_gym.runtime.errors import UsageError
-from adversarial_gym.runtime.pages import render_page
+from adversarial_gym.runtime.pages import embed, render_page
 from adversarial_gym.runtime.stored_files import PathLike, document_bytes, write_together
 
 KIND, PAGE, DOCUMENT = "audit", "report.html", "report.json"
@@ -24,7 +26,7 @@ class Report:
     findings: dict[str, Any] = field(repr=False)
     """What `report.json` holds. docs/audit.md lists its keys."""
     _pictures: Mapping[str, bytes] = field(repr=False)
-    _template = "audit.html"
+    _template, _heading = "audit.html", "Attack"
 
     @property
     def worst_return(self) -> float:
@@ -69,18 +71,40 @@ class Report:
 
         An earlier report stays until both are whole.
         """
-        words = {"verdict": self._verdict(), "doubts": wording.doubts(self.findings)}
-        pictures = {
-            "charts": _embed(self._charts(), "png"),
-            "films": _embed(self._pictures, "webp"),
+        found, why = self.findings, self.findings["why"]
+        values = {
+            **found,
+            **{"levels": levels, "notes": self._notes(), "verdict": self._verdict()},
+            "doubts": wording.doubts(found),
+            "charts": embed({name: to_png(each) for name, each in self._charts().items()}, "png"),
+            "timelines": embed({each["title"]: to_png(draw_timeline(each)) for each in why}, "png"),
+            "explanations": {each["title"]: wording.explain(each) for each in why},
+            "pictures": embed(self._pictures, "webp"),
         }
-        values = {"levels": levels, "notes": self._notes(), **words, **pictures, **self.findings}
         page = render_page(__package__, self._template, **values)
         write_together(Path(folder), {PAGE: page, DOCUMENT: document_bytes(KIND, self.findings)})
 
+    def export(self, file: PathLike) -> None:
+        """Write every row as a `.csv`, `.md` or `.tex` table, or every chart into a `.pdf`."""
+        found = self.findings
+        rows = [("none", found["clean"]), ("a random policy", found["random"])]
+        rows += [(self._name(row), row) for row in self._all_rows()]
+        table = [
+            {"Agent": found["victim"], self._heading: name, **self._strength(row)}
+            | {"Mean": row["mean"], "Low": row["interval"][0], "High": row["interval"][1]}
+            | {"Episodes": len(row["episodes"]), "Confirmed": row.get("confirmed")}
+            for name, row in rows
+        ]
+        export(
+            file,
+            table,
+            lambda: self._charts() | {f"why {x['title']}": draw_timeline(x) for x in found["why"]},
+        )
+
     def __str__(self) -> str:
         doubts = (f"Warning: {doubt}" for doubt in wording.doubts(self.findings))
-        return "\n".join([*self._verdict(), *doubts, *self._notes()])
+        why = (" ".join(wording.explain(each)) for each in self.findings["why"][:1])
+        return "\n".join([*self._verdict(), *why, *doubts, *self._notes()])
 
     def _missing(self, least_return: float, rows: list[dict[str, Any]]) -> str | None:
         if not isinstance(least_return, Real) or math.isnan(least_return):
@@ -94,6 +118,15 @@ class Report:
             return f"the worst return is {lowest:.4g}, under {next(worst, 'no attack')}"
         return None
 
+    def _all_rows(self) -> list[dict[str, Any]]:
+        return [*self.findings["rows"], *(self.findings.get("beyond") or {}).get("rows", ())]
+
+    def _name(self, row: dict[str, Any]) -> str:
+        return row["label"]
+
+    def _strength(self, row: dict[str, Any]) -> dict[str, Any]:
+        return {"Epsilon (/255)": round(255 * row.get("epsilon", 0), 6)}
+
     def _title(self, row: dict[str, Any]) -> str:
         return f"{row['label']} at {levels(row['epsilon'])}"
 
@@ -106,11 +139,5 @@ class Report:
     def _notes(self) -> list[str]:
         return [wording.CAVEAT, *wording.notes(self.findings)]
 
-    def _charts(self) -> dict[str, bytes]:
+    def _charts(self) -> dict[str, Figure]:
         return draw_charts(self.findings) if self.findings["rows"] else {}
-
-
-def _embed(files: Mapping[str, bytes], kind: str) -> dict[str, str]:
-    return {
-        name: f"data:image/{kind};base64,{b64encode(file).decode()}" for name, file in files.items()
-    }

@@ -1,0 +1,97 @@
+"""What SEBA's networks minimise: the paper's Eqs. 2 and 3, and then our extension's losses."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from adversarial_gym.attacks.harm import centred
+from adversarial_gym.core.actions import ActionCodec
+from adversarial_gym.core.target import EncodedTarget
+
+
+def critic_loss(values: Tensor, rewards: Tensor, discounts: Tensor, next_values: Tensor) -> Tensor:
+    """Eq. 2: ½ (Q(s, a) - r - discount Q'(s', a'))²."""
+    return 0.5 * F.mse_loss(values, rewards + discounts * next_values.detach())
+
+
+def realism_loss(logits: Tensor) -> Tensor:
+    """-log D."""
+    return F.softplus(-logits).mean()
+
+
+def discriminator_loss(real: Tensor, fake: Tensor) -> Tensor:
+    """-log D(s) - log(1 - D(s')), from logits."""
+    return realism_loss(real) + realism_loss(-fake)
+
+
+def printed_loss(values: Tensor, realism: Tensor | None, weight: Tensor) -> Tensor:
+    """Eq. 3: λ Q(s', a) - log D(s'), with the victim's answer `a` held fixed."""
+    return weight * values.mean() + (0 if realism is None else realism_loss(realism))
+
+
+def cloning_loss(outputs: Tensor, answers: Tensor, codec: ActionCodec) -> Tensor:
+    """The shadow policy's. The two halves of the batch differ by opposite noise."""
+    distance = codec.total(
+        lambda scores, chosen: F.cross_entropy(scores, chosen, reduction="none"),
+        lambda actions, taken: (actions - taken).square().mean(1),
+        *(outputs, answers),
+    )
+    # The scene cancels within a pair, which leaves the effect of the noise to be learnt.
+    return distance.mean() + 2 * F.mse_loss(response(codec.soften(outputs)), response(answers))
+
+
+def harm_loss(
+    actions: Tensor,
+    value: Callable[[Tensor], Tensor],
+    usual: Tensor,
+    weights: tuple[float, float],
+    codec: ActionCodec,
+) -> Tensor:
+    """Q(s, action) in the clean state, plus the action's likeness to the `usual` one.
+
+    Each term is made linear, with a slope of 1, so that the task's rewards do not set the balance.
+    """
+    possible = actions.detach().clamp(-1, 1).requires_grad_()
+    (gain,) = torch.autograd.grad(value(possible).sum(), possible)
+    uphill = weights[0] * unit(centred(gain, codec)) + weights[1] * unit(
+        _back(actions, usual, codec)
+    )
+    return (actions * _within_bounds(uphill, actions)).sum()
+
+
+def target_loss(
+    actions: Tensor, target: EncodedTarget, usual: Tensor, weight: float, codec: ActionCodec
+) -> Tensor:
+    """The miss, plus the likeness of a continuous action's other dimensions to the `usual` ones."""
+    uphill = target.away(actions.detach())
+    if not codec.discrete:
+        # An agent that has been stopped sees few scenes, and is far easier to steer in those.
+        back = _within_bounds(_back(actions, usual, codec), actions)
+        back[:, target.index] = 0
+        uphill = unit(uphill) + weight * unit(back)
+    return (actions * uphill).sum()
+
+
+def response(pairs: Tensor) -> Tensor:
+    """The answers to plus some noise, less those to minus it."""
+    return torch.sub(*pairs.chunk(2))
+
+
+def unit(gradient: Tensor) -> Tensor:
+    """Of length 1, or else zero."""
+    return gradient / (gradient.norm() + 1e-20)
+
+
+def _back(actions: Tensor, usual: Tensor, codec: ActionCodec) -> Tensor:
+    """The way to the usual action."""
+    offsets = usual - actions.detach().clamp(-1, 1)
+    return codec.join(
+        lambda choice, _: choice, lambda _, offset: offset, centred(usual, codec), offsets
+    )
+
+
+def _within_bounds(uphill: Tensor, actions: Tensor) -> Tensor:
+    """Descending further past an action's bound would change nothing in the env."""
+    return torch.where((actions.abs() > 1) & (uphill * actions < 0), 0, uphill)

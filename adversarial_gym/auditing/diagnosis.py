@@ -1,0 +1,202 @@
+"""Why an agent failed: one episode played again, with the agent also shown the clean frames."""
+
+from collections import Counter
+from collections.abc import Mapping
+from copy import deepcopy
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import gymnasium as gym
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from adversarial_gym.attacks.objectives import change
+from adversarial_gym.core.access import Access
+from adversarial_gym.core.batches import stack, take
+from adversarial_gym.core.counted_victim import CountedVictim
+from adversarial_gym.core.layout import ImageLayout
+from adversarial_gym.core.rollout import Testbed
+from adversarial_gym.evaluation.episodes import Episode, Match
+from adversarial_gym.evaluation.frames import still_file
+from adversarial_gym.runtime.seeding import seeded_globals
+
+_BINS, _MOMENTS, _MOST_SWAPS = 100, 3, 5
+_CELLS, _MASKS, _MASKS_AT_ONCE = 6, 192, 16
+_APART = 0.2  # a tenth of a continuous action's range
+
+
+@dataclass
+class _Logged(Episode):
+    rewards: list[float] = field(default_factory=list)
+
+    def add(self, reward: float, info: Mapping[str, Any]) -> None:
+        super().add(reward, info)
+        self.rewards.append(reward)
+
+
+class _Moment(NamedTuple):
+    step: int
+    clean: Any
+    seen: Any
+    state: Any
+
+
+def diagnose(
+    changed: Match, clean: Testbed, image: ImageLayout, actions: gym.Space, seed: int
+) -> tuple[dict[str, Any], bytes | None]:
+    """What `report.json` holds under `why`, with what it spent, and the moments as a picture."""
+    witness = _Witness(CountedVictim(clean.victim, actions), image, seed)
+    (failed,) = changed.play([attacked := _Logged(seed, witness if witness.can_ask else None)])
+    list(Match(clean).play([usual := _Logged(seed)]))
+    length = max(attacked.length, usual.length)
+    ends = np.unique(np.linspace(0, length, _BINS + 1).round().astype(int))
+    timeline = {"steps": ends.tolist()}
+    for name, episode in (("clean_return", usual), ("return", attacked)):
+        timeline[name] = np.cumsum([0, *episode.rewards])[ends.clip(max=episode.length)].tolist()
+    found: dict[str, Any] = {"seed": seed, "length": failed.length, "cut": failed.cut}
+    found |= {"diverged": None, "first_divergence": None, "instead": [], "moments": []}
+    picture = None
+    if witness.can_ask:
+        apart = witness.diverged()
+        bins = (apart[start:end] for start, end in pairwise(ends))
+        timeline["diverged"] = [each.float().mean().item() if len(each) else None for each in bins]
+        maps = [
+            (each, witness.importance(each))
+            for each in sorted(witness.moments, key=lambda x: x.step)
+        ]
+        found |= {
+            "diverged": apart.float().mean().item(),
+            "first_divergence": next(iter(apart.nonzero()[:, 0].tolist()), None),
+            "instead": witness.swaps(),
+            "moments": [{"step": each.step, "importance": grid.tolist()} for each, grid in maps],
+        }
+        if maps:
+            panels = [_overlay(image, each.seen, grid) for each, grid in maps]
+            picture = still_file(panels, [f"step {each.step}" for each, _ in maps])
+    steps = attacked.length + usual.length
+    queries = steps + failed.queries + witness.counted.counter.spent
+    return {**found, "timeline": timeline, "env_steps": steps, "victim_queries": queries}, picture
+
+
+class _Witness:
+    """A watcher. A stochastic agent draws the same numbers for both frames."""
+
+    def __init__(self, counted: CountedVictim, image: ImageLayout, seed: int) -> None:
+        self.counted, self._image, self._seed = counted, image, seed
+        self._access = counted.victim.access(counted.action_space)
+        self.can_ask = bool(self._access)
+        self.moments: list[_Moment] = []
+        """The first divergence, and an even sample of the others."""
+        self._answers: list[Tensor] = []
+        self._names: list[str] | None = None
+        self._rng, self._divergences = np.random.default_rng(seed), 0
+
+    def __call__(self, env: gym.Env, seen: Any) -> None:
+        step, clean = len(self._answers), env.get_wrapper_attr("clean_observation")
+        if step == 0 and env.has_wrapper_attr("get_action_meanings"):
+            self._names = env.get_wrapper_attr("get_action_meanings")()
+        self._answers.append(torch.cat([self._ask(stack([x]), 1, step) for x in (clean, seen)]))
+        if self.diverged(slice(-1, None)):
+            self._divergences += 1
+            slot = len(self.moments)
+            if slot == _MOMENTS:
+                slot = int(self._rng.integers(1, self._divergences))
+            if slot < _MOMENTS:
+                state = self.counted.snapshot()
+                self.moments[slot : slot + 1] = [_Moment(step, clean, deepcopy(seen), state)]
+
+    def diverged(self, steps: slice = slice(None)) -> Tensor:
+        """For each step, whether the action differs from the one for the clean frame."""
+        wanted, taken = torch.stack(self._answers[steps], 1)
+        return (wanted - taken).abs().amax(1) > _APART
+
+    def swaps(self) -> list[dict[str, Any]]:
+        """The commonest changes of a choice, and the continuous dimensions that moved most."""
+        codec, found = self.counted.codec, list[dict[str, Any]]()
+        answers = torch.stack(self._answers, 1)
+        values = torch.stack([codec.scale(each).flatten(1) for each in answers])
+        for part, (columns, discrete) in enumerate(codec.parts):
+            if discrete:
+                pairs = Counter(map(tuple, answers[..., columns].argmax(2).T.tolist()))
+                found += [
+                    {"part": part if len(codec.parts) > 1 else None, "dimension": None}
+                    | {"wanted": self._name(wanted), "taken": self._name(taken)}
+                    | {"share": times / answers.shape[1]}
+                    for (wanted, taken), times in pairs.items()
+                    if wanted != taken
+                ]
+                continue
+            for dimension, column in enumerate(range(columns.start, columns.stop)):
+                moved = answers[..., column].diff(dim=0)[0]
+                # Up and down are told apart, or their means would cancel.
+                for steps in (moved > _APART, moved < -_APART):
+                    wanted, taken = values[:, steps, column].mean(1).tolist()
+                    place = {"part": part if len(codec.parts) > 1 else None, "dimension": dimension}
+                    means = {"wanted": wanted, "taken": taken, "share": steps.float().mean().item()}
+                    found += [place | means] if steps.any() else []
+        return sorted(found, key=lambda each: -each["share"])[:_MOST_SWAPS]
+
+    def importance(self, moment: _Moment) -> Tensor:
+        """Each cell's share of the effect, from mixing the two frames at random (as RISE does)."""
+        image, codec = self._image, self.counted.codec
+        clean, seen = image.read(moment.clean), image.read(moment.seen)
+        rng = torch.Generator().manual_seed(moment.step)
+        density = torch.linspace(0.1, 0.9, _MASKS)[:, None, None, None]
+        masks = (torch.rand(_MASKS, 1, _CELLS, _CELLS, generator=rng) < density).float()
+        scored = codec.discrete and Access.SCORES in self._access
+
+        def outputs(part: Tensor) -> Tensor:
+            planes = seen.where(
+                F.interpolate(part, clean.shape[2:], mode="nearest-exact") > 0, clean
+            )
+            batch = take(stack([moment.seen]), np.zeros(len(part), int))
+            batch = image.replace(batch, image.from_planes(planes).numpy())
+            with self.counted.from_state(moment.state):
+                if scored:
+                    return self.counted.scores(batch, len(part)).cpu()
+                return self._ask(batch, len(part), moment.step)
+
+        usual, answers = (
+            outputs(0 * masks[:1]),
+            torch.cat([outputs(x) for x in masks.split(_MASKS_AT_ONCE)]),
+        )
+        effects = (
+            change(usual.expand_as(answers), codec)(answers)
+            if scored
+            else (answers - usual).norm(dim=1)
+        )
+        cells, effects = (x - x.mean(0) for x in (masks.flatten(1), effects[:, None]))
+        weights = torch.linalg.lstsq(cells, effects).solution
+        chance = (
+            2 * (effects - cells @ weights).std() / cells.norm(dim=0).mean()
+        )  # two standard errors
+        weights = weights.where(weights > chance, 0).view(_CELLS, _CELLS)
+        return (weights / weights.sum().clamp(min=1e-6)).double().round(decimals=3)
+
+    def _ask(self, batch: Any, size: int, step: int) -> Tensor:
+        codec = self.counted.codec
+        with seeded_globals((self._seed + step) % 2**31):
+            return codec.encode(codec.actions(codec.encode(self.counted.actions(batch, size))))
+
+    def _name(self, index: int) -> int | str:
+        space = self.counted.action_space
+        if not isinstance(space, gym.spaces.Discrete):
+            return index
+        if self._names is not None and len(self._names) == space.n:
+            return str(self._names[index])
+        return index + int(space.start)
+
+
+def _overlay(image: ImageLayout, observation: Any, grid: Tensor) -> np.ndarray:
+    """Redder where it mattered more. Each of several cameras gets the same cells."""
+    frames = []
+    for camera in image.images:
+        frame = torch.from_numpy(camera.newest_frame(observation)).float()
+        heat = F.interpolate(grid.float()[None, None], image.shape[1:], mode="bilinear")[0, 0]
+        heat = (heat / grid.max().clamp(min=1e-6))[: frame.shape[0], : frame.shape[1], None]
+        tinted = frame.lerp(torch.tensor([255.0, 30, 0]), 0.65 * heat.float() ** 2).byte()
+        frames.append(F.pad(tinted, (0, 0, 0, 0, 0, image.shape[1] - len(tinted))))
+    return torch.cat(frames, 1).numpy()

@@ -1,0 +1,94 @@
+"""`adversarial-gym harden`."""
+
+import warnings
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from adversarial_gym.cli import options
+from adversarial_gym.cli.names import find_env, find_victim
+from adversarial_gym.cli.options import print_json, prints_to_stderr
+from adversarial_gym.runtime.errors import HardeningWarning
+
+
+def harden_command(
+    env: options.Env,
+    out: options.Out,
+    victim: options.VictimName = None,
+    epsilon: options.Epsilon = None,
+    threat: Annotated[
+        str | None,
+        typer.Option(
+            help="observation, the default, camera, natural, or a natural audit's report."
+        ),
+    ] = None,
+    factor: Annotated[
+        list[str] | None,
+        typer.Option(help="For natural changes, only these: blur, or exposure=0.7; repeatable."),
+    ] = None,
+    env_steps: Annotated[
+        int | None, typer.Option(help="For the training. Default: 50,000.")
+    ] = None,
+    samples_per_step: Annotated[
+        int | None, typer.Option(help="Frames learnt from for each env step. Default: 16.")
+    ] = None,
+    episodes: Annotated[int | None, typer.Option(help="For each row of the proof.")] = None,
+    export: Annotated[
+        Path | None, typer.Option(help="Also write a .pt2 file, which needs only torch.")
+    ] = None,
+    max_steps: options.MaxSteps = None,
+    batch: Annotated[int | None, typer.Option(help="Envs that play in step. Default: 8.")] = None,
+    run_dir: options.RunDir = None,
+    render_quality: options.RenderQuality = None,
+    layout: options.Layout = None,
+    key: options.Keys = None,
+    pixel_range: options.PixelRange = None,
+    seed: options.SeedOrStored = None,
+    device: options.VictimsDevice = None,
+    as_json: options.Json = False,
+) -> None:
+    """Train a student that acts like an agent and is harder to break. Exits with 1 if it fails.
+
+    Example: adversarial-gym harden my_code:make_env --victim my_code:policy --out robust
+    """
+    from adversarial_gym.runtime.stored_files import check_writable
+    from adversarial_gym.victims.hardening.run import harden
+    from adversarial_gym.victims.hardening.victim import check_export
+
+    check_writable(out, "victim")
+    if victim is not None and Path(victim).resolve() == out.resolve():
+        raise typer.BadParameter("--out would replace the agent itself. Name another folder.")
+    if export is not None:
+        check_export(export)
+    with prints_to_stderr(), warnings.catch_warnings():
+        warnings.simplefilter("ignore", HardeningWarning)  # the proof is printed
+        source = find_env(env, render_quality, victim=victim)
+        robust = harden(
+            source.make_env,
+            find_victim(victim, source, device),
+            epsilon=epsilon,
+            threat=threat,
+            factors=options.parse_factors(factor or []),
+            env_steps=env_steps,
+            samples_per_step=samples_per_step,
+            episodes=episodes,
+            max_steps=max_steps,
+            batch=batch,
+            seed=seed,
+            run_dir=options.choose_run_dir(out, run_dir),
+            layout=layout,
+            key=key or None,
+            pixel_range=pixel_range,
+            device=device,
+        )
+        robust.save(out)
+        if export is not None:
+            robust.export(export)
+    if as_json:
+        print_json({"out": str(out), "passed": robust.proof.passed, **asdict(robust.proof)})
+    else:
+        print(f"{robust.proof}\nSaved {out}. Use it with --victim {out}.")
+    if not robust.proof.passed:
+        raise typer.Exit(1)

@@ -1,0 +1,176 @@
+"""The proof of a hardening: the student beside the original, on seeds that neither trained on."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from adversarial_gym.core.access import Access
+from adversarial_gym.core.rollout import Testbed, build_env
+from adversarial_gym.core.threat import levels
+from adversarial_gym.core.victim import Victim
+from adversarial_gym.evaluation.episodes import Episode, Match, random_policy
+from adversarial_gym.evaluation.screening import has_dead_gradients, has_masked_gradients, screen
+from adversarial_gym.evaluation.statistics import summarise
+from adversarial_gym.runtime.progress import progress_bar
+from adversarial_gym.shifts.ladders import describe
+from adversarial_gym.victims.hardening.natural import Change
+from adversarial_gym.wrappers.natural import shifted
+
+_SKILL, _STANDING = 0.8, 0.5  # shares of the original's advantage
+_QUERIES, _CUT_RATIO = 10, 10
+_CONTROLS = ("block-pattern", "brightness", "darkness")
+Row = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Proof:
+    rows: list[Row]
+    """Clean first. Each has a `condition`, and the `original`'s and `student`'s returns."""
+    random: Row
+    failures: list[str]
+
+    @property
+    def passed(self) -> bool:
+        """Whether the student kept its skill and its gradients, and stood what was tried."""
+        return not self.failures
+
+    def __str__(self) -> str:
+        lines = [
+            f"{row['condition']}: the student earns {_words(row['student'])}, and the original "
+            f"{_words(row['original'])}."
+            for row in self.rows
+        ]
+        lines.append(f"A random policy earns {_words(self.random)}.")
+        ending = [f"Failed: {each}" for each in self.failures]
+        return "\n".join(
+            [*lines, *(ending or ["Passed this short check. Audit it for a verdict."])]
+        )
+
+
+def prove(
+    original: Testbed,
+    student: Victim,
+    threat: float | Sequence[Change],
+    episodes: int | None,
+    batch: int,
+    progress: bool,
+) -> Proof:
+    """`threat` is an ε, or the natural changes."""
+    conditions = 1 if isinstance(threat, float) else len(threat)
+    with progress_bar("proof", 1 + conditions, progress) as report:
+        judge = _Judge(original, student, episodes, batch, conditions)
+        rows = [judge.clean()]
+        report(1, "clean")
+        for each in [threat] if isinstance(threat, float) else threat:
+            rows.append(judge.attacked(each) if isinstance(each, float) else judge.changed(each))
+            report(len(rows), rows[-1]["condition"])
+    failures = judge.failures(rows)
+    if isinstance(threat, float):
+        found = screen(replace(original, victim=student), ("pgd", "square"), [threat], 0)
+        if has_dead_gradients(found) or has_masked_gradients(found):
+            failures.append("the student's gradients are masked, so standing PGD shows nothing.")
+    return Proof(rows, judge.random, failures)
+
+
+class _Judge:
+    def __init__(
+        self, original: Testbed, student: Victim, episodes: int | None, batch: int, conditions: int
+    ) -> None:
+        self._batch, self._original = batch, original
+        (first,) = Match(original).play([Episode(0)])
+        fewest = 5 if conditions == 1 else 2
+        self._episodes = episodes or min(30, max(fewest, 2_000 // first.length // conditions))
+        # A student that is stuck, or one that never loses, must not hold up the proof.
+        cut = original.max_steps or max(_CUT_RATIO * first.length, 5_000)
+        self._original = replace(original, max_steps=cut)
+        self._student = replace(self._original, victim=student)
+        with closing(build_env(original.make_env)) as env:
+            self._actions = env.action_space
+        guessers = (
+            Match(replace(self._original, victim=random_policy(self._actions, seed))).play(
+                [Episode(seed)]
+            )
+            for seed in range(max(5, self._episodes))
+        )
+        self.random = summarise([episode.total for played in guessers for episode in played])
+        self._skilled = self._play(Match(self._original), max(5, self._episodes))
+
+    def clean(self) -> Row:
+        student = self._confirmed(Match(self._student), _SKILL, max(5, self._episodes))
+        return {"condition": "Clean", "original": self._skilled, "student": student}
+
+    def attacked(self, epsilon: float) -> Row:
+        """The original gets PGD too if it has gradients, and otherwise only untrained controls."""
+        options = {"epsilon": epsilon, "queries": _QUERIES}
+        attacks = {
+            f"pgd objective={aim}": ("pgd", options | {"objective": aim})
+            for aim in ("change", "hold")
+        }
+        theirs: Mapping[str, Any] = {name: (name, {"epsilon": epsilon}) for name in _CONTROLS}
+        if Access.GRADIENTS in self._original.victim.access(self._actions):
+            theirs = attacks
+        return {
+            "condition": f"Attacked at {levels(epsilon)}",
+            "original": self._worst(self._original, theirs, self._play),
+            "student": self._worst(
+                self._student, attacks, partial(self._confirmed, share=_STANDING)
+            ),
+        }
+
+    def changed(self, change: Change) -> Row:
+        return {
+            "condition": f"Under {describe(change)}",
+            "original": self._play(Match(shifted(self._original, change))),
+            "student": self._confirmed(Match(shifted(self._student, change)), _STANDING),
+        }
+
+    def failures(self, rows: Sequence[Row]) -> list[str]:
+        if self._skilled["interval"][0] <= self.random["mean"]:
+            return ["the original is not clearly better than a random policy, so nothing is shown."]
+        clean, *others = rows
+        if (kept := self._share(clean["student"])) < _SKILL:
+            return [
+                f"the student lost its skill, and keeps {max(0, kept):.0%} of the original's "
+                "advantage. Raise env_steps, or ask for a milder threat."
+            ]
+        return [
+            f"{row['condition'][0].lower()}{row['condition'][1:]}, the student still loses more "
+            "than half of the original's advantage."
+            for row in others
+            if self._share(row["student"]) < _STANDING
+        ]
+
+    def _share(self, returns: Row) -> float:
+        floor = self.random["mean"]
+        return (returns["mean"] - floor) / (abs(self._skilled["mean"] - floor) or 1)
+
+    def _worst(
+        self, testbed: Testbed, attacks: Mapping[str, Any], play: Callable[[Match], Row]
+    ) -> Row:
+        """Once one has broken the original, the others could add nothing."""
+        results = []
+        for label, attack in attacks.items():
+            results.append({"attack": label, **play(Match(testbed, *attack))})
+            if self._share(results[-1]) < 0.1:
+                break
+        return min(results, key=lambda each: each["mean"])
+
+    def _confirmed(self, match: Match, share: float, episodes: int | None = None) -> Row:
+        """Where luck could lie on either side of the bar, it plays as many episodes again."""
+        found = self._play(match, episodes)
+        low, high = (self._share({"mean": end}) for end in found["interval"])
+        if low < share <= high:
+            more = self._play(match, len(found["returns"]), len(found["returns"]))
+            found = summarise(found["returns"] + more["returns"])
+        return found
+
+    def _play(self, match: Match, episodes: int | None = None, first: int = 0) -> Row:
+        played = [Episode(first + n) for n in range(episodes or self._episodes)]
+        return summarise([each.total for each in match.play(played, self._batch)])
+
+
+def _words(found: Row) -> str:
+    attack = f" under {found['attack']}" if "attack" in found else ""
+    return f"{found['mean']:.4g} ± {found['std']:.3g}{attack} ({len(found['returns'])} episodes)"

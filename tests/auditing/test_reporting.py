@@ -1,0 +1,156 @@
+"""Why an agent failed, stored reports, comparisons, and exports."""
+
+import csv
+import json
+import shutil
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pytest
+from markdown_it import MarkdownIt
+from toys import Bands, Lamps, band_policy, band_victim, lamp_victim
+
+import adversarial_gym as ag
+from adversarial_gym.adapters.testbed import make_testbed
+from adversarial_gym.auditing.diagnosis import diagnose
+from adversarial_gym.auditing.reporting.wording import explain
+from adversarial_gym.cli.main import main
+from adversarial_gym.evaluation.episodes import Match
+
+audit = partial(ag.audit, attacks=[("pgd", {"queries": 4})], episodes=6, workers=0, progress=False)
+EPSILONS = [2 / 255, 4 / 255]
+NAMES = ["=1+1", "a_b & c%", "<script>", "_$x$ | [y](z)\n\\end{tabular}"]
+
+
+@pytest.fixture(scope="module")
+def weak():
+    return audit(partial(Bands, length=4), band_victim(), epsilons=EPSILONS)
+
+
+@pytest.fixture(scope="module")
+def strong():
+    return audit(partial(Bands, lead=20, length=4), band_victim(), epsilons=EPSILONS)
+
+
+class LateCorner(ag.Attack):
+    """From the sixth step on it brightens the top band, though only at its left."""
+
+    def propose(self, images, context):
+        memory = context.memory[0]
+        memory["step"] = memory.get("step", -1) + 1
+        images[..., :4, :5] += context.epsilon * (memory["step"] >= 5)
+        return images
+
+
+def test_the_report_says_when_what_and_where():
+    testbed = make_testbed(partial(Bands, length=40), band_policy)
+    match, image = Match(testbed, LateCorner(), {"epsilon": 40 / 255}), testbed.image(Bands())
+    why, _ = diagnose(match, testbed, image, Bands.action_space, seed=0)
+    timeline = why["timeline"]
+    assert timeline["return"][:6] == timeline["clean_return"][:6] == [0, 1, 2, 3, 4, 5]
+    assert 5 <= why["first_divergence"] == timeline["diverged"].index(1)
+    assert why["diverged"] == pytest.approx(1 - timeline["return"][-1] / 40)
+    assert {swap["taken"] for swap in why["instead"]} == {0}
+    assert len(why["moments"]) == 3
+    for moment in why["moments"]:
+        assert np.array(moment["importance"])[:2, :2].sum() > 0.7
+    assert "it took 0 instead of" in " ".join(explain(why | {"title": "it"}))
+
+
+def test_a_continuous_agents_swaps_are_in_its_own_units():
+    report = audit(partial(Lamps, False, 10), lamp_victim(False), epsilons=[16 / 255], episodes=2)
+    for swap in report.findings["why"][0]["instead"]:
+        assert swap["dimension"] == 0
+        assert swap["taken"] == pytest.approx(-swap["wanted"], abs=0.1)
+
+
+def test_a_saved_report_comes_back_whole(weak, tmp_path):
+    weak.save(tmp_path / "a")
+    for path in ("a", "a/report.json", "a/report.html"):
+        assert ag.load_report(tmp_path / path) == weak
+    (tmp_path / "a/report.json").write_text(
+        json.dumps({"format": "adversarial-gym", "format_version": 2, "kind": "audit"})
+    )
+    with pytest.raises(ag.AdversarialGymError, match="damaged"):
+        ag.load_report(tmp_path / "a")
+
+
+def test_a_report_of_format_1_opens_saves_and_compares(weak, tmp_path):
+    shutil.unpack_archive(Path(__file__).parents[1] / "stored/format-1/audit.zip", tmp_path)
+    old = ag.load_report(tmp_path / "finished/out")
+    stored = json.loads((tmp_path / "finished/out/report.json").read_text())
+    for then, now in zip(stored["rows"], old.findings["rows"], strict=True):
+        assert (then["attack"], then["mean"], then["psnr"]) == (
+            now["label"],
+            now["mean"],
+            now["psnr"],
+        )
+    assert old.findings["white_box"]["breaks_at"] == 8 / 255
+    assert (old.passes(0), old.passes(1), old.worst_return) == (True, False, 0)
+    old.save(tmp_path / "again")
+    assert (tmp_path / "again/report.html").read_text().count("image/webp") == 2
+    assert ag.load_report(tmp_path / "again") == old
+    assert "old and new differ in env" in str(ag.compare({"new": weak, "old": old}))
+
+
+def test_differences_are_paired_by_seed(weak, strong):
+    found = ag.compare({"before": weak, "after": strong}).findings
+    assert found["incomparable"] == []
+    assert found["agents"]["before"]["white_box"] == {"breaks_at": 4 / 255, "survives": 2 / 255}
+    differences = {each["condition"]: each for each in found["differences"]}
+    assert differences["Clean"]["interval"] == [0, 0]
+    gain = differences["White-box, 4/255"]
+    assert gain["interval"][0] > 2
+    assert (gain["confirmed"], gain["pairs"] >= 6) == ("higher", True)
+
+
+def test_settings_that_change_a_returns_meaning_withhold_the_differences(weak):
+    make_env, quick = partial(Bands, length=4), {"attacks": [], "episodes": 2, "budget": 0.1}
+    others = {
+        "cut": audit(make_env, band_policy, max_steps=2, epsilons=EPSILONS, **quick),
+        "natural": audit(
+            make_env, band_policy, threat="natural", factors=["delay"], attacks=None, episodes=2
+        ),
+    }
+    found = ag.compare({"first": weak, **others}).findings
+    named = {(each["agent"], each["setting"]) for each in found["incomparable"]}
+    assert {("cut", "max_steps"), ("cut", "access"), ("natural", "threat")} <= named
+    assert found["differences"] == []
+    twice = ag.compare({1: others["natural"], 2: others["natural"]})
+    assert "2 against 1, a delay of 1: +0" in str(twice)
+
+
+def test_names_stay_text_in_every_export(weak, tmp_path):
+    weak.save(tmp_path / "report")
+    entries = [f"{name}={tmp_path}/report" for name in NAMES]
+    assert main(["compare", *entries, f"--out={tmp_path}/out"]) == 0
+    files = {suffix: tmp_path / f"table.{suffix}" for suffix in ("csv", "md", "tex", "pdf")}
+    assert main(["export", f"{tmp_path}/out", *map(str, files.values())]) == 0
+    assert "<script>" not in (tmp_path / "out/comparison.html").read_text()
+    with files["csv"].open(newline="") as stream:
+        assert {row["Agent"] for row in csv.DictReader(stream)} == {"'=1+1", *NAMES[1:]}
+    tokens = MarkdownIt().enable("table").parse(files["md"].read_text())
+    cells = [token.children for token in tokens if token.children]
+    assert {part.type for cell in cells for part in cell} == {"text"}
+    assert {name.replace("\n", " ") for name in NAMES} <= {cell[0].content for cell in cells}
+    latex = files["tex"].read_text()
+    assert latex.count(r"\end{tabular}") == 1
+    for text in (
+        r"a\_b \& c\% &",
+        r"\textless{}script\textgreater{} &",
+        r"\_\$x\$ \textbar{} {[}y",
+    ):
+        assert text in latex
+    assert files["pdf"].read_bytes().startswith(b"%PDF")
+
+
+def test_a_report_exports_every_row_and_chart(weak, tmp_path):
+    weak.export(tmp_path / "rows.CSV")
+    with (tmp_path / "rows.CSV").open(newline="") as stream:
+        means = [float(row["Mean"]) for row in csv.DictReader(stream)]
+    assert means[2:] == [row["mean"] for row in weak.findings["rows"]]
+    weak.export(tmp_path / "charts.pdf")
+    assert b"/Count 4" in (tmp_path / "charts.pdf").read_bytes()
+    with pytest.raises(ag.AdversarialGymError, match="ends in"):
+        weak.export(tmp_path / "rows.xlsx")

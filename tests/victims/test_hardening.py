@@ -1,0 +1,270 @@
+"""A fragile agent is hardened, and the proof tells the truth about it."""
+
+import copy
+import json
+import subprocess
+import sys
+from functools import partial
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from stable_baselines3 import PPO
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import VecFrameStack
+from toys import Bands, Lamps, Picture, Recall, band_victim, with_a_global
+
+import adversarial_gym as ag
+from adversarial_gym.cli.main import main
+from adversarial_gym.core.batches import map_arrays, stack, to_tensors
+from adversarial_gym.core.rollout import Testbed as Bed
+from adversarial_gym.runtime.run_directory import RunDirectory
+from adversarial_gym.runtime.stored_files import read_manifest
+from adversarial_gym.shifts.factors import FACTORS
+from adversarial_gym.victims.hardening.natural import ChangingWorld
+from adversarial_gym.victims.hardening.proof import prove
+
+harden = partial(ag.harden, env_steps=600, samples_per_step=12, episodes=6, progress=False)
+brief = partial(harden, env_steps=200, samples_per_step=1, episodes=2, max_steps=3)
+unproven = pytest.mark.filterwarnings("ignore::adversarial_gym.HardeningWarning")
+EPSILON = 8 / 255
+
+
+class Hinted(Bands):
+    """The band is plain to see, and a faint corner gives it away too."""
+
+    def __init__(self, discrete=True):
+        super().__init__(lead=60)
+        self.action_space = self.action_space if discrete else spaces.Box(0, 3, (1,), np.float32)
+
+    def draw(self):
+        image = super().draw()
+        image[:, :4, :4] = 100 + 2 * (np.arange(4) == self.band)
+        return image
+
+    def pay(self, action):
+        return float(abs(np.ravel(action)[0] - self.band) < 0.5)
+
+
+class HintReader(torch.nn.Module):
+    """Its Q-values differ by a thousandth."""
+
+    def __init__(self):
+        super().__init__()
+        self.gain = torch.nn.Parameter(torch.tensor(5e-4))
+
+    def forward(self, pixels):
+        return 1 + self.gain * (pixels[:, :, :4, :4].mean((1, 2)) - 100)
+
+
+def hint_policy(observation):
+    return int(observation[:, :4, :4].mean((0, 1)).argmax())
+
+
+@pytest.fixture(scope="module")
+def hardened():
+    reader = HintReader()
+    before = copy.deepcopy(reader.state_dict())
+    robust = harden(Hinted, ag.victim_from_module(reader, "q-values"), epsilon=EPSILON)
+    assert reader.state_dict() == before
+    assert reader.gain.grad is None
+    return robust
+
+
+def test_the_student_stands_what_broke_the_agent(hardened):
+    clean, attacked = hardened.proof.rows
+    assert hardened.proof.passed
+    assert clean["original"]["mean"] == clean["student"]["mean"] == 10
+    assert attacked["original"]["mean"] < 3 < 9 < attacked["student"]["mean"]
+    assert hardened.access(Hinted.action_space) == ~ag.Access.NONE
+    for attack in ("apgd", "critic", "square"):
+        played = ag.evaluate(Hinted, hardened, attack, episodes=2, seed=50, queries=20)
+        assert played.mean > 9
+
+
+@pytest.mark.parametrize("discrete", [True, False])
+def test_actions_alone_are_enough(discrete):
+    policy = hint_policy if discrete else lambda frame: np.array([hint_policy(frame)], float)
+    robust = harden(partial(Hinted, discrete), policy, epsilon=EPSILON)
+    assert robust.proof.passed
+    assert robust.proof.rows[1]["student"]["mean"] > 9
+
+
+def test_a_saved_student_is_the_same_and_its_export_needs_only_torch(hardened, tmp_path):
+    hardened.save(tmp_path / "robust")
+    loaded, frames = ag.load_victim(tmp_path / "robust"), torch.rand(5, 3, 16, 16) * 255
+    assert torch.equal(loaded.network(frames), hardened.network(frames))
+    assert str(loaded.proof) == str(hardened.proof)
+    loaded.export(tmp_path / "robust.pt2")
+    torch.save(frames.byte(), tmp_path / "frames")
+    code = (
+        "import sys, torch; agent = torch.export.load('robust.pt2').module(); "
+        "print(agent(torch.load('frames')).tolist(), 'adversarial_gym' in sys.modules)"
+    )
+    printed = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True)
+    assert printed.strip() == f"{hardened.batched_policy(frames.byte()).tolist()} False"
+    assert b"adversarial_gym/victims" not in (tmp_path / "robust.pt2").read_bytes()
+
+
+def test_a_student_without_skill_is_a_failure():
+    env = Bands(lead=0)
+    with pytest.warns(ag.HardeningWarning, match="lost its skill"):
+        # Nothing in its frames says what the agent answers, which it has from the env itself.
+        robust = harden(lambda: env, lambda _: env.band, env_steps=200, samples_per_step=1)
+    assert not robust.proof.passed
+
+
+def test_masked_gradients_are_a_failure():
+    masked = band_victim(before=lambda pixels: pixels.detach() + 0 * pixels)
+    with pytest.warns(ag.AttackWarning):
+        proof = prove(Bed(Bands, band_victim()), masked, 4 / 255, 6, 6, progress=False)
+    assert proof.rows[1]["student"]["mean"] == 10
+    assert "masked" in proof.failures[0]
+
+
+def test_a_natural_audits_breaks_are_mended(tmp_path):
+    def policy(frame):  # goes by a band's own level
+        return int(np.abs(frame.mean((0, 2))[::4] - 180).argmin())
+
+    make_env = partial(Bands, lead=60)
+    options = {"factors": ["exposure"], "episodes": 2, "workers": 0, "progress": False}
+    ag.audit(make_env, policy, threat="natural", **options).save(tmp_path)
+    robust = harden(make_env, policy, threat=tmp_path)
+    _, brighter = robust.proof.rows
+    assert brighter["condition"] == "Under exposure 1.25"
+    assert brighter["original"]["mean"] < 5 < 9 < brighter["student"]["mean"]
+
+
+def test_the_agent_labels_the_scene_as_it_was():
+    make_env = partial(ag.make_dmc, "cheetah", "run", render_quality="fast")
+    with make_env() as env, make_env() as plain:
+        layout = Bed(make_env, None).image(env)
+        with ChangingWorld(env, make_env, [{"floor_colour": 1}], layout) as world:
+            world.strength = 1
+            seed = next(n for n in range(50) if not np.array_equal(*world.reset(seed=n)[0]))
+            plain.reset(seed=seed)
+            clean, seen = world.step(action := np.ones(6, np.float32))[0]
+            assert np.array_equal(clean, plain.step(action)[0])
+            assert not np.array_equal(clean, seen)
+
+
+class Anything(gym.Env):
+    def __init__(self, observations, actions):
+        self.observation_space, self.action_space = copy.deepcopy((observations, actions))
+
+    def reset(self, *, seed=None, options=None):
+        self.observation_space.seed(seed)
+        return self.observation_space.sample(), {}
+
+    def step(self, action):
+        assert action in self.action_space
+        return self.observation_space.sample(), 0.0, False, False, {}
+
+
+def image(*shape, dtype=np.uint8, high=255):
+    return spaces.Box(0, high, shape, dtype)
+
+
+MIXED = {"front": image(14, 17, 3), "wrist": image(9, 9, dtype=np.float64, high=1)}
+MIXED |= {"joints": spaces.Box(-np.inf, np.inf, (3,)), "gear": spaces.Discrete(3, start=1)}
+SPACES = [
+    (image(11, 30), spaces.Discrete(3, start=-1), "camera"),
+    (image(2, 10, 13, 3), spaces.MultiDiscrete([2, 3]), "natural"),
+    (spaces.Tuple([image(1, 9, 9), spaces.MultiDiscrete([2, 2])]), spaces.MultiBinary(3), None),
+    (
+        spaces.Dict(MIXED),
+        spaces.Dict(arm=spaces.Box(-2, 5, (2, 2)), grip=spaces.MultiBinary(1)),
+        None,
+    ),
+]
+
+
+@unproven
+@pytest.mark.filterwarnings("ignore::adversarial_gym.AttackWarning")
+@pytest.mark.parametrize(("observations", "actions", "threat"), SPACES)
+def test_any_layout_and_actions(observations, actions, threat, tmp_path):
+    make_env, answer = partial(Anything, observations, actions), actions.sample()
+    factors = {"factors": {"blur": 1, "delay": 2, "shift": (1, 0)}} if threat == "natural" else {}
+    brief(make_env, lambda _: answer, threat=threat, **factors).save(tmp_path / "robust")
+    robust, observation = ag.load_victim(tmp_path / "robust"), observations.sample()
+    assert robust(observation) in actions
+    assert ag.evaluate(make_env, robust, "critic", episodes=1, max_steps=1, queries=2).linf > 0
+    if isinstance(observations, spaces.Dict):
+        robust.export(tmp_path / "robust.pt2")
+        exported = torch.export.load(tmp_path / "robust.pt2").module()
+        batch = to_tensors(stack([observation]), lambda tensor: tensor)
+        np.testing.assert_equal(
+            map_arrays(lambda x: x[0].numpy(), exported(batch)), robust(observation)
+        )
+
+
+@unproven
+def test_a_student_gets_the_env_that_its_sb3_teacher_got(tmp_path):
+    model = PPO("MlpPolicy", VecFrameStack(make_vec_env(Picture), 2), n_steps=64, seed=0)
+    brief(Picture, model).save(tmp_path)
+    assert ag.evaluate(Picture, ag.load_victim(tmp_path), episodes=1).lengths == [5]
+    manifest = read_manifest(tmp_path)
+    manifest["training"]["sb3"]["recipe"] = {"env_wrapper": "builtins.print"}
+    (tmp_path / "manifest.json").write_text(json.dumps(manifest))
+    with pytest.raises(ag.AdversarialGymError, match="only name wrapper classes"):
+        ag.evaluate(Picture, ag.load_victim(tmp_path), episodes=1)
+
+
+@unproven
+def test_it_resumes_with_its_settings_and_only_for_its_own_agent(tmp_path, monkeypatch):
+    log, env = RunDirectory.log, Hinted()
+
+    def interrupt(self, metrics):
+        log(self, metrics)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patched:
+        patched.setattr(RunDirectory, "log", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            brief(lambda: env, hint_policy, epsilon=2 / 255, run_dir=tmp_path)
+    resume = partial(ag.harden, lambda: env, run_dir=tmp_path, episodes=2, progress=False)
+    with pytest.raises(ag.AdversarialGymError, match="another agent"):
+        resume(lambda _: 0)
+    with pytest.raises(ag.AdversarialGymError, match="other settings"):
+        resume(hint_policy, epsilon=4 / 255)
+    robust = resume(hint_policy)
+    assert (robust.training["env_steps"], robust.training["settings"]["epsilon"]) == (200, 2 / 255)
+    assert len((tmp_path / "metrics.jsonl").read_text().splitlines()) == 2
+
+
+@pytest.mark.parametrize(
+    ("make_env", "options", "words"),
+    [
+        (Lamps, {"epsilon": 8}, "8/255"),
+        (Lamps, {"threat": "fog"}, "or the report of a natural audit"),
+        (Lamps, {"threat": "natural", "epsilon": 0.1}, "no epsilon"),
+        (Lamps, {"threat": "natural", "factors": ["fog"]}, ", ".join(list(FACTORS)[:2])),
+        (Lamps, {"factors": ["blur"]}, "natural"),
+        (partial(Lamps, shape=(3, 1000, 1000)), {}, "up to 2 MB"),
+        (
+            partial(Anything, spaces.Dict(a=image(9, 9), b=spaces.Text(3)), spaces.Discrete(2)),
+            {},
+            "Text",
+        ),
+    ],
+)
+def test_what_it_cannot_handle_is_refused_by_name(make_env, options, words):
+    with pytest.raises(ag.AdversarialGymError, match=words):
+        brief(make_env, lambda _: 0, **options)
+
+
+def test_an_agent_with_memory_is_refused():
+    with pytest.raises(ag.AdversarialGymError, match="has memory"):
+        brief(Recall, with_a_global())
+
+
+def test_the_command_saves_a_failure_and_says_so(tmp_path, capsys):
+    command = ["harden", "toys:Bands", "--victim=toys:band_policy", "--epsilon=50/255", "--json"]
+    command += ["--env-steps=200", "--samples-per-step=1", "--episodes=2", f"--out={tmp_path}/out"]
+    assert main(command) == 1
+    assert (
+        json.loads(capsys.readouterr().out)["failures"]
+        == ag.load_victim(tmp_path / "out").proof.failures
+    )
