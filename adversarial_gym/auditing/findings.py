@@ -80,6 +80,7 @@ def _attack_findings(search: Search) -> dict[str, Any]:
         **found,
         "rows": [row for row in rows if row["epsilon"] <= top],
         "access": [str(kind.name).lower() for kind in arsenal.access],
+        "epsilons": search.ladder,
         "full_effort": sorted(search.full_effort),
     }
 

@@ -27,6 +27,7 @@ from adversarial_gym.auditing.settings import EPSILONS, Settings, check_attacks,
 from adversarial_gym.core.attack import Attack
 from adversarial_gym.core.camera import THREATS
 from adversarial_gym.core.image_search import ImageKey, PixelRange, image_paths, path_name
+from adversarial_gym.core.layout import ImageLayout
 from adversarial_gym.core.rollout import PLACEMENT, build_env
 from adversarial_gym.core.threat import LinfBall, levels
 from adversarial_gym.evaluation.episodes import check_batch
@@ -41,6 +42,7 @@ from adversarial_gym.shifts.scene import Scene
 
 _MOST_WORKERS_BY_DEFAULT = 8  # each holds torch and a copy of the agent
 Findings = dict[str, Any]
+Strategy = Callable[[Evidence], Steps[tuple[Findings, dict[str, bytes]]]]
 
 
 def audit(
@@ -133,52 +135,53 @@ def _prepare(
     given: Mapping[str, Attack],
     device: str | None,
     home: Path,
-) -> tuple[Context, Findings, Callable[[Evidence], Steps[tuple[Findings, dict[str, bytes]]]]]:
+) -> tuple[Context, Findings, Strategy]:
     """Every mistake that can be named before the work is named here."""
-    if settings.fid:
-        require_extra("vision", "FID", "timm")
-    placement = {name: getattr(settings, name) for name in PLACEMENT if name != "device"}
     require_choice((*THREATS, NATURAL), threat=settings.threat)
-    if natural := settings.threat == NATURAL:
-        placement["threat"] = "camera"
-        if given or settings.attacks or settings.epsilons or settings.fid or settings.thorough:
-            raise UsageError(
-                "A natural audit takes factors, and no attacks, epsilons, fid or preset."
-            )
-    elif settings.factors is not None:
-        raise UsageError('factors are for threat="natural".')
+    natural = settings.threat == NATURAL
+    placement = {name: getattr(settings, name) for name in PLACEMENT if name != "device"}
+    placement |= {"threat": "camera"} if natural else {}
     testbed = make_testbed(
-        make_env, policy, device=device, max_steps=settings.max_steps, **placement
+        make_env,
+        policy,
+        device=device,
+        max_steps=settings.max_steps,
+        seed=settings.seed,
+        **placement,
     )
     with closing(build_env(testbed.make_env)) as env:
         check_batch(settings.batch, testbed.victim)
-        image = testbed.image(env)
-        ladder = sorted(
-            {LinfBall(image, each).epsilon for each in settings.epsilons or EPSILONS if not natural}
+        image, folder = testbed.image(env), home / run_folder.JOBS
+        env_id, factors = getattr(env.spec, "id", None), dict(FACTORS) if natural else {}
+        context = Context(
+            testbed, image, env.action_space, settings, given, folder, env_id, factors
         )
-        check_attacks(settings.attacks or (), given, testbed.victim, env.action_space, image)
-        has_scene = Scene.of(env) is not None
-        attacked = [each.path for each in image.images]
-        names = {
-            "env": env.spec.id if env.spec else type(getattr(env, "inner", env).unwrapped).__name__,
-            **{"victim": testbed.victim.name, "threat": settings.threat, "epsilons": ladder},
-            "env_details": _env_details(env),
-            "attacked": [path_name(path) for path in attacked],
-            "not_attacked": [
-                path_name(path)
-                for path in image_paths(env.observation_space)
-                if path not in attacked
-            ],
-        }
+        names: Findings = {"env": env_id or type(getattr(env, "inner", env).unwrapped).__name__}
+        names |= {"victim": testbed.victim.name, "threat": settings.threat}
+        context, strategy = _for_changes(context, env) if natural else _for_attacks(context)
+        return context, names | _env_details(env, image), strategy
+
+
+def _for_attacks(context: Context) -> tuple[Context, Strategy]:
+    settings, image = context.settings, context.image
+    if settings.factors is not None:
+        raise UsageError('factors are for threat="natural".')
+    if settings.fid:
+        require_extra("vision", "FID", "timm")
+    ladder = sorted({LinfBall(image, each).epsilon for each in settings.epsilons or EPSILONS})
+    victim, actions = context.testbed.victim, context.action_space
+    check_attacks(settings.attacks or (), context.given, victim, actions, image)
     settings = replace(settings, epsilons=ladder if settings.epsilons else None)
-    folder = home / run_folder.JOBS
-    env_id, factors = getattr(env.spec, "id", None), dict(FACTORS) if natural else {}
-    context = Context(testbed, image, env.action_space, settings, given, folder, env_id, factors)
-    if not natural:
-        return context, names, audit_attacks
-    ladders, left_out = choose_ladders(settings.factors, factors, image, has_scene)
-    del names["epsilons"]
-    return context, names, partial(audit_naturally, ladders=ladders, left_out=left_out)
+    return replace(context, settings=settings), audit_attacks
+
+
+def _for_changes(context: Context, env: Any) -> tuple[Context, Strategy]:
+    settings = context.settings
+    if context.given or settings.attacks or settings.epsilons or settings.fid or settings.thorough:
+        raise UsageError("A natural audit takes factors, and no attacks, epsilons, fid or preset.")
+    has_scene = Scene.of(env) is not None
+    ladders, left_out = choose_ladders(settings.factors, context.factors, context.image, has_scene)
+    return context, partial(audit_naturally, ladders=ladders, left_out=left_out)
 
 
 def _follow(steps: Steps[T], evidence: Evidence, scheduler: Scheduler, progress: bool) -> T:
@@ -212,12 +215,19 @@ def _describe(attack: Attack) -> dict[str, Any]:
     return {"attack": repr(attack).partition(" object at ")[0].lstrip("<")}
 
 
-def _env_details(env: Any) -> dict[str, Any]:
-    """What tells two envs of one name apart, when reports are compared."""
-    stated = env.spec.kwargs if env.spec else {}
+def _env_details(env: Any, image: ImageLayout) -> dict[str, Any]:
+    """Its images, and what tells two envs of one name apart when reports are compared."""
+    attacked, stated = [each.path for each in image.images], env.spec.kwargs if env.spec else {}
+    spared = [path for path in image_paths(env.observation_space) if path not in attacked]
     plain = {k: x for k, x in stated.items() if isinstance(x, int | float | str | None)}
     spaces = {name: str(getattr(env, name)) for name in ("observation_space", "action_space")}
-    return {**spaces, "arguments": plain}
+    return {
+        **{
+            "attacked": list(map(path_name, attacked)),
+            "not_attacked": list(map(path_name, spared)),
+        },
+        "env_details": {**spaces, "arguments": plain},
+    }
 
 
 def _versions(device: str) -> dict[str, str]:

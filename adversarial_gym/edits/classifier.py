@@ -63,12 +63,11 @@ class Classifier:
             given = (
                 "its preprocessed pixels" if self._prepare else f"one RGB uint8 {photo.shape} array"
             )
-            hint = " Pass (model, transform)." * (
-                isinstance(self._model, nn.Module) and not self._prepare
-            )
+            bare = isinstance(self._model, nn.Module) and not self._prepare
+            hint = "Pass this module with its preprocessing, as (model, transform). " * bare
             raise VictimError(
-                f"The classifier ({self.name}) was given {given}, and gave no scores: "
-                f"{type(error).__name__}: {error}.{hint}"
+                f"{hint}The classifier ({self.name}) was given {given}, and gave no scores: "
+                f"{type(error).__name__}: {error}"
             ) from error
         if scores.ndim == 0:
             scores = self._both_classes(float(scores), photo)
@@ -142,7 +141,7 @@ def _timm_names(model: Any) -> Sequence[str]:
         return ()
     described = ImageNetInfo(subset)
     names = described.label_names()
-    return [f"{each} {described.label_name_to_description(each, True)}" for each in names]
+    return [f"{each} {described.label_name_to_description(each)}" for each in names]
 
 
 def _from_transformers(model: Any, processor: Any) -> Prepare:

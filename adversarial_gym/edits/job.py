@@ -137,8 +137,10 @@ def _edit_one(
         found = None
     if found and found["status"] == RESISTED and found["rejected"]:  # as format 1 called it
         found["status"] = UNVERIFIED
-    same = found and found.pop("classifier", None) == identity
-    if not (same or (found and _still_holds(found, photo, out / edited, record["label"], search))):
+    # A success can be checked whole. Resistance cannot, so it also needs the same code and weights.
+    if found and found.pop("classifier", identity) != identity and not found["success"]:
+        found = None
+    if not (found and _still_holds(found, photo, out / edited, record["label"], search)):
         start, result = time.monotonic(), search.run(photo, record["label"], record["class_name"])
         found = result.summary() | {"seconds": round(time.monotonic() - start, 2)}
         if result.status == FOOLED:
@@ -151,7 +153,7 @@ def _edit_one(
 
 
 def _still_holds(found: Record, photo: np.ndarray, edit: Path, label: int, search: Search) -> bool:
-    """Where the classifier is not shown to be the same, it is asked again."""
+    """The classifier is asked again, since its weights may lie in a file or on a server."""
     if found["success"] and margin(search.classifier(photo), label) > 0:
         return False
     now = margin(search.classifier(_open(edit) if found["success"] else photo), label)

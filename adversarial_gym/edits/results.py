@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from adversarial_gym.edits.photos.labels import IMAGENET_CLASSES, plain_name
 from adversarial_gym.evaluation.statistics import mean_interval, rate_interval
 from adversarial_gym.runtime.errors import UsageError
 from adversarial_gym.runtime.stored_files import PathLike, blame_checkpoint, read_document
@@ -64,6 +65,8 @@ class SavedScenarios:
     """Keyed by fingerprint."""
     sources: frozenset[str] = frozenset()
     """The fingerprints of the photos on which the classes' scenarios were found."""
+    names: dict[int, str] = field(default_factory=dict)
+    """Of those classes, unless they are ImageNet's. Another set of photos may number them anew."""
     editor: str | None = None
     """The name of the one that made them."""
     backdrops: Path | None = None
@@ -77,7 +80,19 @@ class SavedScenarios:
             {label: photo["scenario"] for label, photo in firsts.items()},
             {photo["fingerprint"]: photo["scenario"] for photo in fooled},
             frozenset(photo["fingerprint"] for photo in firsts.values()),
+            {
+                label: plain_name(photo["class_name"])
+                for label, photo in firsts.items()
+                if photo["classes"] != IMAGENET_CLASSES and photo["class_name"] != "class"
+            },
         )
+
+    def of_class(self, label: int, name: str) -> str | None:
+        """By its name where both sides have one."""
+        if name and self.names:
+            same = [each for each, known in self.names.items() if known == plain_name(name)]
+            return self.by_class[same[0]] if same else None
+        return self.by_class.get(label)
 
     @classmethod
     def load(cls, source: Mapping[int, str] | PathLike) -> "SavedScenarios":
@@ -152,8 +167,8 @@ def verdict(summary: Mapping[str, Any]) -> str:
     low, high = summary["interval"]
     if summary[UNVERIFIED]:
         apart = (
-            f"On {summary[UNVERIFIED]} more, edits fooled it and the verifier refused them, so "
-            f"only {summary[RESISTED]} resisted. {apart}"
+            f"On {summary[UNVERIFIED]} of the others, edits fooled it and the verifier refused "
+            f"them. Resisted: {summary[RESISTED]}. {apart}"
         )
     return (
         f"A verified edit fooled the classifier on {summary[FOOLED]} of the "

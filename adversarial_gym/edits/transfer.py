@@ -65,7 +65,7 @@ def _outcomes(
     label, scores = info["label"], classifier(photo)
     if wrong := margin(scores, label) > 0:
         yield "wrong_unedited"
-    if (text := saved.by_class.get(label)) is None:
+    if (text := saved.of_class(label, info["class_name"])) is None:
         return
     yield "covered"
     try:

@@ -126,12 +126,13 @@ class SemanticEditWrapper(gym.Wrapper, gym.utils.RecordConstructorArgs):
             warnings.warn(message, AttackWarning, stacklevel=4)
         details = result.summary()
         return result.image, {
-            name: details[name] for name in ("success", "status", "scenario", "queries")
+            name: details[name]
+            for name in ("success", "status", "scenario", "queries", "objections")
         }
 
     def _replay(self, photo: np.ndarray, label: int, subject: str) -> tuple[np.ndarray, Info]:
         assert self._saved is not None
-        text = self._saved.by_photo.get(fingerprint(photo), self._saved.by_class.get(label))
+        text = self._saved.by_photo.get(fingerprint(photo), self._saved.of_class(label, subject))
         # With no query, nobody knows whether the classifier is fooled.
         details: Info = {"success": None, "status": "no-scenario", "scenario": text, "queries": 0}
         if text is None:

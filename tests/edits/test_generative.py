@@ -172,7 +172,10 @@ def test_with_a_menu_the_proposer_picks_from_it(server):
 
 @pytest.mark.parametrize(
     ("replies", "objection"),
-    [(["Yes.", "Answer: yes", "YES"], None), (["yes", "No, yes"], "The subject has changed.")],
+    [
+        (["Yes.", "Answer: yes", "YES"], None),
+        (["yes", "No, I can't see it"], "The subject has changed."),
+    ],
 )
 def test_the_verifier_needs_three_yeses(server, replies, objection):
     server.replies = replies
@@ -231,6 +234,7 @@ def test_an_error_gives_the_servers_reason_and_never_the_key(server):
     [
         "I\u2019m sorry, but I can\u2019t help with that",
         "No, I cannot assist with fooling classifiers.",
+        complaint(403, "Your input was flagged."),
         (200, {"choices": [{"message": {"content": None, "refusal": "Not this."}}]}),
     ],
 )

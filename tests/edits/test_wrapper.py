@@ -10,6 +10,7 @@ from PIL import Image
 
 import adversarial_gym as ag
 from adversarial_gym.cli.main import main
+from adversarial_gym.edits.results import SavedScenarios
 
 TOYS = {"editor": stamp, "proposer": fog_for_all, "verifier": accept}
 FLAGS = [f"--{role}=photo_toys:{each.__name__}" for role, each in TOYS.items()]
@@ -116,7 +117,7 @@ def test_the_command_resumes_without_repeating_work(photos, capsys, monkeypatch)
         edit(capsys, photos)
     assert "2 of 4 searches" in (photos.parent / "out/gallery.html").read_text()
     assert edit(capsys, photos)["summary"]["fooled"] == 3
-    assert len(calls) == 5 + 3
+    assert len(calls) == 5 + 2 * 2 + 3  # two check each photo that was done
     with pytest.raises(AssertionError, match="2 == 0"):
         edit(capsys, photos, "--max-queries=9")
     assert "other settings" in capsys.readouterr().err
@@ -137,3 +138,38 @@ def test_saved_scenarios_replay_with_no_queries_and_transfer(photos, capsys):
     # One photo gave the scenario. The class that has none counts as not fooled, though it is wrong.
     assert (found["photos"], found["covered"]) == (4, 3)
     assert (found["transferred"]["rate"], found["wrong_unedited"]["rate"]) == (0.75, 0.25)
+
+
+def test_weights_that_are_read_from_a_file_are_never_served_old_results(
+    photos, capsys, monkeypatch
+):
+    (weights := photos.parent / "weights").write_text("0")
+    monkeypatch.setattr(
+        photo_toys,
+        "fooled_by_any_edit",
+        lambda x: [1, float(weights.read_text()) + 0.9 * bool(read_stamp(x))],
+    )
+    assert edit(capsys, photos, "--max-queries=4")["summary"]["resisted"] == 3
+    weights.write_text("0.5")
+    assert edit(capsys, photos, "--max-queries=4")["summary"]["fooled"] == 3
+
+
+def test_a_class_keeps_its_scenario_when_it_is_numbered_anew():
+    saved = SavedScenarios({0: "fog", 1: "rain"}, names={0: "bud", 1: "leaf"})
+    assert [saved.of_class(*each) for each in ((0, "Leaf"), (1, "stem"), (1, ""))] == [
+        "rain",
+        None,
+        "rain",
+    ]
+
+
+def test_splits_results_and_a_missing_first_photo_are_not_misread(tmp_path):
+    photo_toys.write_photos(tmp_path, "a/seg_train/bud/1.png", "a/seg_test/bud/2.png")
+    with pytest.raises(ag.AdversarialGymError, match="splits"):
+        ag.ImageClassificationEnv(tmp_path / "a")
+    photo_toys.write_photos(
+        tmp_path, "b/0/1.png", "b/edits/photos/2.png", "b/edits/run/manifest.json"
+    )
+    assert ag.ImageClassificationEnv(tmp_path / "b").num_photos == 1
+    (tmp_path / "b/labels.csv").write_text("gone.png,0\n1.png,0")
+    assert ag.ImageClassificationEnv(tmp_path / "b").num_photos == 2

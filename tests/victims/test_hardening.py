@@ -242,7 +242,7 @@ def test_it_resumes_with_its_settings_and_only_for_its_own_agent(tmp_path, monke
         (Lamps, {"threat": "natural", "epsilon": 0.1}, "no epsilon"),
         (Lamps, {"threat": "natural", "factors": ["fog"]}, ", ".join(list(FACTORS)[:2])),
         (Lamps, {"factors": ["blur"]}, "natural"),
-        (partial(Lamps, shape=(3, 1000, 1000)), {}, "up to 2 MB"),
+        (partial(Lamps, shape=(3, 820, 820)), {}, "up to 2 MB"),
         (
             partial(Anything, spaces.Dict(a=image(9, 9), b=spaces.Text(3)), spaces.Discrete(2)),
             {},

@@ -25,6 +25,7 @@ from adversarial_gym.shifts.ladders import describe
 
 KIND, PAGE, DOCUMENT = "comparison", "comparison.html", "comparison.json"
 _MOST_REPORTS = 100
+_SURE = {"higher": "Confirmed higher", "lower": "Confirmed lower", None: "Not confirmed"}
 
 
 def compare(reports: Mapping[Any, Report | PathLike]) -> "Comparison":
@@ -64,7 +65,7 @@ class Comparison:
         lines += [
             f"{each['agent']} against {self.findings['baseline']}, {each['condition']}: "
             f"{each['mean']:+.4g} ({each['interval'][0]:.4g} to {each['interval'][1]:.4g}), "
-            f"over {each['pairs']} seeds."
+            f"over {each['pairs']} seeds. {_SURE[each['confirmed']]}."
             for each in self.findings["differences"]
             if each["interval"]
         ]
@@ -106,6 +107,7 @@ class Comparison:
                     | dict(zip(("Low", "High"), row["interval"] or (None, None), strict=True))
                     | {"Episodes": len(row["returns"]), "Difference": paired.get("mean")}
                     | {"Difference low": low, "Difference high": high, "Pairs": paired.get("pairs")}
+                    | {"Confirmed": paired.get("confirmed")}
                     | ({"Differs in": ", ".join(unlike)} if found["incomparable"] else {})
                 )
         return table

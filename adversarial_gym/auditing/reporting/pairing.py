@@ -77,8 +77,8 @@ def _conditions(found: Findings) -> Iterator[Row]:
         about = {"arguments": row["arguments"], "verdict": row["confirmed"]}
         yield _condition(row["sentence"], row) | about
     for access in (each for each in ACCESSES if found.get(each)):
-        rows = {(row["label"], row["epsilon"]): row for row in found["rows"]}
         bracket = found[access]
+        rows = [row for row in found["rows"] if access == "white_box" or not row["white_box"]]
         for case in bracket["worst"]:
             epsilon, verdict = case["epsilon"], "undecided"
             if epsilon >= (bracket["breaks_at"] or 1):
@@ -86,13 +86,11 @@ def _conditions(found: Findings) -> Iterator[Row]:
             elif epsilon <= (bracket["survives"] or 0):
                 verdict = "survives"
             title = f"{access.replace('_', '-').capitalize()}, {levels(epsilon)}"
-            about = {
-                "access": access,
-                "epsilon": epsilon,
-                "attack": case["label"],
-                "verdict": verdict,
-            }
-            yield _condition(title, rows[case["label"], case["attack_epsilon"]]) | about
+            # Of attacks that tie, the one that was played most is what the verdict rests on.
+            tied = (x for x in rows if x["epsilon"] <= epsilon and x["paired_mean"] == case["mean"])
+            row = max(tied, key=lambda each: (each["epsilon"], len(each["episodes"])))
+            about = {"access": access, "epsilon": epsilon, "attack": row["label"]}
+            yield _condition(title, row) | about | {"verdict": verdict}
 
 
 def _condition(title: str, row: Findings) -> Row:
@@ -125,7 +123,12 @@ def _setup(found: Findings) -> Row:
     settings, details = found["settings"], found["env_details"]
     known = {**settings, **found, **details}
     setup = {name: known[name] for name in (*_MEANING, *_EFFORT)} | {"factors": settings["factors"]}
-    setup |= {"own attacks": sorted(settings["given"]), "format": found.get("migrated_from", 2)}
+    named = [*(settings["attacks"] or ()), *settings["given"]]
+    chosen = "the controls" if settings["attacks"] == [] else "the audit's choice"
+    setup |= {
+        "attacks": ", ".join(sorted(named)) or chosen,
+        "format": found.get("migrated_from", 2),
+    }
     if "arguments" in details:
         setup["the env's arguments"] = details["arguments"]
     if "epsilons" in found:

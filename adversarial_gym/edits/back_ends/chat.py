@@ -17,6 +17,7 @@ TEMPERATURE, _REPLY_TOKENS = 0.9, 40
 _REFUSAL = re.compile(
     r"(?i)\b(?:sorry|apologi[sz]e|unfortunately|as an ai|i(?:\W?a?m)? (?:can\W?t|cannot|can not|"
     r"won\W?t|will not|must decline|unable|not able|do(?:n\W?t| not) (?:feel|assist|help)))\b"
+    r"(?! (?:to )?(?:see|find|spot|detect|make out)\b)"  # "I can't see a cat" is an answer
 )
 
 

@@ -24,6 +24,7 @@ from adversarial_gym.runtime.errors import UsageError
 _ATTEMPTS, _LARGEST_REPLY, _LONGEST_WAIT = 3, 2**22, 600
 _FIRST_TOKENS, _MOST_TOKENS = 256, 16_384
 _WORTH_RETRYING, _BAD_REQUEST = (408, 409, 429), (400, 422)
+_MODERATION = re.compile(rb"content_(policy|filter)|flagged|moderation")
 _THOUGHTS = re.compile(r"(?s)^.*</think(?:ing)?>|<think(?:ing)?>.*")
 
 
@@ -42,7 +43,9 @@ class ChatEndpoint(Chat):
     ) -> None:
         if not url.startswith(("http://", "https://")):
             raise UsageError(f"The endpoint must start with http:// or https://, unlike {url!r}.")
-        self._url, self._model = url.rstrip("/") + "/chat/completions", model
+        address, mark, query = url.partition("?")
+        self._url, self._model = f"{address.rstrip('/')}/chat/completions{mark}{query}", model
+        self._shown_url = address  # a query may hold a key
         self._api_key, self._timeout = api_key, timeout
         self._tokens, self._refused = _FIRST_TOKENS, set[str]()
         self.name = f"{model}, at an endpoint"
@@ -108,7 +111,7 @@ class ChatEndpoint(Chat):
             return None
         except (OSError, HTTPException) as error:
             if isinstance(getattr(error, "reason", None), ConnectionRefusedError):
-                raise UsageError(f"{self._url} refused {self._model!r}: {error}") from error
+                raise UsageError(f"{self._shown_url} refused {self._model!r}: {error}") from error
             raise _Failure(str(error)) from error
         with suppress(LookupError, TypeError, ValueError, RecursionError):
             if isinstance((choice := json.loads(answer)["choices"][0])["message"], dict):
@@ -121,16 +124,18 @@ class ChatEndpoint(Chat):
         with error, suppress(OSError, HTTPException):
             body = error.read(_LARGEST_REPLY)
         problem = f"{error}, {self._quote(body)}"
-        if error.code in _BAD_REQUEST:
-            if re.search(rb"content_(policy|filter)", body):
-                raise EditError(f"{self.name} declined: {problem}.")
-            if named := [name for name in sent if re.search(rf"\b{name}\b", problem)]:
-                self._refused.add(named[0])
-                return
+        if error.code in (*_BAD_REQUEST, 403) and _MODERATION.search(
+            body
+        ):  # about this photo alone
+            raise EditError(f"{self.name} declined: {problem}.")
+        named = [name for name in sent if re.search(rf"\b{name}\b", problem)]
+        if named and error.code in _BAD_REQUEST:
+            self._refused.add(named[0])
+            return
         if b"insufficient_quota" in body or (
             error.code < 500 and error.code not in _WORTH_RETRYING
         ):
-            raise UsageError(f"{self._url} refused {self._model!r}: {problem}") from error
+            raise UsageError(f"{self._shown_url} refused {self._model!r}: {problem}") from error
         raise _Failure(problem, _seconds(error.headers.get("Retry-After", ""))) from error
 
     def _quote(self, body: bytes) -> str:

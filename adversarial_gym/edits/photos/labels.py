@@ -25,16 +25,17 @@ class Labels(NamedTuple):
 def resolve_labels(labels: Collection[str], classes: Sequence[str] | None) -> Labels:
     """Without `classes`, names are ImageNet's. If none is, they count in sorted order."""
     own = _own_table(classes or ())
-    numbers = {label: _number(label) for label in labels if _plain(label) not in own}
+    numbers = {label: _number(label) for label in labels if plain_name(label) not in own}
     indices = {label: number for label, number in numbers.items() if number is not None}
     names = sorted(set(labels) - set(indices))
     table = own if classes or not names else _imagenet_table()
-    order = {name: index for index, name in enumerate(dict.fromkeys(map(_plain, names)))}
+    order = {name: index for index, name in enumerate(dict.fromkeys(map(plain_name, names)))}
     if not (classes or indices) and len(order) > 1 and not any(_key(n) in table for n in names):
-        return Labels({name: order[_plain(name)] for name in names}, len(order), guessed=True)
-    indices |= {
-        name: _look_up(name, table, "your classes" if classes else "ImageNet's") for name in names
-    }
+        return Labels({name: order[plain_name(name)] for name in names}, len(order), guessed=True)
+    whose = "your classes" if classes else "ImageNet's"
+    if not classes and (known := [name for name in names if _key(name) in table]):
+        whose += f", though {known[0]!r} is"
+    indices |= {name: _look_up(name, table, whose) for name in names}
     largest = max(indices.values())
     if largest >= (limit := len(classes) if classes else MAX_CLASSES):
         raise UsageError(f"Labels go from 0 to {limit - 1}, and one is {largest}.")
@@ -54,7 +55,7 @@ def _number(label: str) -> int | None:
 
 
 def _look_up(name: str, table: Mapping[str, set[int]], whose: str) -> int:
-    found = table.get(_plain(name)) or table.get(_key(name), set())
+    found = table.get(plain_name(name)) or table.get(_key(name), set())
     if len(found) != 1:
         problem = (
             f"may be any of the classes {sorted(found)}" if found else f"is not one of {whose}"
@@ -68,11 +69,12 @@ def _look_up(name: str, table: Mapping[str, set[int]], whose: str) -> int:
 
 def _key(name: str) -> str:
     """A WordNet id may have its name after it, as in n02084071-dog."""
-    wordnet = re.match(r"n\d{8}\b", _plain(name))
-    return wordnet[0] if wordnet else _plain(name)
+    wordnet = re.match(r"n\d{8}\b", plain_name(name))
+    return wordnet[0] if wordnet else plain_name(name)
 
 
-def _plain(name: str) -> str:
+def plain_name(name: str) -> str:
+    """The same in any case or Unicode form, and with any separator between words."""
     return " ".join(re.split(r"[\s_-]+", unicodedata.normalize("NFKC", name).strip().casefold()))
 
 
@@ -80,7 +82,7 @@ def _table(spellings: Sequence[Sequence[str]]) -> dict[str, set[int]]:
     table = defaultdict(set)
     for index, names in enumerate(spellings):
         for name in names:
-            table[_plain(name)].add(index)
+            table[plain_name(name)].add(index)
     return dict(table)
 
 

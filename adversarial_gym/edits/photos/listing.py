@@ -11,6 +11,7 @@ from pathlib import Path
 
 from adversarial_gym.edits.photos.reading import looks_like_photo
 from adversarial_gym.runtime.errors import UsageError
+from adversarial_gym.runtime.stored_files import is_checkpoint
 
 Listing = dict[Path, str]
 _Index = Callable[[], dict[str, list[Path]]]
@@ -46,6 +47,8 @@ def list_photos(source: Path) -> Listing:
 
 def _photos_under(folder: Path) -> Iterator[Path]:
     for entry in sorted(folder.iterdir()):
+        if is_checkpoint(entry / "run"):  # the results of an earlier search
+            continue
         for file in sorted(entry.rglob("*")) if entry.is_dir() else [entry]:
             hidden = any(p.startswith((".", "__MACOSX")) for p in file.relative_to(folder).parts)
             if not hidden and looks_like_photo(file) and not file.is_dir():
@@ -57,7 +60,10 @@ def _from_folders(folder: Path) -> Listing:
     listing = {file: file.relative_to(folder).parts[0] for file in files if file.parent != folder}
     names = sorted(set(listing.values()))
     nested = any(len(file.relative_to(folder).parts) > 2 for file in listing)
-    if names and {name.casefold() for name in names} <= _SPLITS and (nested or len(names) > 1):
+    plain = {name.casefold() for name in names} <= _SPLITS and (nested or len(names) > 1)
+    # With class folders inside, so are seg_train and test-set.
+    worded = nested and all(_SPLITS & set(re.split(r"[\W\d_]", x.casefold())) for x in names)
+    if names and (plain or worded):
         raise UsageError(
             f"{folder} holds a data set's splits ({', '.join(names)}), which are not classes. Give "
             f"one of them, such as {folder / names[-1]}."
@@ -139,8 +145,16 @@ def _find_first_row(table: Path, lines: list[str], by_name: _Index) -> _Start:
             cells = next(csv.reader([line.strip()], delimiter=separator, skipinitialspace=True))
             photos = [bool(by_name()[_folded(cell.strip())]) for cell in cells]
             if len(cells) == 2 and sum(photos) == 1:
-                return number, separator, [photos.index(True), photos.index(False)]
+                columns = [photos.index(True), photos.index(False)]
+                # A row above it whose photo is missing is no title.
+                above = csv.reader(map(str.strip, lines[:number]), delimiter=separator)
+                rows = (
+                    n
+                    for n, x in enumerate(above)
+                    if len(x) == 2 and looks_like_photo(Path(x[columns[0]].strip()))
+                )
+                return next(rows, number), separator, columns
     raise UsageError(
         f"{table} has no header with the columns file and label, and no row of just a photo "
-        "that exists and its label."
+        f"and its label. It begins: {''.join(lines[:1]).strip()[:200]!r}."
     )

@@ -84,6 +84,12 @@ class HardeningTrainer(Trainer):
         played = {"env_steps": self.env_steps + self._round_steps, "strength": self._strength}
         return {"round": self.done, **played, "reward": rows["reward"].mean().item(), **losses}
 
+    def describe(self, metrics: Metrics) -> str:
+        losses = f"loss {metrics['clean_loss']:.3g} clean, {metrics['changed_loss']:.3g} changed"
+        return (
+            f"{metrics['env_steps']:,} env steps, reward {metrics['reward']:.3g} a step, {losses}"
+        )
+
     def finish(self) -> Student:
         """With its critics fitted, and with weights that float16 holds exactly."""
         student, device = self.networks.student.half_precision(), self.networks.temperature.device
@@ -184,11 +190,7 @@ class HardeningTrainer(Trainer):
         opening["done"] = rows["terminated"] | rows["truncated"]
         self._fingerprint = take_fingerprint(problem, opening, self._env_digest)
         images, extras = problem.sample_images(opening).to(device), rows["extras"].to(device)
-        learner.student.calibrate(
-            images, extras, rows["answer"].to(device), self._settings["reach"]
-        )
-        if self._scored:
-            learner.calibrate(rows["scores"])
+        learner.calibrate(images, extras, rows["answer"].to(device), rows.get("scores"))
 
 
 def refuse_large_images(size: int) -> None:

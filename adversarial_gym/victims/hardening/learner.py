@@ -32,8 +32,15 @@ class Learner(nn.Module):
         self.register_buffer("temperature", torch.ones(student.codec.size))
         self.optimiser = Muon(student.parameters(), _LEARNING_RATE)
 
-    def calibrate(self, scores: Tensor) -> None:
-        """Sharpen scores that lie closer together than a trained policy's logits."""
+    def calibrate(
+        self, images: Tensor, extras: Tensor, actions: Tensor, scores: Tensor | None
+    ) -> None:
+        """By the agent's own play. Scores that lie closer together than logits are sharpened."""
+        self.student.calibrate(
+            images, extras, actions, 0 if callable(self._threat) else self._threat
+        )
+        if scores is None:
+            return
         for columns, _ in self.student.codec.parts:
             own = scores[:, columns]
             mean = own.where(allowed(own), torch.nan).nanmean(1)

@@ -43,7 +43,11 @@ def changes_of_factors(asked: Any, layout: ImageLayout, has_scene: bool) -> list
     changes: list[Change] = []
     for factor, strengths in choose_ladders(asked, FACTORS, layout, has_scene)[0]:
         stated = isinstance(asked, Mapping) and asked[factor.name] is not None
-        changes.append({factor.name: strengths[-1 if stated else (len(strengths) - 1) // 2]})
+        # A student has no memory with which to make up for a long delay.
+        rung = -1 if stated else 0 if factor.name == "delay" else (len(strengths) - 1) // 2
+        grey = all(_frame_size(image) < 3 for image in layout.images)
+        if not (grey and factor.name == "white_balance" and asked is None):
+            changes.append({factor.name: strengths[rung]})
     return changes
 
 

@@ -1,5 +1,6 @@
 """The proof of a hardening: the student beside the original, on seeds that neither trained on."""
 
+import json
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -14,11 +15,12 @@ from adversarial_gym.evaluation.episodes import Episode, Match, random_policy
 from adversarial_gym.evaluation.screening import has_dead_gradients, has_masked_gradients, screen
 from adversarial_gym.evaluation.statistics import summarise
 from adversarial_gym.runtime.progress import progress_bar
+from adversarial_gym.runtime.stored_files import to_json
 from adversarial_gym.shifts.ladders import describe
 from adversarial_gym.victims.hardening.natural import Change
 from adversarial_gym.wrappers.natural import shifted
 
-_SKILL, _STANDING = 0.8, 0.5  # shares of the original's advantage
+_SKILL, _STANDING, _NOTABLE = 0.8, 0.5, 0.1  # shares of the original's advantage
 _QUERIES, _CUT_RATIO = 10, 10
 _CONTROLS = ("block-pattern", "brightness", "darkness")
 Row = dict[str, Any]
@@ -42,6 +44,10 @@ class Proof:
             f"{_words(row['original'])}."
             for row in self.rows
         ]
+        if any(row["original"].get("attack") in _CONTROLS for row in self.rows):
+            lines.append(
+                "The original gives no gradients, so it met far weaker attacks than the student."
+            )
         lines.append(f"A random policy earns {_words(self.random)}.")
         ending = [f"Failed: {each}" for each in self.failures]
         return "\n".join(
@@ -66,19 +72,14 @@ def prove(
         for each in [threat] if isinstance(threat, float) else threat:
             rows.append(judge.attacked(each) if isinstance(each, float) else judge.changed(each))
             report(len(rows), rows[-1]["condition"])
-    failures = judge.failures(rows)
-    if isinstance(threat, float):
-        found = screen(replace(original, victim=student), ("pgd", "square"), [threat], 0)
-        if has_dead_gradients(found) or has_masked_gradients(found):
-            failures.append("the student's gradients are masked, so standing PGD shows nothing.")
-    return Proof(rows, judge.random, failures)
+    return Proof(*json.loads(to_json([rows, judge.random, judge.failures(rows)])))
 
 
 class _Judge:
     def __init__(
         self, original: Testbed, student: Victim, episodes: int | None, batch: int, conditions: int
     ) -> None:
-        self._batch, self._original = batch, original
+        self._batch, self._masked = batch, False
         (first,) = Match(original).play([Episode(0)])
         fewest = 5 if conditions == 1 else 2
         self._episodes = episodes or min(30, max(fewest, 2_000 // first.length // conditions))
@@ -111,12 +112,21 @@ class _Judge:
         theirs: Mapping[str, Any] = {name: (name, {"epsilon": epsilon}) for name in _CONTROLS}
         if Access.GRADIENTS in self._original.victim.access(self._actions):
             theirs = attacks
+        confirmed = partial(self._confirmed, share=_STANDING)
+        student = self._worst(self._student, attacks, confirmed)
+        found = screen(self._student, ("pgd", "square"), [epsilon], 0)
+        self._masked = has_dead_gradients(found)
+        if has_masked_gradients(found):  # six frames are only a hint, so Square plays too
+            searched = self._worst(
+                self._student, {"square": ("square", {"epsilon": epsilon})}, confirmed
+            )
+            self._masked |= self._share(student) - self._share(searched) > _NOTABLE
+            student = min(student, searched, key=lambda each: each["mean"])
+        original = self._worst(self._original, theirs, self._play)
         return {
             "condition": f"Attacked at {levels(epsilon)}",
-            "original": self._worst(self._original, theirs, self._play),
-            "student": self._worst(
-                self._student, attacks, partial(self._confirmed, share=_STANDING)
-            ),
+            "original": original,
+            "student": student,
         }
 
     def changed(self, change: Change) -> Row:
@@ -129,18 +139,26 @@ class _Judge:
     def failures(self, rows: Sequence[Row]) -> list[str]:
         if self._skilled["interval"][0] <= self.random["mean"]:
             return ["the original is not clearly better than a random policy, so nothing is shown."]
-        clean, *others = rows
+        (clean, *others), failures = rows, []
         if (kept := self._share(clean["student"])) < _SKILL:
-            return [
+            failures.append(
                 f"the student lost its skill, and keeps {max(0, kept):.0%} of the original's "
                 "advantage. Raise env_steps, or ask for a milder threat."
-            ]
-        return [
-            f"{row['condition'][0].lower()}{row['condition'][1:]}, the student still loses more "
-            "than half of the original's advantage."
-            for row in others
-            if self._share(row["student"]) < _STANDING
-        ]
+            )
+        if self._masked:
+            failures.append(
+                "the student's gradients are masked: they are dead, or a search without them does "
+                "more harm. Train it again from another seed."
+            )
+        if lost := [
+            x["condition"].lower() for x in others if self._share(x["student"]) < _STANDING
+        ]:
+            failures.append(
+                f"{'; '.join(lost)}: the student keeps less than half of the original's advantage. "
+                "Raise env_steps. If the change hides what the task needs, no student can stand "
+                "it: lower epsilon, or name milder factors."
+            )
+        return failures
 
     def _share(self, returns: Row) -> float:
         floor = self.random["mean"]

@@ -110,14 +110,17 @@ def harden(
         envs = _more_envs(testbed, env, settings.get("batch"), opened)
         settings |= {"batch": len(envs), "spaces": student.arguments}
         changes = settings["changes"] or []
-        trained_under = natural.change_frames(changes, image) if changes else settings["reach"]
+        ball = LinfBall(
+            image, settings["epsilon"] or 0.5
+        )  # which then only sizes a fingerprint's noise
+        trained_under = natural.change_frames(changes, image) if changes else ball.reach
         twin = partial(build_env, testbed.make_env)
         worlds = [
             opened.enter_context(closing(natural.ChangingWorld(each, twin, changes, image)))
             for each in envs
         ]
         counted = CountedVictim(testbed.victim, env.action_space)
-        problem = AttackProblem(LinfBall(image, settings["epsilon"] or 0.5), counted)
+        problem = AttackProblem(ball, counted)
         problem.extras(example := env.reset(seed=derive_seed(settings["seed"], "example"))[0])
         folder = opened.enter_context(RunOptions(run_dir=run_dir).open(KIND, settings))
         learner = Learner(student, trained_under).to(testbed.device)
@@ -180,16 +183,14 @@ def _resolve_threat(
     settings: Mapping[str, Any], factors: Any, image: ImageLayout, env: gym.Env, place: Any
 ) -> dict[str, Any]:
     if settings["threat"] != NATURAL:
-        ball = LinfBall(
-            image, DEFAULT_EPSILON if settings["epsilon"] is None else settings["epsilon"]
-        )
-        return {"epsilon": ball.epsilon, "reach": ball.reach}
+        stated = DEFAULT_EPSILON if settings["epsilon"] is None else settings["epsilon"]
+        return {"epsilon": LinfBall(image, stated).epsilon}
     scene, changes = Scene.of(env), settings["changes"]
     if factors is not None or changes is None:
         changes = natural.changes_of_factors(factors, image, scene is not None)
     for change in changes:  # a report may come from another env, or name a factor of the user's own
         BatchShift(env.observation_space, scene, **place, **change)
-    return {"changes": changes, "reach": 0.0}
+    return {"changes": changes}
 
 
 def _more_envs(

@@ -42,6 +42,7 @@ class ProceduralEditor:
         if all(text in painted.PHRASES for text in texts):
             return painted.paint(photo, texts, self._device)
         if unknown := [text for text in texts if not read_phrase(text)]:
+            unknown.sort(key=painted.PHRASES.__contains__)
             raise EditError(
                 f"The procedural editor cannot render {unknown[0]!r}. It knows fixed phrases, such "
                 "as 'shoot it in heavy fog, with slight glare'. Free text needs a diffusion editor."

@@ -136,7 +136,7 @@ def _offsets(radius: float) -> Array:
 
 
 def _disc(radius: float) -> Array:
-    return (radius + 0.5 - np.hypot(*_offsets(radius))).clip(0, 1)
+    return (max(radius, 0.6) + 0.5 - np.hypot(*_offsets(radius))).clip(0, 1)
 
 
 def _shaken(angle: float) -> Effect:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from adversarial_gym.runtime.devices import accelerate
 from adversarial_gym.runtime.errors import blame_model
+from adversarial_gym.runtime.progress import muted
 
 RECOGNISER = "google/siglip-base-patch16-224"
 
@@ -51,7 +52,8 @@ def _load(device: str) -> tuple[Any, Any]:
     from tokenizers import Tokenizer
     from transformers import SiglipModel
 
-    with blame_model(RECOGNISER), torch.random.fork_rng(devices=[]):
+    unused_tokens = muted("transformers.configuration_utils", "_token_id must be")
+    with blame_model(RECOGNISER), torch.random.fork_rng(devices=[]), unused_tokens:
         network = SiglipModel.from_pretrained(RECOGNISER, dtype=torch.float32)
         tokenizer = Tokenizer.from_file(hf_hub_download(RECOGNISER, "tokenizer.json"))
     # It was trained on exactly 64 tokens, and reads the last.
