@@ -83,6 +83,15 @@ def audit():
     return report
 
 
+def hardening():
+    options = {"env_steps": 300, "samples_per_step": 1, "episodes": 2, "max_steps": 4}
+    ag.harden(Lamps, lamp_policy, **options, **RUN).save("out")
+
+
+def comparison():
+    ag.compare({"one": audit(), "other": "out"}).save("out")
+
+
 def edits(*more):
     if not Path("photos").exists():
         photo_toys.write_photos(Path("photos"), "0/a.png", "0/b.png", "0/c.png", "1/d.png")
@@ -105,6 +114,8 @@ KINDS = {
     "teacher": teacher,
     "distillation": distillation,
     "audit": audit,
+    "hardening": hardening,
+    "comparison": comparison,
     "edits": edits,
 }
 
@@ -115,7 +126,7 @@ def observe(kind, folder):
         env = ag.WorldModelEnv(folder)
         return [*env.reset(seed=0)[0].ravel().tolist(), *env.step(2)[0].ravel().tolist()]
     env = Lamps(discrete=kind != "drq-sac")
-    if kind in ("rainbow", "drq-sac"):
+    if kind in ("rainbow", "drq-sac", "hardening"):
         frame = torch.tensor(env.reset(seed=0)[0])[None].float()
         return ag.load_victim(folder).network(frame)[0].tolist()
     attacked = ag.AdversarialObservationWrapper(env, folder, victim=lamp_victim())

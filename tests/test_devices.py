@@ -53,6 +53,9 @@ def exercise():
             ag.evaluate(
                 make_env, victim, attack, episodes=2, batch=2, max_steps=1, threat=threat, **few
             )
+        sizes = {"samples_per_step": 1, "episodes": 2, "max_steps": 1, "batch": 64}
+        robust = ag.harden(make_env, victim, **options, **sizes)
+        ag.evaluate(make_env, robust, "critic", episodes=1, queries=2)
     options = {
         "attacks": [("pgd", {"objective": "hold", "queries": 2})],
         "episodes": 2,
@@ -62,6 +65,7 @@ def exercise():
         *cases[0][:2], epsilons=[8 / 255], budget=0.01, progress=False, **options
     ).findings
     assert not found["failures"], found["failures"]
+    assert not any("could not be shown" in each for each in found["warnings"]), found["warnings"]
     print(found["versions"]["device"])
 
 

@@ -40,13 +40,14 @@ def export_command(
     """
     from adversarial_gym.auditing.reporting.comparison import DOCUMENT, KIND, Comparison
     from adversarial_gym.auditing.reporting.loading import load_report
-    from adversarial_gym.runtime.stored_files import find_document, read_document
+    from adversarial_gym.runtime.stored_files import blame_checkpoint, find_document, read_document
 
     found: Any
     if (file := find_document(source, DOCUMENT)).is_file() and (
         document := read_document(file, None)
     )["kind"] == KIND:
-        found = Comparison(document)
+        with blame_checkpoint(file):
+            str(found := Comparison(document))  # a damaged one is named now
     else:
         found = load_report(source)
     for each in files:

@@ -34,6 +34,7 @@ class Classifier:
         if isinstance(source, str):
             model = accelerate(_load(source), resolve_device(device))
         names: Sequence[str] = ()
+        prepare: Prepare | None
         if hasattr(model, "name_or_path"):
             prepare = _from_transformers(model, preprocessing)
             names = [each for _, each in sorted(model.config.id2label.items())]

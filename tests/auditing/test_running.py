@@ -134,7 +134,7 @@ def test_the_page_stands_alone_and_shows_names_as_text(tmp_path):
     page = (tmp_path / "report.html").read_text(encoding="utf-8")
     assert "<script" not in page
     assert "&lt;script&gt;Bands" in page
-    assert page.count("src=") == page.count('src="data:image/') == 5
+    assert page.count("src=") == page.count('src="data:image/') == 7
     document = json.loads((tmp_path / "report.json").read_text())
     assert document == {
         "format": "adversarial-gym",

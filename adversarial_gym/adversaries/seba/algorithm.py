@@ -121,7 +121,7 @@ class SEBATrainer(AttackTrainer):
             or spare < 2 * len(starts) * budget.window
         ):
             return []
-        played = []
+        played = list[Rollout]()
         for start in starts:
             pattern.copy_(_SATURATED * start)
             seed = derive_seed(run.seed, "judging", 0)

@@ -1,11 +1,12 @@
 """SEBA's settings and presets."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from adversarial_gym.runtime.arguments import check_settings
 from adversarial_gym.runtime.errors import UsageError
+from adversarial_gym.runtime.stored_files import PathLike, is_checkpoint, read_manifest
 
 OBJECTIVES = ("shadow-policy", "paper")
 
@@ -54,3 +55,13 @@ PRESETS: dict[str, dict[str, Any]] = {
 def stored_config(settings: Mapping[str, Any]) -> SEBAConfig:
     """From a run folder's settings."""
     return SEBAConfig(**{each.name: settings[each.name] for each in fields(SEBAConfig)})
+
+
+def as_begun(config: SEBAConfig, run_dir: PathLike | None) -> SEBAConfig:
+    """A run of format 1 keeps the realism that was the default then."""
+    stored = read_manifest(run_dir) if run_dir is not None and is_checkpoint(run_dir) else {}
+    was_default = (
+        stored.get("format_version") == 1 and stored["settings"].get("realism_weight") == 2
+    )
+    is_default = config.realism_weight == SEBAConfig.realism_weight
+    return replace(config, realism_weight=2.0) if was_default and is_default else config

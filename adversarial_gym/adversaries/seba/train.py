@@ -11,7 +11,13 @@ from adversarial_gym.adapters.testbed import make_testbed
 from adversarial_gym.adversaries.problem import pay_for_misses
 from adversarial_gym.adversaries.ray_collection import RayCollection
 from adversarial_gym.adversaries.seba.algorithm import SEBATrainer
-from adversarial_gym.adversaries.seba.config import OBJECTIVES, PRESETS, SEBAConfig, stored_config
+from adversarial_gym.adversaries.seba.config import (
+    OBJECTIVES,
+    PRESETS,
+    SEBAConfig,
+    as_begun,
+    stored_config,
+)
 from adversarial_gym.adversaries.training import TrainingRun, settle, train_attack
 from adversarial_gym.attacks.seba import SEBAAttack
 from adversarial_gym.core.access import Access
@@ -77,6 +83,7 @@ def train_seba(
         target = target or (known["target"] and Target(**known["target"]))
     chosen = apply_preset(PRESETS, preset or "default", **sizes)
     steps, loss, settings = chosen["env_steps"], chosen["objective"], chosen["config"]
+    settings = as_begun(settings, run_dir)
     require_choice(OBJECTIVES, objective=loss)
     require_count(0, _MOST_COLLECTORS, ray_collectors=ray_collectors)
     if not isinstance(target, Target | None):

@@ -87,6 +87,10 @@ class ChangingWorld(gym.Wrapper):
         self._changes = _parts(changes, lambda factor: factor.change is None)
         restyled = _parts(changes, lambda factor: factor.restyle is not None)
         self._twin = make_twin() if restyled else None
+        if self._twin is not None and self._twin.unwrapped is env.unwrapped:
+            raise UsageError(
+                "For a change to the scene, make_env must build a new env at each call."
+            )
         self._scene = None if self._twin is None else Scene.of(self._twin)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
