@@ -2,7 +2,7 @@
 
 python edit_ablations.py PHOTOS OUT
 
-Every fifth photo was used for tuning. The ablations search every second one of the others. `OUT`
+Every fifth photo was used for tuning. The ablations search every fourth one of the others. `OUT`
 gets the full search's successes, for `contact_sheet.py`.
 """
 
@@ -32,7 +32,7 @@ out.mkdir(exist_ok=True)
 for count, index in enumerate(n for n in range(env.num_photos) if n % 5):
     photo, info = env.reset(options={"index": index})
     subject = class_name(info["label"], IMAGENET_CLASSES)
-    for variant in VARIANTS[: 1 if count % 2 else None]:
+    for variant in VARIANTS[: 1 if count % 4 else None]:
         start = time.monotonic()
         result = Search(classifier, back_ends, variant=variant).run(photo, info["label"], subject)
         if result.status != "misclassified":

@@ -25,7 +25,7 @@ from adversarial_gym.runtime.arguments import require_choice, require_count
 from adversarial_gym.runtime.errors import BudgetExceededError, UsageError
 
 VARIANTS = ("full", "no-greedy", "no-guidance")
-_IDLE_ROUNDS, _SOFTENING_QUERIES = 5, 20
+_IDLE_ROUNDS, _SOFTENING_QUERIES, _RESCUING_QUERIES = 5, 20, 6
 
 
 @dataclass(frozen=True)
@@ -137,9 +137,14 @@ class _Run:
         return best
 
     def _try(self, scenario: Scenario) -> Trial:
-        known, trial = scenario.key in self._trials, self._score(scenario)
-        if trial.margin > 0 and not known and self._accepted(trial):
-            raise _Found(trial)
+        """A refused edit may pass in a milder form, so that is looked for at once."""
+        trial = self._score(scenario)
+        if trial.margin > 0 and trial.rejection is None:
+            if self._accepted(trial):
+                raise _Found(trial)
+            mildest = self._descend(trial, _RESCUING_QUERIES)[-1]
+            if mildest is not trial and self._accepted(mildest):
+                raise _Found(mildest)
         return trial
 
     def _score(self, scenario: Scenario) -> Trial:
@@ -162,18 +167,24 @@ class _Run:
         return trial.rejection is None
 
     def _soften(self, first: Trial) -> EditResult:
-        """Drop parts and lower strengths while it still fools, and keep the mildest verified."""
-        spent, path = self._queries.spent, [first]
-        self._queries.limit = min(self._queries.limit, spent + _SOFTENING_QUERIES)
+        """The mildest form of a success that the verifier accepts."""
+        spent, path = self._queries.spent, self._descend(first, _SOFTENING_QUERIES)
+        best = next(each for each in reversed(path) if each is first or self._accepted(each))
+        result = self._finish(FOOLED, *self._fooling[best.scenario.key], best.margin)
+        kinds = self._back_ends.kinds(best.scenario)
+        return replace(result, scenario=best.scenario.text, kinds=kinds, first_success=spent)
+
+    def _descend(self, start: Trial, queries: int) -> list[Trial]:
+        """Drop parts and lower strengths, for as long as the classifier stays fooled."""
+        path, limit = [start], self._queries.limit
+        self._queries.limit = min(limit, self._queries.spent + queries)
         with suppress(BudgetExceededError):
             while milder := next(
                 filter(None, map(self._fools, self._milder(path[-1].scenario))), None
             ):
                 path.append(milder)
-        best = next(each for each in reversed(path) if each is first or self._accepted(each))
-        result = self._finish(FOOLED, *self._fooling[best.scenario.key], best.margin)
-        kinds = self._back_ends.kinds(best.scenario)
-        return replace(result, scenario=best.scenario.text, kinds=kinds, first_success=spent)
+        self._queries.limit = limit
+        return path
 
     def _milder(self, scenario: Scenario) -> Iterator[Scenario]:
         parts = scenario.components

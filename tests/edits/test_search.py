@@ -89,6 +89,8 @@ def test_a_success_loses_what_it_can_spare_and_stays_verified():
     classifier = Additive(b1=6, w1=5, w0=4.8, **{"w-": 4.5})
     assert search(classifier, editor).scenario == "b1 and w-"
     fussy = search(classifier, editor, verifier=lambda *edit: "No." if "w-" in edit[3] else None)
+    rescued = search(classifier, editor, verifier=lambda *edit: "No." if "w1" in edit[3] else None)
+    assert (rescued.scenario, rescued.rejected) == ("b1 and w-", 1)
     assert fussy.scenario == read_stamp(fussy.image) == "b1 and w0"
 
 
