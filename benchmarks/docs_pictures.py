@@ -1,6 +1,6 @@
 """The pictures of the README and of docs/edits.md.
 
-python docs_pictures.py loop BEFORE AFTER loop.png     from two reports
+python docs_pictures.py loop REPORT STUDENT loop.png   from an audit, and a hardened victim's proof
 python docs_pictures.py edits OUT edits.jpg            from `adversarial-gym edit`
 """
 
@@ -12,19 +12,26 @@ from pathlib import Path
 from PIL import Image, ImageDraw
 
 import adversarial_gym as ag
-from adversarial_gym.auditing.reporting.charts import draw_timeline, to_png
+from adversarial_gym.auditing.reporting.charts import blank_axes, draw_timeline, to_png
 
 HEIGHT, TITLE = 400, 36
 
 
-def loop(before, after):
+def loop(before, student):
     report = ag.load_report(before)
     why = report.findings["why"][0]
-    (curves,) = ag.compare({"original": report, "hardened": after})._charts().values()
+    axes, rows = blank_axes((4.6, 3.4)), ag.load_victim(student).proof.rows
+    for offset, who, colour in ((-0.2, "original", "tab:red"), (0.2, "student", "tab:blue")):
+        means = [row[who]["mean"] for row in rows]
+        bars = axes.bar([offset, 1 + offset], means, 0.4, color=colour, label=who)
+        axes.bar_label(bars, fmt="%.3g", label_type="center", color="white")
+    axes.set_xticks([0, 1], [row["condition"] for row in rows])
+    axes.set_ylabel("Mean return")
+    axes.legend(loc="lower left", frameon=False)
     files = {
         "Audit: it breaks": to_png(draw_timeline(why)),
         "See where it mattered": report._pictures[f"why {why['title']}"],
-        "Harden, and compare": to_png(curves),
+        "Harden it": to_png(axes.figure),
     }
     panels = []
     for title, file in files.items():
