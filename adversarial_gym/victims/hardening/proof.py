@@ -120,7 +120,8 @@ class _Judge:
             searched = self._worst(
                 self._student, {"square": ("square", {"epsilon": epsilon})}, confirmed
             )
-            self._masked |= self._share(student) - self._share(searched) > _NOTABLE
+            beyond_luck = searched["interval"][1] < student["interval"][0]
+            self._masked |= beyond_luck and self._share(student) - self._share(searched) > _NOTABLE
             student = min(student, searched, key=lambda each: each["mean"])
         original = self._worst(self._original, theirs, self._play)
         return {

@@ -110,9 +110,8 @@ def harden(
         envs = _more_envs(testbed, env, settings.get("batch"), opened)
         settings |= {"batch": len(envs), "spaces": student.arguments}
         changes = settings["changes"] or []
-        ball = LinfBall(
-            image, settings["epsilon"] or 0.5
-        )  # which then only sizes a fingerprint's noise
+        # Under natural changes, the ball only sizes the noise of the agent's fingerprint.
+        ball = LinfBall(image, settings["epsilon"] or 0.5)
         trained_under = natural.change_frames(changes, image) if changes else ball.reach
         twin = partial(build_env, testbed.make_env)
         worlds = [
