@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from adversarial_gym.attacks.harm import fill_cells
 from adversarial_gym.attacks.objectives import change
 from adversarial_gym.core.access import Access
 from adversarial_gym.core.batches import stack, take
@@ -49,14 +50,15 @@ def diagnose(
 ) -> tuple[dict[str, Any], bytes | None]:
     """What `report.json` holds under `why`, with what it spent, and the moments as a picture."""
     witness = _Witness(CountedVictim(clean.victim, actions), image, seed)
-    (failed,) = changed.play([attacked := _Logged(seed, witness if witness.can_ask else None)])
-    list(Match(clean).play([usual := _Logged(seed)]))
+    attacked, usual = _Logged(seed, witness if witness.can_ask else None), _Logged(seed)
+    list(changed.play([attacked]))
+    list(Match(clean).play([usual]))
     length = max(attacked.length, usual.length)
     ends = np.unique(np.linspace(0, length, _BINS + 1).round().astype(int))
     timeline = {"steps": ends.tolist()}
     for name, episode in (("clean_return", usual), ("return", attacked)):
         timeline[name] = np.cumsum([0, *episode.rewards])[ends.clip(max=episode.length)].tolist()
-    found: dict[str, Any] = {"seed": seed, "length": failed.length, "cut": failed.cut}
+    found: dict[str, Any] = {"seed": seed, "length": attacked.length, "cut": attacked.cut}
     found |= {"diverged": None, "first_divergence": None, "instead": [], "moments": []}
     picture = None
     if witness.can_ask:
@@ -77,7 +79,7 @@ def diagnose(
             panels = [_overlay(image, each.seen, grid) for each, grid in maps]
             picture = still_file(panels, [f"step {each.step}" for each, _ in maps])
     steps = attacked.length + usual.length
-    queries = steps + failed.queries + witness.counted.counter.spent
+    queries = steps + attacked.queries + witness.counted.counter.spent
     return {**found, "timeline": timeline, "env_steps": steps, "victim_queries": queries}, picture
 
 
@@ -149,9 +151,7 @@ class _Witness:
         scored = codec.discrete and Access.SCORES in self._access
 
         def outputs(part: Tensor) -> Tensor:
-            planes = seen.where(
-                F.interpolate(part, clean.shape[2:], mode="nearest-exact") > 0, clean
-            )
+            planes = seen.where(fill_cells(part, clean) > 0, clean)
             batch = take(stack([moment.seen]), np.zeros(len(part), int))
             batch = image.replace(batch, image.from_planes(planes).numpy())
             with self.counted.from_state(moment.state):
@@ -177,9 +177,8 @@ class _Witness:
         return (weights / weights.sum().clamp(min=1e-6)).double().round(decimals=3)
 
     def _ask(self, batch: Any, size: int, step: int) -> Tensor:
-        codec = self.counted.codec
         with seeded_globals((self._seed + step) % 2**31):
-            return codec.encode(codec.actions(codec.encode(self.counted.actions(batch, size))))
+            return self.counted.codec.encode_clipped(self.counted.actions(batch, size))
 
     def _name(self, index: int) -> int | str:
         space = self.counted.action_space

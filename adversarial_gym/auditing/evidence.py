@@ -175,10 +175,9 @@ class Evidence:
         """Of its median episode, for as many steps as a tenth of the budget pays for."""
         episodes = self.episodes[trial]
         ranked = sorted(episodes, key=lambda n: episodes[n]["return"] - self._clean(n))
-        affordable = (
-            self.limits["victim_queries"] / 10 / (self.cost(trial, 1)["victim_queries"] or 1)
-        )
-        steps = max(FILM_STEPS, int(affordable * self.cost(trial, 1)["env_steps"]))
+        cost = self.cost(trial, 1)
+        affordable = self.limits["victim_queries"] / 10 / (cost["victim_queries"] or 1)
+        steps = max(FILM_STEPS, int(affordable * cost["env_steps"]))
         limit = min(steps, self.cut or self.settings.max_steps or steps)
         return Job("diagnose", trial, ranked[(len(ranked) - 1) // 2], limit=limit)
 

@@ -22,7 +22,13 @@ from adversarial_gym.core.attack import Attack
 from adversarial_gym.core.layout import ImageLayout
 from adversarial_gym.core.rollout import Testbed, cut_short
 from adversarial_gym.evaluation import image_metrics
-from adversarial_gym.evaluation.episodes import Episode, Match, queries_per_step, random_policy
+from adversarial_gym.evaluation.episodes import (
+    Episode,
+    Match,
+    play_at_random,
+    queries_per_step,
+    random_policy,
+)
 from adversarial_gym.evaluation.frames import FrameRecorder, animation_file, still_file
 from adversarial_gym.evaluation.screening import screen
 from adversarial_gym.learning.budget import MIN_ENV_STEPS
@@ -185,12 +191,7 @@ class Context:
         frames = [FrameRecorder(self.image, 0, sample) if watched else None for _ in seeds]
         episodes = list(map(Episode, seeds, frames))
         if job.trial == RANDOM:
-            for episode in episodes:
-                list(
-                    Match(
-                        replace(testbed, victim=random_policy(self.action_space, episode.seed))
-                    ).play([episode])
-                )
+            play_at_random(testbed, self.action_space, episodes)
         else:
             list(self.match(job.trial, testbed).play(episodes, self.settings.batch))
         results, features = [_result(each, job) for each in episodes], {}

@@ -60,6 +60,10 @@ class ActionCodec(ABC):
         """Likewise in arrays."""
         return map_arrays(Tensor.numpy, self.choose(vectors.cpu()))
 
+    def encode_clipped(self, actions: Any) -> Tensor:
+        """As `encode`, but within the space's bounds, as an env would take them."""
+        return self.encode(self.actions(self.encode(actions)))
+
     def raw(self, outputs: Tensor) -> Tensor:
         """The inverse of `outputs`."""
         return self.scale(outputs).reshape(-1, self.size)

@@ -41,7 +41,7 @@ def to_numpy(array: Any) -> np.ndarray:
     return array.detach().cpu().numpy() if isinstance(array, Tensor) else np.asarray(array)
 
 
-def to_tensors(batch: Any, convert: Callable[[Tensor], Tensor]) -> Any:
+def to_tensors(batch: Any, convert: Callable[[Tensor], Tensor] = lambda tensor: tensor) -> Any:
     """Each array of numbers as a tensor, through `convert`. Text stays as it is."""
 
     def to_tensor(array: Any) -> Any:

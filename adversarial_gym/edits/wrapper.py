@@ -32,9 +32,8 @@ class SemanticEditWrapper(gym.Wrapper, gym.utils.RecordConstructorArgs):
     """Searches for each photo, or replays `scenarios`. A photo that is not fooled is unedited.
 
     Args:
-        classifier: A hub name, a model, a pair of a model and its preprocessing, or a
-            function from one RGB uint8
-            `(H, W, 3)` photo to a score for each class. Replaying needs none.
+        classifier: A hub name, a model, a pair of a model and its preprocessing, or a function
+            from one RGB uint8 `(H, W, 3)` photo to a score for each class. Replaying needs none.
         max_queries: For each photo, its unedited form included.
         variant: `"full"`, or an ablation: `"no-greedy"` or `"no-guidance"`.
         scenarios: The folder of an earlier `adversarial-gym edit`, or `{class index: text}`.

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import deepcopy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -96,6 +96,13 @@ class Match:
                 with seeded_globals(derive_seed(group[0].seed, "policy")):
                     players.play(group)
                 yield from group
+
+
+def play_at_random(testbed: Testbed, action_space: gym.Space, episodes: Sequence[Episode]) -> None:
+    """Fill each one in, under a random policy of its own seed."""
+    for episode in episodes:
+        guessing = replace(testbed, victim=random_policy(action_space, episode.seed))
+        list(Match(guessing).play([episode]))
 
 
 class _Attacked(gym.Wrapper):

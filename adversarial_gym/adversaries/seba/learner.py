@@ -180,6 +180,8 @@ class Learner(nn.Module):
     def _uphill(self, batch: Batch, actions: Tensor) -> Tensor:
         """The slope of `harm_loss`, or of `target_loss`, at these actions."""
         config, codec, target = self.config, self.problem.codec, self._action_target
+        if target is not None and codec.discrete:  # a choice has no other dimension to disturb
+            return target.away(actions)
         inputs, actions = (batch["scene"], batch["extras"]), actions.clone().requires_grad_()
         with torch.no_grad():
             # Frames near a decision boundary lie on both sides of it, so their pulls cancel in

@@ -65,13 +65,10 @@ def target_loss(
     actions: Tensor, target: EncodedTarget, usual: Tensor, weight: float, codec: ActionCodec
 ) -> Tensor:
     """The miss, plus the likeness of a continuous action's other dimensions to the `usual` ones."""
-    uphill = target.away(actions.detach())
-    if not codec.discrete:
-        # An agent that has been stopped sees few scenes, and is far easier to steer in those.
-        back = _within_bounds(_back(actions, usual, codec), actions)
-        back[:, target.index] = 0
-        uphill = unit(uphill) + weight * unit(back)
-    return (actions * uphill).sum()
+    # An agent that has been stopped sees few scenes, and is far easier to steer in those.
+    back = _within_bounds(_back(actions, usual, codec), actions)
+    back[:, target.index] = 0
+    return (actions * (unit(target.away(actions.detach())) + weight * unit(back))).sum()
 
 
 def response(pairs: Tensor) -> Tensor:

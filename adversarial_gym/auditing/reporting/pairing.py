@@ -35,19 +35,20 @@ def pair_findings(reports: Mapping[str, Findings]) -> Row:
         for mismatch in _mismatches(first, found)
     ]
     unpaired = {each["agent"] for each in mismatches if each["withholds"]}
-    usual = {row["condition"]: row for row in _conditions(first)}
+    agents = {name: _agent(found) for name, found in reports.items()}
+    usual = {row["condition"]: row for row in agents[baseline]["rows"]}
     return {
         "baseline": baseline,
-        "agents": {name: _agent(found) for name, found in reports.items()},
+        "agents": agents,
         "differences": [
             {
                 "agent": name,
                 "condition": row["condition"],
                 **_difference(row, usual[row["condition"]]),
             }
-            for name, found in others
+            for name, _ in others
             if name not in unpaired
-            for row in _conditions(found)
+            for row in agents[name]["rows"]
             if row["condition"] in usual
         ],
         "incomparable": mismatches,

@@ -52,7 +52,7 @@ class HardeningTrainer(Trainer):
         self.networks, self._problem, self._worlds = learner, problem, worlds
         self._settings, self._env_digest = settings, env_digest
         self._round_steps = max(1, steps // rounds // len(worlds)) * len(worlds)
-        self.total = steps // self._round_steps if self._round_steps * rounds > steps else rounds
+        self.total = min(rounds, steps // self._round_steps)
         self.replay = Replay(min(steps, int(_REPLAY_BYTES / size)), folder)
         access = problem.counted.victim.access(problem.codec.space)
         self._scored = problem.codec.discrete and Access.SCORES in access
@@ -157,9 +157,8 @@ class HardeningTrainer(Trainer):
         learner, problem, size = self.networks, self._problem, len(observations)
         student, codec = learner.student, problem.codec
         clean, seen = (stack([pair[side] for pair in observations.values()]) for side in (0, 1))
-        # There and back clips an answer that passes the bounds, as the env would.
-        answers = codec.encode(codec.actions(codec.encode(problem.counted.actions(clean, size))))
-        extras = student.extras(to_tensors(seen, lambda tensor: tensor)).cpu()
+        answers = codec.encode_clipped(problem.counted.actions(clean, size))
+        extras = student.extras(to_tensors(seen)).cpu()
         rows = {
             "image": problem.layout.read(seen, batched=True),
             "extras": extras,

@@ -11,7 +11,7 @@ from adversarial_gym.core.access import Access
 from adversarial_gym.core.rollout import Testbed, build_env
 from adversarial_gym.core.threat import levels
 from adversarial_gym.core.victim import Victim
-from adversarial_gym.evaluation.episodes import Episode, Match, random_policy
+from adversarial_gym.evaluation.episodes import Episode, Match, play_at_random
 from adversarial_gym.evaluation.screening import has_dead_gradients, has_masked_gradients, screen
 from adversarial_gym.evaluation.statistics import summarise
 from adversarial_gym.runtime.progress import progress_bar
@@ -89,13 +89,9 @@ class _Judge:
         self._student = replace(self._original, victim=student)
         with closing(build_env(original.make_env)) as env:
             self._actions = env.action_space
-        guessers = (
-            Match(replace(self._original, victim=random_policy(self._actions, seed))).play(
-                [Episode(seed)]
-            )
-            for seed in range(max(5, self._episodes))
-        )
-        self.random = summarise([episode.total for played in guessers for episode in played])
+        guessed = [Episode(seed) for seed in range(max(5, self._episodes))]
+        play_at_random(self._original, self._actions, guessed)
+        self.random = summarise([each.total for each in guessed])
         self._skilled = self._play(Match(self._original), max(5, self._episodes))
 
     def clean(self) -> Row:

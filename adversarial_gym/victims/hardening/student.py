@@ -140,7 +140,11 @@ class Student(nn.Module):
 
     def outputs(self, noticed: Tensor, extras: Tensor) -> Tensor:
         """A logit for each choice, and continuous actions scaled to [-1, 1]."""
-        return self.mask(self.actor(self.features(noticed, extras)).float() * self.reach, extras)
+        return self.act(self.features(noticed, extras), extras)
+
+    def act(self, features: Tensor, extras: Tensor) -> Tensor:
+        """Those outputs, from the features."""
+        return self.mask(self.actor(features).float() * self.reach, extras)
 
     def mask(self, outputs: Tensor, extras: Tensor) -> Tensor:
         """Rule out the actions that the observation forbids."""

@@ -60,7 +60,7 @@ class HardenedVictim(Victim):
         """
         check_export(file)
         student = copy.deepcopy(self.module).cpu().to(memory_format=torch.contiguous_format)
-        example = _tensors(stack([_blank(student.layout.observation_space)] * 2))
+        example = to_tensors(stack([_blank(student.layout.observation_space)] * 2))
         rows = torch.export.Dim("batch")
         shapes = (map_arrays(lambda _: {0: rows}, example),)
         program = torch.export.export(student, (example,), dynamic_shapes=shapes)
@@ -85,11 +85,11 @@ class _Reader:
 
     @torch.no_grad()
     def act(self, batch: Any) -> Any:
-        return self._codec.actions(self._student.outputs(*self._student.read(_tensors(batch))))
+        return self._codec.actions(self._student.outputs(*self._student.read(to_tensors(batch))))
 
     @torch.no_grad()
     def scores(self, batch: Any) -> np.ndarray:
-        return self.network(_tensors(batch)).cpu().numpy()
+        return self.network(to_tensors(batch)).cpu().numpy()
 
     def network(self, batch: Any) -> Tensor:
         return self._codec.raw(self._student.outputs(*self._student.read(batch)))
@@ -106,16 +106,12 @@ class _Reader:
         """Of each choice, with the student's own in any other part."""
         student, size = self._student, self._codec.size
         noticed, extras = student.read(batch)
-        features, own = student.features(noticed, extras), student.outputs(noticed, extras)
+        own = student.act(features := student.features(noticed, extras), extras)
         tried = self._codec.executed(own)[:, None].repeat(1, size, 1)
         for columns, _ in self._codec.parts:
             tried[:, columns, columns] = torch.eye(size).to(own)[columns, columns]
         values = student.critics(features[:, None].expand(-1, size, -1), tried).amin(2)
         return self._codec.raw(student.mask(values, extras))
-
-
-def _tensors(batch: Any) -> Any:
-    return to_tensors(batch, lambda tensor: tensor)
 
 
 def _blank(space: Any) -> Any:
