@@ -135,9 +135,9 @@ def _verdict(agent: Mapping[str, Any]) -> str:
             k: x["breaks_at"] for k, x in agent["factors"].items() if x["breaks_at"] is not None
         }
         named = "; ".join(describe({name: strength}) for name, strength in broken.items())
-        return (
-            f"{clean} It breaks at: {named}." if broken else f"{clean} No single change broke it."
-        )
+        if not broken:
+            return f"{clean} No single change was confirmed to break it."
+        return f"{clean} It breaks at: {named}."
     sentences = [clean]
     for access in reversed(ACCESSES):
         if bracket := agent[access]:
