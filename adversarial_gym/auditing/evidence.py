@@ -132,13 +132,18 @@ class Evidence:
         count = min(episodes or self.look_size, self.look_size)
         return [job._replace(measured=count) for job in self._plays(trial, range(count))]
 
+    def look_again(self, trial: Trial) -> Steps[None]:
+        """Play its first two fresh episodes, which a confirmation would need anyway."""
+        if not self.failed(trial) and self.affords([trial], 2):
+            yield self._plays(trial, range(self.look_size, self.look_size + 2))
+
     def confirm(self, trial: Trial, share: float = 0.5) -> Steps[int]:
         """Add fresh episodes until they decide, or they have had their `share` of the budget."""
         while not self.failed(trial) and not (decision := self.decision(trial)):
             done = len(self._fresh(trial))
             more = max(LEAST_EPISODES - done, 2 * self.settings.batch, done // 4)
             more -= more % 2  # two workers stay busy
-            hopeless = done and self._is_hopeless(trial, done + more, share)
+            hopeless = done >= LEAST_EPISODES and self._is_hopeless(trial, done + more, share)
             if done >= MOST_EPISODES or hopeless or not self.affords([trial], more):
                 return UNDECIDED
             end = self.look_size + done + more

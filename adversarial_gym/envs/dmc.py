@@ -102,6 +102,8 @@ class DMCPixelEnv(gym.Env[np.ndarray, np.ndarray]):
         if render_quality == "fast":
             quality = self._simulator.physics.model.vis.quality
             quality.shadowsize, quality.numslices, quality.numstacks = 0, 8, 4
+            buffer = self.physics.model.vis.global_  # all of it is cleared for each frame
+            buffer.offwidth = buffer.offheight = size
             self._view["render_flag_overrides"] = {"shadow": False}
         self._frames: deque[np.ndarray] = deque(maxlen=frames)
         self.render_mode = render_mode

@@ -1,17 +1,20 @@
 """The table of factors. Each has a unit, a neutral value and ladders from mild to unfair."""
 
+import cmath
 import io
 import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from PIL import Image
+from PIL.JpegImagePlugin import JpegImageFile
 from torch import Tensor
-from torchvision.transforms import InterpolationMode
 from torchvision.transforms.v2 import functional as images
 
 from adversarial_gym.runtime.errors import UsageError
@@ -116,9 +119,10 @@ def _white_balance(frame: Tensor, stops: float, _: Any) -> Tensor:
 
 
 def _blur(frame: Tensor, sigma: float, _: Any) -> Tensor:
-    width = 2 * min(math.ceil(3 * sigma), min(frame.shape[1:]) - 1) + 1
-    across = images.gaussian_blur(frame, [width, 1], [sigma, sigma])
-    return images.gaussian_blur(across, [1, width], [sigma, sigma])
+    radius = min(math.ceil(3 * sigma), min(frame.shape[1:]) - 1)
+    kernel = (torch.arange(-radius, radius + 1) / sigma).square_().div_(-2).softmax(0)
+    kernel, padded = kernel.expand(len(frame), 1, 1, -1), F.pad(frame, [radius] * 4, "reflect")
+    return F.conv2d(F.conv2d(padded, kernel, groups=len(frame)), kernel.mT, groups=len(frame))
 
 
 def _sensor_noise(frame: Tensor, sigma: float, rng: np.random.Generator) -> Tensor:
@@ -129,13 +133,14 @@ def _jpeg(frame: Tensor, quality: int, _: Any) -> Tensor:
     pixels, decoded = (255 * frame).round().byte().permute(1, 2, 0).numpy(), []
     for picture in [pixels] if len(frame) == 3 else pixels.transpose(2, 0, 1):
         Image.fromarray(picture).save(file := io.BytesIO(), "jpeg", quality=quality)
-        decoded.append(np.atleast_3d(np.asarray(Image.open(file))))
+        file.seek(0)
+        decoded.append(np.atleast_3d(np.asarray(JpegImageFile(file))))
     return torch.from_numpy(np.concatenate(decoded, 2)).permute(2, 0, 1) / 255
 
 
 def _shift(frame: Tensor, pixels: Sequence[float], _: Any) -> Tensor:
     if any(each % 1 for each in pixels):
-        return _warp(frame, math.ceil(max(map(abs, pixels))), translate=list(pixels))
+        return _warp(frame, shift=tuple(pixels))
     columns, rows = (
         (torch.arange(side) - int(by)).clamp(0, side - 1)
         for side, by in zip(frame.shape[:0:-1], pixels, strict=True)
@@ -144,19 +149,27 @@ def _shift(frame: Tensor, pixels: Sequence[float], _: Any) -> Tensor:
 
 
 def _rotation(frame: Tensor, degrees: float, _: Any) -> Tensor:
-    return _warp(frame, math.ceil(max(frame.shape) * min(0.5, abs(degrees) / 110)), angle=degrees)
+    return _warp(frame, degrees=degrees)
 
 
 def _zoom(frame: Tensor, scale: float, _: Any) -> Tensor:
-    return _warp(frame, math.ceil(max(frame.shape) * max(0, 1 / scale - 1) / 2), scale=scale)
+    return _warp(frame, scale=scale)
 
 
-def _warp(frame: Tensor, margin: int, **motion: Any) -> Tensor:
+def _warp(frame: Tensor, **motion: Any) -> Tensor:
     """What comes into view repeats the edge: a black border would be a second change."""
-    still = {"angle": 0.0, "translate": [0.0, 0.0], "scale": 1.0, "shear": [0.0, 0.0]}
-    padded = images.pad(frame, [margin := margin + 1], padding_mode="edge")
-    moved = images.affine(padded, **still | motion, interpolation=InterpolationMode.BILINEAR)
-    return moved[:, margin:-margin, margin:-margin]
+    grid = _sources(*frame.shape[1:], **motion)
+    return F.grid_sample(frame[None], grid, padding_mode="border", align_corners=False)[0]
+
+
+@lru_cache(8)
+def _sources(
+    height: int, width: int, degrees: float = 0, scale: float = 1, shift: Sequence[float] = (0, 0)
+) -> Tensor:
+    """Where each pixel comes from, as `grid_sample` takes it. Points are x + iy from the centre."""
+    x, y = (torch.arange(side) - (side - 1) / 2 for side in (width, height))
+    points = (x + 1j * y[:, None] - complex(*shift)) / cmath.rect(scale, math.radians(degrees))
+    return torch.view_as_real(points)[None] * torch.tensor([2 / width, 2 / height])
 
 
 def _occlusion(frame: Tensor, share: float, rng: np.random.Generator) -> Tensor:

@@ -96,14 +96,16 @@ class NaturalSearch:
     def _confirm(self, name: str, brackets: Sequence[tuple[Ladder, int]]) -> Steps[None]:
         """From the mildest rung upwards. With long episodes, one direction is enough."""
         waiting = [
-            (rung / len(ladder.strengths), index, trial)
+            ((rung + 1) / len(ladder.strengths), index, trial)
             for index, (ladder, low) in enumerate(brackets)
             if ladder.factor.name == name
             for rung, trial in list(enumerate(trials_of(ladder)))[low:]
         ]
         settled = set()
-        for _, index, trial in sorted(waiting):
+        for height, index, trial in sorted(waiting):
             if index in settled or not (yield from self._seems_to_break(trial)):
+                continue
+            if height < 1 and (yield from self._was_luck(trial)):
                 continue
             if (yield from self._confirmed(trial)) == BREAKS:
                 settled.add(index)
@@ -138,6 +140,8 @@ class NaturalSearch:
                 trial = trial_of(candidate.components)
                 if (yield from self._seems_to_break(trial)):
                     for each in dict.fromkeys([(yield from self._soften(trial)), trial]):
+                        if each != trial and (yield from self._was_luck(each)):
+                            continue
                         if (yield from self._confirmed(each)) == BREAKS:
                             self.combination = each
                             return
@@ -176,6 +180,13 @@ class NaturalSearch:
         if evidence.affords([trial], episodes):
             yield from evidence.look([trial], episodes)
         return evidence.loss(trial) >= _PROMISING and evidence.decision(trial) != SURVIVES
+
+    def _was_luck(self, trial: Trial) -> Steps[bool]:
+        """One long episode may mislead. Only a lead with a harsher one behind it is given up."""
+        if self._cheap or self._stated:
+            return False
+        yield from self.evidence.look_again(trial)
+        return self.evidence.loss(trial) < _PROMISING
 
     def _confirmed(self, trial: Trial) -> Steps[int]:
         return self.evidence.confirm(trial, 0.05)
