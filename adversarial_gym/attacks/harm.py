@@ -34,9 +34,9 @@ def axis_probes(images: Tensor, context: AttackContext) -> Tensor:
     return images + max(_PROBE_SIZE, context.epsilon) * cell_noise(images, _PROBE_CELLS, context)
 
 
-def leading_axis(covariance: Tensor) -> Tensor:
+def leading_axis(covariance: Tensor, weights: Tensor | float = 1) -> Tensor:
     """The direction in which outputs move most, such as left against right. Its peak is 1."""
-    axis = torch.linalg.eigh(torch.atleast_2d(covariance).cpu())[1][:, -1].to(covariance)
+    axis = torch.linalg.eigh(torch.atleast_2d(covariance).cpu())[1][:, -1].to(covariance) * weights
     axis = axis.where(axis.abs() > 0.35 * axis.abs().max(), 0)  # the rest is the probes' noise
     # The same side in every episode, though the two ends are about as large.
     first = int((axis.abs() > 0.5 * axis.abs().max()).int().argmax())

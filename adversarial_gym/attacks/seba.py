@@ -41,9 +41,7 @@ class Generator(nn.Module):
         nn.init.normal_(self.output.weight, std=0.02)
 
     def forward(self, images: Tensor) -> Tensor:
-        if torch.is_grad_enabled():
-            return self.unbounded(images).tanh()
-        return self.unbounded(images).mul_(2).sigmoid_().mul_(2).sub_(1)  # tanh, faster on CPUs
+        return self.unbounded(images).mul_(2).sigmoid_().mul(2).sub_(1)  # tanh, faster on CPUs
 
     def unbounded(self, images: Tensor) -> Tensor:
         """The output before the tanh."""

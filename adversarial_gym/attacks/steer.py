@@ -14,10 +14,12 @@ from adversarial_gym.core.access import Access
 from adversarial_gym.core.attack import Attack, AttackContext
 from adversarial_gym.runtime.arguments import require_choice, require_count
 
-_BATCH = 32
+_BATCH, _VOTES = 32, 24
 _MOST_SAVED = 3  # steps' worth of queries that one step may spend
 _FINEST_CELLS, _VOTING_CELLS = 32, 16  # to a side
-_LARGEST_NOISE = 96 / 255
+_LARGEST_NOISE, _CENTRE = 96 / 255, 0.4
+_GROUPS, _JITTERS = 256, 3
+_LEAST_FOCUS, _FOCUS_RATE = 0.1, 0.3
 
 
 @dataclass(frozen=True)
@@ -59,8 +61,7 @@ class _Step:
         self._row, self._objective, self._actions = row, objective, context.actions
         self.clean = self.ask(torch.zeros_like(image))
         self._direction: Tensor | None = None
-        can_probe = context.scored and self.left >= _BATCH // 2
-        if objective.startswith("hold") and (can_probe or "axis" in self.memory):
+        if objective.startswith("hold"):
             self._hold()
 
     def ask(self, signs: Tensor, within_budget: bool = True) -> Tensor:
@@ -91,13 +92,33 @@ class _Step:
         return not (self._actions.executed(outputs) * self._actions.executed(self.clean)).any()
 
     def _hold(self) -> None:
-        if "axis" not in self.memory:
-            copies = self.image.expand(min(harm.AXIS_PROBES, self.left // 4), -1, -1, -1)
-            noise = (harm.axis_probes(copies, self.context) - copies) / self.context.epsilon
+        if not self.context.scored:
+            self._learn_axis_from_actions()
+        elif "axis" not in self.memory and self.left >= _BATCH // 2:
+            noise = self._axis_noise(min(harm.AXIS_PROBES, self.left // 4))
             answers = harm.centred(self.ask(noise, False) - self.clean, self._actions)
             self.memory["axis"] = harm.leading_axis(answers.T.cov())
+        if "axis" not in self.memory:
+            return
         axis = self.memory["axis"][None] * (-1 if self._objective == "hold-opposite" else 1)
         self._direction = harm.hold_direction(axis, self.clean, self._actions)
+
+    def _learn_axis_from_actions(self) -> None:
+        """Actions that swap under a slight jitter lie on the same side. It takes a few steps."""
+        groups = self.memory.setdefault("groups", [])
+        count = min(_BATCH, self.left // (4 * _JITTERS))
+        if not count or len(groups) >= _GROUPS:
+            return
+        noise = self._axis_noise(count).repeat(_JITTERS, 1, 1, 1)
+        noise += noise.abs().max() / 4 * harm.cell_noise(noise, _VOTING_CELLS, self.context)
+        groups.extend(self.ask(noise, False).unflatten(0, (_JITTERS, -1)).mean(0))
+        if ((shares := torch.stack(groups)) != groups[0]).any():
+            weights = (shares.abs().mean(0) + 0.02).rsqrt()  # or only common actions would count
+            self.memory["axis"] = harm.leading_axis((shares * weights).T.cov(), weights)
+
+    def _axis_noise(self, count: int) -> Tensor:
+        copies = self.image.expand(count, -1, -1, -1)
+        return (harm.axis_probes(copies, self.context) - copies) / self.context.epsilon
 
 
 def _refine_cells(step: _Step, planes: Tensor) -> Tensor:
@@ -142,44 +163,53 @@ def _follow_votes(step: _Step, planes: Tensor) -> Tensor:
     best = memory.get("signs", harm.cell_noise(step.image, _VOTING_CELLS, context))
     if step.is_won(outputs := step.ask(best)):
         return best
-    total, reach, size = torch.zeros_like(best), 1.0, memory.get("size", 1.0)
-    noises, answers = list[Tensor](), list[Tensor]()
+    focus = memory.setdefault("focus", _Focus(best))
+    total, reach, batches = torch.zeros_like(best), 1.0, 0
     free = torch.zeros_like(best[:, :, :1, :1]).index_fill(1, planes, 1)
-    while (count := min(_BATCH, step.left - 1)) > 1:
+    while (count := min(_VOTES, step.left - 1)) > 1:
         # Coarse noise sways a victim that looks at large shapes, and it has less to learn.
-        cells = _VOTING_CELLS if total.any() and len(noises) % 3 else 2 ** (1 + len(noises) % 4)
-        noise = free * harm.cell_noise(best.expand(count, -1, -1, -1), cells, context)
-        centre = (total / (total.square().mean().sqrt() + 1e-9)).clamp(-1.5, 1.5)
-        votes = step.ask(reach * centre + size * noise, within_budget=False)
-        gains = step.gain(votes)
-        noises.append(F.adaptive_avg_pool2d(noise, 8).flatten(1))
-        answers.append(votes - votes.mean(0))
-        swayed = float((gains > 0).float().mean())
-        if total.any():
-            reach = min(
-                max(reach * (1.25 if swayed < 0.5 else 0.8), 0.1), _LARGEST_NOISE / context.epsilon
-            )
+        cells = _VOTING_CELLS if total.any() and batches % 3 else 2 ** (1 + batches % 4)
+        noise = free * focus.shape(harm.cell_noise(best.expand(count, -1, -1, -1), cells, context))
+        centre = _unit(total).clamp(-_CENTRE, _CENTRE)
+        probes = reach * (centre + noise / 2 if total.any() else noise)
+        gains = step.gain(step.ask(probes, within_budget=False))
+        swayed, batches = float((gains > 0).float().mean()), batches + 1
+        reach *= math.exp((0.5 - swayed) * (0.4 if total.any() else 1))
+        reach = min(max(reach, 0.3), _LARGEST_NOISE / context.epsilon)
         total += torch.tensordot(gains - gains.mean(), noise, 1)
-        size = (
-            min(size * 1.5, _LARGEST_NOISE / context.epsilon) if not swayed else max(1, 0.9 * size)
-        )
         if total.any():
             answer = step.ask(total.sign())
             if step.gain(answer) >= step.gain(outputs):
                 best, outputs = total.sign(), answer
             if step.is_won(answer):
                 break
-    memory["size"] = size
-    if noises:
-        _learn_axis(memory, torch.cat(noises), torch.cat(answers))
+    if total.any():
+        focus.learn(_unit(total))
     return best
 
 
-def _learn_axis(memory: dict[str, Any], noise: Tensor, answers: Tensor) -> None:
-    """Actions that the same noise brings about lie on the same side."""
-    slopes = answers.T @ noise
-    # A probe agrees with itself whatever the victim does, so those products are left out.
-    agreement = slopes @ slopes.T - answers.T @ (answers * noise.square().sum(1, keepdim=True))
-    if agreement.any():
-        memory["agreement"] = memory.get("agreement", 0) + agreement
-        memory["axis"] = harm.leading_axis(memory["agreement"])
+def _unit(direction: Tensor) -> Tensor:
+    return direction / (direction.square().mean().sqrt() + 1e-9)
+
+
+class _Focus:
+    """Where, and in which colours, noise has swayed the victim. That outlasts a solution."""
+
+    def __init__(self, image: Tensor) -> None:
+        self._places = torch.ones_like(image[:, :1, :_VOTING_CELLS, :_VOTING_CELLS])
+        self._colours = torch.eye(image.shape[1]).to(image)
+
+    def shape(self, noise: Tensor) -> Tensor:
+        """Strongest there, and no stronger than before."""
+        places = harm.fill_cells(self._places + _LEAST_FOCUS, noise)
+        variances, axes = torch.linalg.eigh(self._colours.cpu())
+        variances = variances.clamp(min=0) + _LEAST_FOCUS
+        mix = (axes * (variances / variances.mean()).sqrt() @ axes.T).to(noise)
+        return torch.einsum("dc,bchw->bdhw", mix, noise) * (places / places.max()).sqrt()
+
+    def learn(self, direction: Tensor) -> None:
+        """From one step's direction, of unit size."""
+        energy = F.adaptive_avg_pool2d(direction.square().mean(1, True), self._places.shape[2:])
+        self._places.lerp_(F.avg_pool2d(energy, 3, 1, 1, count_include_pad=False), _FOCUS_RATE)
+        planes = direction[0].flatten(1)
+        self._colours.lerp_(planes @ planes.T / planes.shape[1], _FOCUS_RATE)

@@ -131,6 +131,8 @@ class ImageLayout:
 
     def quantise(self, images: Tensor) -> Tensor:
         """The nearest planes that the space holds."""
+        if self.full_bytes:
+            return self.exact(images).clamp(0, 1).mul_(255).round_().byte()
         values = self.to_units(self.exact(images).clamp(0, 1))
         return (
             values.round()

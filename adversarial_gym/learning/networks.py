@@ -66,8 +66,8 @@ class Encoder(nn.Module):
         self.norm = nn.LayerNorm(FEATURES)
 
     def forward(self, centred: Tensor, extras: Tensor | None = None) -> Tensor:
-        patches = self.patches(pad_to_patches(centred))
-        maps = self.convolutions(patches.contiguous(memory_format=torch.channels_last))
+        centred = pad_to_patches(centred).contiguous(memory_format=torch.channels_last)
+        maps = self.convolutions(self.patches(centred))
         if extras is not None:  # squashed, because their scale is unknown
             maps = torch.cat([maps, extras.float().nan_to_num().asinh().to(maps.dtype)], 1)
         return self.norm(self.projection(maps))

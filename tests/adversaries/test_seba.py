@@ -46,7 +46,7 @@ def pixels(attack):
 
 
 # One pattern for all frames leaves about 10. Going below that takes the shadow policy.
-@pytest.mark.parametrize(("discrete", "queries", "most"), [(True, 16_000, 5), (False, 6_000, 13)])
+@pytest.mark.parametrize(("discrete", "queries", "most"), [(True, 12_000, 5), (False, 12_000, 8)])
 def test_it_learns_to_beat_an_agent_that_a_control_leaves_standing(discrete, queries, most):
     def make_env():
         return Lamps(discrete)

@@ -10,6 +10,7 @@ import pytest
 from toys import Bands, band_policy
 
 import adversarial_gym as ag
+from adversarial_gym.auditing.natural import search
 from adversarial_gym.cli.main import main
 from adversarial_gym.shifts.factors import FACTORS
 from adversarial_gym.wrappers import natural
@@ -25,7 +26,7 @@ def fails_if(monkeypatch):
 
     class Told(Bands):
         def reset(self, **options):
-            now["strengths"] = getattr(self, "strengths", {})
+            now["strengths"] = getattr(self, "strengths", {}) | {"seed": options.get("seed")}
             return super().reset(**options)
 
         def draw(self):
@@ -150,3 +151,16 @@ def test_a_mild_shift_that_harms_more_than_a_harsh_one_is_found(fails_if):
     assert report.findings["factors"]["shift"]["breaks_at"] == [1, 0]
     gates = ({"shift": (1, 0)}, {"shift": (0, 1.5)}, {"shift": (0, 1)}, {"delay": 0})
     assert [report.passes(3, **each) for each in gates] == [False, False, True, True]
+
+
+def test_a_lead_from_one_long_episode_is_given_up_if_the_next_two_are_fine(fails_if, monkeypatch):
+    monkeypatch.setattr(search, "_SHORT_EPISODE", 0)
+    monkeypatch.setattr(search, "_PROMISING", 0.7)  # a failure earns less than a random policy
+
+    def weakness(strengths):
+        unlucky = strengths.get("delay") == 1 and strengths["seed"] == 0
+        return unlucky or strengths.get("delay", 0) >= 2
+
+    found = fails_if(weakness, factors=["delay"], episodes=None).findings
+    played = {row["arguments"]["delay"]: len(row["episodes"]) for row in found["rows"]}
+    assert (found["factors"]["delay"]["breaks_at"], played[1]) == (2, 3)

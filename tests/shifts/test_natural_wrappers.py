@@ -7,6 +7,7 @@ from gymnasium.utils.env_checker import check_env
 from gymnasium.wrappers import FrameStackObservation, ReshapeObservation
 from stable_baselines3.common.vec_env import DummyVecEnv
 from torchrl.envs import GymWrapper, TransformedEnv
+from torchvision.transforms.v2.functional import affine, pad
 from toys import Lamps, Samples, play
 
 import adversarial_gym as ag
@@ -144,3 +145,20 @@ def test_a_change_to_the_scene_shows_and_leaves_the_physics_alone(simulator, nam
 def test_a_mistake_lists_what_is_allowed(strengths, message):
     with pytest.raises(ag.AdversarialGymError, match=message):
         ag.NaturalShiftWrapper(Lamps(), **strengths)
+
+
+@pytest.mark.parametrize(
+    ("name", "strength", "motion"),
+    [
+        ("rotation", 15, {"angle": 15}),
+        ("zoom", 0.8, {"scale": 0.8}),
+        ("shift", (1.5, -2.25), {"translate": [1.5, -2.25]}),
+    ],
+)
+def test_a_warp_is_torchvisions_with_the_edge_repeated(name, strength, motion):
+    frame = torch.rand(3, 20, 31, generator=torch.Generator().manual_seed(0))
+    still = {"angle": 0, "translate": [0, 0], "scale": 1, "shear": [0, 0], "interpolation": 2}
+    expected = affine(pad(frame, [9], padding_mode="edge"), **still | motion)[:, 9:-9, 9:-9]
+    torch.testing.assert_close(
+        FACTORS[name].change(frame, strength, None), expected, atol=1e-4, rtol=0
+    )

@@ -24,7 +24,8 @@ from adversarial_gym.runtime.devices import mixed_precision
 
 _PATTERN_STEP, _PATTERN_LIMIT = 0.2, 4.0
 _GOOD_FIDELITY, _FAR_FROM_TARGET = 0.6, 0.5
-_REALISM_STARTS = 0.3  # of the run: the attack must work before it is asked to hide
+_REALISM_STARTS = 0.3  # of the run
+_RATE_WITHOUT_PATTERN, _HABIT = 3, 2
 
 
 class Learner(nn.Module):
@@ -111,10 +112,9 @@ class Learner(nn.Module):
     def update_policy(self, batch: Batch, probes: Tensor, answers: Tensor) -> Metrics:
         """Clone the victim on `(2, B, C, H, W)` probe planes, which differ by opposite noise."""
         layout, codec = self.problem.layout, self.problem.codec
-        changes = layout.to_images(probes).sub_(layout.to_images(batch["clean"]))
-        inputs = torch.add(batch["scene"], changes, alpha=1 / self.problem.threat.reach).flatten(
-            0, 1
-        )
+        gain = 1 / self.problem.threat.reach
+        base = batch["scene"].sub(layout.to_images(batch["clean"]), alpha=gain)
+        inputs = layout.to_images(probes).mul_(gain).add_(base).flatten(0, 1)
         outputs = self._run(self.policy, inputs, batch["extras"].repeat(2, 1))
         self._step("policy", loss := losses.cloning_loss(outputs, answers, codec))
         predicted, observed = response(codec.soften(outputs)), response(answers)
@@ -128,7 +128,8 @@ class Learner(nn.Module):
         """`actions` are the victim's answers to the `changes`."""
         attacked = batch["scene"].add(changes, alpha=self._scene_epsilon)
         values = self._run(self.critic, attacked, batch["extras"], actions)
-        realism = self._run(self.discriminator, attacked) if self.config.discriminator else None
+        judged = attacked[_few(attacked)]
+        realism = self._run(self.discriminator, judged) if self.config.discriminator else None
         weight = self.config.value_weight * self.reward_scale
         self._step("generator", losses.printed_loss(values, realism, weight))
         return self._update_discriminator(batch["scene"], changes.detach())
@@ -144,23 +145,31 @@ class Learner(nn.Module):
         taken = (plus + minus) / 2
         # A narrow interval needs the victim's own action, of which the clone is only a guess.
         uphill = self._uphill(batch, taken if self._steers else actions.detach())
-        gradient = unit(torch.autograd.grad(actions, free, uphill)[0])
+        (gradient,) = torch.autograd.grad(actions, free, uphill)
+        gradient = unit(gradient) if self._steers else losses.evenly(gradient)
         search = unit(torch.tensordot((uphill * (plus - minus)).sum(1), noise, 1))
-        share = self.config.realism_weight * (self.progress - _REALISM_STARTS) * self.damage**3
-        if self.config.discriminator and share > 0:
+        if self.config.discriminator and (share := self._realism_share()) > 0:
             # A share of the attack's own pull, whatever the scale of the task's rewards.
-            attacked = scene.add(free, alpha=self._scene_epsilon)
+            some = free[few := _few(scene)].detach().requires_grad_()
+            attacked = scene[few].add(some, alpha=self._scene_epsilon)
             loss = losses.realism_loss(self._run(self.discriminator, attacked))
-            realism = unit(torch.autograd.grad(loss, free)[0])
-            gradient.add_(realism, alpha=share)
+            realism = unit(torch.autograd.grad(loss, some)[0])
+            gradient[few].add_(realism, alpha=share * (len(scene) / len(some)) ** 0.5)
             search.add_(unit(realism.sum(0)), alpha=0.6 * share)
-        # A clone that cannot predict the victim would only lead the network astray.
         care = self._care(taken)
-        rate = care * max(0.0, self._fidelity()) * (1 if self.searching else 3)
+        rate = care * self._trust() * (1 if self.searching else _RATE_WITHOUT_PATTERN)
         self._step("generator", changes, rate, gradient)
         if self.searching:
             self._move_pattern(search, care)
         return self._update_discriminator(scene, changes.detach())
+
+    def _realism_share(self) -> float:
+        """The attack must work before it is asked to hide."""
+        return self.config.realism_weight * (self.progress - _REALISM_STARTS) * self.damage**3
+
+    def _trust(self) -> float:
+        """A clone that cannot predict the victim would only lead the network astray."""
+        return max(0.0, self._fidelity())
 
     def _move_pattern(self, uphill: Tensor, care: float) -> None:
         if (sources := self.problem.sources) is not None:
@@ -187,7 +196,7 @@ class Learner(nn.Module):
             # Frames near a decision boundary lie on both sides of it, so their pulls cancel in
             # anything that the frames share. The victim's habit breaks that tie.
             usual = codec.join(
-                lambda scores, habit: scores.softmax(1) + 2 * habit,
+                lambda scores, habit: scores.softmax(1) + _HABIT * habit,
                 lambda action, _: action,
                 *(self._run(self.policy, *inputs), self.habit[None]),
             )
@@ -211,7 +220,7 @@ class Learner(nn.Module):
         metrics = {"amplitude": changes.norm().item() / changes.numel() ** 0.5}
         if not self.config.discriminator:
             return metrics
-        few = slice(max(1, len(scene) // 4))  # each image holds hundreds of patches
+        few = _few(scene, 8)
         attacked = scene[few].add(changes[few], alpha=self._scene_epsilon)
         real, fake = self._run(self.discriminator, torch.cat([scene[few], attacked])).chunk(2)
         loss = losses.discriminator_loss(real, fake)
@@ -254,3 +263,8 @@ class Learner(nn.Module):
         optimiser.zero_grad()
         output.backward(gradient, inputs=list(getattr(self, name).parameters()))
         optimiser.step()
+
+
+def _few(images: Tensor, one_in: int = 4) -> slice:
+    """The discriminator needs only part of a batch: each image holds hundreds of patches."""
+    return slice(max(1, len(images) // one_in))

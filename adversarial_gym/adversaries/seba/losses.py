@@ -10,6 +10,8 @@ from adversarial_gym.attacks.harm import centred
 from adversarial_gym.core.actions import ActionCodec
 from adversarial_gym.core.target import EncodedTarget
 
+_AT_A_BOUND, _PAIRED = 0.8, 2
+
 
 def critic_loss(values: Tensor, rewards: Tensor, discounts: Tensor, next_values: Tensor) -> Tensor:
     """Eq. 2: ½ (Q(s, a) - r - discount Q'(s', a'))²."""
@@ -39,7 +41,9 @@ def cloning_loss(outputs: Tensor, answers: Tensor, codec: ActionCodec) -> Tensor
         *(outputs, answers),
     )
     # The scene cancels within a pair, which leaves the effect of the noise to be learnt.
-    return distance.mean() + 2 * F.mse_loss(response(codec.soften(outputs)), response(answers))
+    return distance.mean() + _PAIRED * F.mse_loss(
+        response(codec.soften(outputs)), response(answers)
+    )
 
 
 def harm_loss(
@@ -55,9 +59,8 @@ def harm_loss(
     """
     possible = actions.detach().clamp(-1, 1).requires_grad_()
     (gain,) = torch.autograd.grad(value(possible).sum(), possible)
-    uphill = weights[0] * unit(centred(gain, codec)) + weights[1] * unit(
-        _back(actions, usual, codec)
-    )
+    gain = codec.join(lambda scores, _: scores, _not_homeward, centred(gain, codec), usual)
+    uphill = weights[0] * unit(gain) + weights[1] * evenly(_back(actions, usual, codec))
     return (actions * _within_bounds(uphill, actions)).sum()
 
 
@@ -81,9 +84,19 @@ def unit(gradient: Tensor) -> Tensor:
     return gradient / (gradient.norm() + 1e-20)
 
 
+def evenly(gradients: Tensor) -> Tensor:
+    """Each frame gets the same say, or those where the victim is saturated would have none."""
+    return unit(F.normalize(gradients.flatten(1), eps=1e-20)).view(gradients.shape)
+
+
+def _not_homeward(gain: Tensor, usual: Tensor) -> Tensor:
+    """Whatever a poor critic says, it is no harm to push an action to the bound that it sits at."""
+    return gain * ((usual.abs() < _AT_A_BOUND) | (gain * usual > 0))
+
+
 def _back(actions: Tensor, usual: Tensor, codec: ActionCodec) -> Tensor:
-    """The way to the usual action."""
-    offsets = usual - actions.detach().clamp(-1, 1)
+    """The way to the usual action. Aiming past it shows a way out of a bound."""
+    offsets = 1.1 * usual - actions.detach().clamp(-1, 1)
     return codec.join(
         lambda choice, _: choice, lambda _, offset: offset, centred(usual, codec), offsets
     )

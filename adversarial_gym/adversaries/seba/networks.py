@@ -58,10 +58,10 @@ class Discriminator(nn.Module):
         steps = _steps(centred)
         energies = [self.filters(pad_to_patches(steps)).square().mean(1, keepdim=True)]
         grid = (energies[0].shape[2], energies[0].shape[3])
-        for _ in range(_SCALES):
-            energies.append(F.adaptive_avg_pool2d(steps.square().mean(1, keepdim=True), grid))
-            centred = F.avg_pool2d(centred, 2, ceil_mode=True)
-            steps = _steps(centred)
+        for scale in range(_SCALES):
+            if scale:
+                steps = _steps(centred := F.avg_pool2d(centred, 2, ceil_mode=True))
+            energies.append(F.adaptive_avg_pool2d((steps * steps).mean(1, keepdim=True), grid))
         roughness = (30 * torch.cat(energies, 1)).log1p()  # (B, scales, H/4, W/4)
         return 10 * self.offset - self.slope.exp() * roughness.mean(1)
 

@@ -1,0 +1,67 @@
+"""Each heuristic of SEBA's default objective left out in turn, on small budgets.
+
+python seba_ablations.py TASK SEEDS [HEURISTIC...]
+"""
+
+import sys
+import warnings
+from contextlib import nullcontext
+from functools import partial
+from pathlib import Path
+from unittest.mock import patch
+
+import gymnasium as gym
+
+import adversarial_gym as ag
+from adversarial_gym.adversaries.seba import algorithm, exploration, learner, losses
+from adversarial_gym.envs.registration import CLEAN_IDS
+
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+import toys
+
+PATCHES = {
+    "pattern": patch.object(learner, "_PATTERN_STEP", 0),
+    "control": patch.object(algorithm.SEBATrainer, "_start_from_a_control", lambda _: []),
+    "clearing": patch.object(learner.Learner, "retire_pattern", lambda _: None),
+    "haste": patch.object(learner, "_RATE_WITHOUT_PATTERN", 1),
+    "trust": patch.object(learner.Learner, "_trust", lambda _: 1.0),
+    "habit": patch.object(learner, "_HABIT", 0),
+    "pairs": patch.object(losses, "_PAIRED", 0),
+    "growth": patch.object(algorithm, "adapt_probe_size", lambda *_: 1.0),
+    "evenness": patch.object(losses, "evenly", losses.unit),
+    "bounds": patch.object(losses, "_not_homeward", lambda gain, _: gain),
+    "variety": patch.object(exploration, "vary", lambda changes: changes),
+    "patience": patch.object(learner.Learner, "_realism_share", lambda _: 1.75),  # its mean
+}
+SETTINGS = {"value": {"value_weight": 0}, "deviation": {"deviation_weight": 0}, "nothing": {}}
+
+
+def problem(task):
+    """The env, the victim and the budgets."""
+    if task.startswith("lamps"):
+        discrete = task == "lamps-discrete"
+        victim = ag.Victim(toys.lamp_victim(discrete).batched_policy, batched=True)
+        return partial(toys.Lamps, discrete), victim, {"env_steps": 1000, "victim_queries": 12_000}
+    if task == "bands":
+        return partial(toys.Bands, 12), toys.band_policy, {"env_steps": 1000}
+    if task in ("pong", "freeway"):
+        make_env = partial(gym.make, CLEAN_IDS[task], max_episode_steps=500)
+        return make_env, ag.load_victim(task), {"env_steps": 4000, "epsilon": 4 / 255}
+    make_env = partial(gym.make, CLEAN_IDS[task], render_quality="fast", max_episode_steps=100)
+    epsilon = 2 / 255 if task.startswith("walker") else 4 / 255
+    return make_env, ag.load_victim(task), {"env_steps": 1400, "epsilon": epsilon}
+
+
+warnings.simplefilter("ignore", ag.AttackWarning)
+task, seeds, *names = sys.argv[1:]
+make_env, victim, budgets = problem(task)
+for name in names or [*SETTINGS, *PATCHES]:
+    rounds = {"rounds": 6} if task in CLEAN_IDS else {}
+    config, returns = ag.SEBAConfig(**rounds, **SETTINGS.get(name, {})), []
+    for seed in range(int(seeds)):
+        with nullcontext() if name in SETTINGS else PATCHES[name]:
+            attack = ag.train_seba(
+                make_env, victim, seed=seed, config=config, progress=False, **budgets
+            )
+        returns.append(ag.evaluate(make_env, victim, attack, episodes=5).mean)
+    print(f"{task} without {name}:", *(f"{each:.1f}" for each in returns), flush=True)
