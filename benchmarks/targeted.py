@@ -16,15 +16,18 @@ TARGETS = {
     "hopper-stand": ag.Target(dimension=2, low=0.6, high=0.8),
 }
 task, env_steps, queries = sys.argv[1], *map(int, sys.argv[2:])
-make_env, victim, target = partial(gym.make, CLEAN_IDS[task]), ag.load_victim(task), TARGETS[task]
+make_env = partial(gym.make, CLEAN_IDS[task], render_quality="fast")
+victim, target = ag.load_victim(task), TARGETS[task]
 seba = ag.train_seba(
-    partial(make_env, max_episode_steps=100),  # it must meet many starts
+    partial(make_env, max_episode_steps=200),  # it must meet many starts
     victim,
     env_steps=env_steps,
     victim_queries=queries,
     target=target,
     config=ag.SEBAConfig(discriminator=False, rounds=10),
 )
-for attack, steps in ((seba, 500), (None, 150), ("pgd", 40), ("critic", 40)):
-    result = ag.evaluate(make_env, victim, attack, episodes=2, max_steps=steps, target=target)
+for attack, episodes, steps in ((seba, 5, 500), (None, 2, 500), ("pgd", 2, 40), ("critic", 2, 40)):
+    result = ag.evaluate(
+        make_env, victim, attack, episodes=episodes, max_steps=steps, target=target
+    )
     print(task, attack, *(f"{share:.1%}" for share in result.on_target), flush=True)

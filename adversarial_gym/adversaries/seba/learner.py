@@ -182,7 +182,7 @@ class Learner(nn.Module):
 
         One pattern cannot push two frames opposite ways, and it saturates the network's tanh.
         """
-        if self.searching and self._fidelity() > _GOOD_FIDELITY:
+        if self.searching and not self._steers and self._fidelity() > _GOOD_FIDELITY:
             self.searching.fill_(False)
             self.generator.pattern.zero_()
 
@@ -192,6 +192,9 @@ class Learner(nn.Module):
         if target is not None and codec.discrete:  # a choice has no other dimension to disturb
             return target.away(actions)
         inputs, actions = (batch["scene"], batch["extras"]), actions.clone().requires_grad_()
+        if target is not None:
+            weight = config.deviation_weight * (1 - self.progress)
+            return torch.autograd.grad(losses.target_loss(actions, target, weight), actions)[0]
         with torch.no_grad():
             # Frames near a decision boundary lie on both sides of it, so their pulls cancel in
             # anything that the frames share. The victim's habit breaks that tie.
@@ -200,14 +203,9 @@ class Learner(nn.Module):
                 lambda action, _: action,
                 *(self._run(self.policy, *inputs), self.habit[None]),
             )
-        if target is None:
-            with torch.no_grad():
-                value = partial(self.critic.value, self._run(self.critic.encoder, *inputs))
-            weights = config.value_weight, config.deviation_weight
-            loss = losses.harm_loss(actions, value, usual, weights, codec)
-        else:
-            weight = config.deviation_weight * (1 - self.progress)
-            loss = losses.target_loss(actions, target, usual, weight, codec)
+            value = partial(self.critic.value, self._run(self.critic.encoder, *inputs))
+        weights = config.value_weight, config.deviation_weight
+        loss = losses.harm_loss(actions, value, usual, weights, codec)
         return torch.autograd.grad(loss, actions)[0]
 
     def _care(self, actions: Tensor) -> float:

@@ -64,14 +64,12 @@ def harm_loss(
     return (actions * _within_bounds(uphill, actions)).sum()
 
 
-def target_loss(
-    actions: Tensor, target: EncodedTarget, usual: Tensor, weight: float, codec: ActionCodec
-) -> Tensor:
-    """The miss, plus the likeness of a continuous action's other dimensions to the `usual` ones."""
-    # An agent that has been stopped sees few scenes, and is far easier to steer in those.
-    back = _within_bounds(_back(actions, usual, codec), actions)
-    back[:, target.index] = 0
-    return (actions * (unit(target.away(actions.detach())) + weight * unit(back))).sum()
+def target_loss(actions: Tensor, target: EncodedTarget, weight: float) -> Tensor:
+    """The miss, plus the distance of a continuous action's other dimensions from one corner."""
+    # An agent whose other joints are held at their bounds sees few scenes, and is easier to steer.
+    inward = _within_bounds(-actions.detach().mean(0).sign().expand_as(actions), actions)
+    inward[:, target.index] = 0
+    return (actions * (unit(target.away(actions.detach())) + weight * unit(inward))).sum()
 
 
 def response(pairs: Tensor) -> Tensor:
