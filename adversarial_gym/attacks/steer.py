@@ -114,7 +114,8 @@ class _Step:
         groups.extend(self.ask(noise, False).unflatten(0, (_JITTERS, -1)).mean(0))
         if ((shares := torch.stack(groups)) != groups[0]).any():
             weights = (shares.abs().mean(0) + 0.02).rsqrt()  # or only common actions would count
-            self.memory["axis"] = harm.leading_axis((shares * weights).T.cov(), weights)
+            # Only the side counts, or a swap of two actions that mean the same would seem a gain.
+            self.memory["axis"] = harm.leading_axis((shares * weights).T.cov(), weights).round()
 
     def _axis_noise(self, count: int) -> Tensor:
         copies = self.image.expand(count, -1, -1, -1)
@@ -173,7 +174,8 @@ def _follow_votes(step: _Step, planes: Tensor) -> Tensor:
         centre = _unit(total).clamp(-_CENTRE, _CENTRE)
         probes = reach * (centre + noise / 2 if total.any() else noise)
         gains = step.gain(step.ask(probes, within_budget=False))
-        swayed, batches = float((gains > 0).float().mean()), batches + 1
+        swayed = float((gains > step.gain(outputs).clamp(min=0)).float().mean())
+        batches += 1
         reach *= math.exp((0.5 - swayed) * (0.4 if total.any() else 1))
         reach = min(max(reach, 0.3), _LARGEST_NOISE / context.epsilon)
         total += torch.tensordot(gains - gains.mean(), noise, 1)

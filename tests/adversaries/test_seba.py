@@ -269,3 +269,15 @@ def test_it_starts_from_the_control_that_does_most_harm():
     attack = ag.train_seba(Lamps, policy, env_steps=600, victim_queries=900, progress=False)
     assert ag.evaluate(Lamps, policy, "darkness").mean == 0
     assert ag.evaluate(Lamps, policy, attack).mean == 0
+
+
+@quick
+def test_a_control_that_was_lucky_once_is_not_kept():
+    class Unlucky(Lamps):
+        def step(self, action):
+            observation, reward, *rest = super().step(action)
+            return observation, reward * (not 40 < self.steps_taken <= 80), *rest  # its window
+
+    attack = ag.train_seba(Unlucky, lamp_policy, env_steps=560, victim_queries=840, progress=False)
+    assert attack.training["kept"]["window"] == 40
+    assert attack.training["kept"]["round"] > 0

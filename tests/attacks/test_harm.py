@@ -5,7 +5,7 @@ import pytest
 import torch
 from gymnasium import spaces
 from gymnasium.wrappers import TransformObservation
-from toys import BandReader, Bands, band_policy, band_victim, play
+from toys import BandReader, Bands, Lamps, band_policy, band_victim, lamp_policy, play
 
 import adversarial_gym as ag
 
@@ -81,3 +81,20 @@ def test_apgd_averages_over_a_networks_noise():
 def test_gradients_that_are_all_zero_are_warned_of():
     with pytest.warns(ag.AttackWarning, match="zero or NaN gradients"):
         ag.evaluate(Bands, band_victim(torch.round), "pgd", queries=2, episodes=1)
+
+
+def test_from_actions_alone_steer_finds_the_sides_among_actions_that_mean_the_same():
+    def policy(observation):  # a corner pixel picks one of three spellings of the side
+        return 3 * lamp_policy(observation) + int(observation[0, 0, 0]) // 2 % 3
+
+    class Spelt(Lamps):
+        def __init__(self):
+            super().__init__(length=30)
+            self.action_space = spaces.Discrete(6)
+
+    sides = [
+        np.mean(np.array(actions_under("steer", policy, Spelt(), objective=each)[10:]) // 3)
+        for each in ("hold", "hold-opposite")
+    ]
+    assert sides[0] <= 0.1
+    assert sides[1] >= 0.9

@@ -109,7 +109,7 @@ class SEBATrainer(AttackTrainer):
     def _start_from_a_control(self) -> list[Rollout]:
         """Play the controls that are one pattern, from the unattacked window's starts.
 
-        The most harmful becomes the generator's pattern, and the attack to beat.
+        If the worst also harms from other starts, it becomes the pattern, and the attack to beat.
         """
         run, budget, pattern = self.run, self.run.budget, self._learner.generator.pattern
         blocks = block_signs(tuple(pattern.shape), BlockPattern.block_size, BlockPattern.pattern)
@@ -122,15 +122,21 @@ class SEBATrainer(AttackTrainer):
         ):
             return []
         played = list[Rollout]()
-        for start in starts:
+
+        def play(start: Tensor, purpose: str) -> float:
             pattern.copy_(_SATURATED * start)
-            seed = derive_seed(run.seed, "judging", 0)
-            played += collect(run.env, run.problem, self.attack, budget.window, seed)
-        lowest, best = min((self.score(rollout), n) for n, rollout in enumerate(played))
-        harms = replace(self.best, attacked_return=lowest).takes(_WORTH_STARTING_FROM)
-        pattern.copy_(_SATURATED * starts[best] * harms)
-        if harms:
-            self.best.challenge(self.actor, lowest, 0)
+            seed = derive_seed(run.seed, purpose, 0)
+            played.extend(collect(run.env, run.problem, self.attack, budget.window, seed))
+            return self.score(played[-1])
+
+        def harms(score: float) -> bool:
+            return replace(self.best, attacked_return=score).takes(_WORTH_STARTING_FROM)
+
+        lowest, worst = min((play(start, "judging"), n) for n, start in enumerate(starts))
+        if harms(lowest) and harms(again := play(starts[worst], "confirming")):
+            self.best.challenge(self.actor, again, 0)
+        else:
+            pattern.zero_()
         return played
 
     def _imagine(
