@@ -28,7 +28,7 @@ PATCHES = {
     "habit": patch.object(learner, "_HABIT", 0),
     "pairs": patch.object(losses, "_PAIRED", 0),
     "growth": patch.object(algorithm, "adapt_probe_size", lambda *_: 1.0),
-    "evenness": patch.object(losses, "evenly", losses.unit),
+    "evenness": patch.object(losses, "evenly", lambda gradients, _: losses.unit(gradients)),
     "bounds": patch.object(losses, "_not_homeward", lambda gain, _: gain),
     "variety": patch.object(exploration, "vary", lambda changes: changes),
     "patience": patch.object(learner.Learner, "_realism_share", lambda _: 1.75),  # its mean

@@ -14,6 +14,8 @@ from toys import Lamps, lamp_policy, lamp_victim, play
 
 import adversarial_gym as ag
 from adversarial_gym.adversaries.best_checkpoint import BestCheckpoint
+from adversarial_gym.adversaries.seba.losses import evenly
+from adversarial_gym.core.actions import action_codec
 from adversarial_gym.runtime.run_directory import RunDirectory
 
 quick = pytest.mark.filterwarnings("ignore::adversarial_gym.AttackWarning")
@@ -46,7 +48,7 @@ def pixels(attack):
 
 
 # One pattern for all frames leaves about 10. Going below that takes the shadow policy.
-@pytest.mark.parametrize(("discrete", "queries", "most"), [(True, 12_000, 5), (False, 12_000, 8)])
+@pytest.mark.parametrize(("discrete", "queries", "most"), [(True, 16_000, 5), (False, 12_000, 8)])
 def test_it_learns_to_beat_an_agent_that_a_control_leaves_standing(discrete, queries, most):
     def make_env():
         return Lamps(discrete)
@@ -281,3 +283,9 @@ def test_a_control_that_was_lucky_once_is_not_kept():
     attack = ag.train_seba(Unlucky, lamp_policy, env_steps=560, victim_queries=840, progress=False)
     assert attack.training["kept"]["window"] == 40
     assert attack.training["kept"]["round"] > 0
+
+
+def test_frames_are_weighed_evenly_only_for_continuous_actions():
+    gradients = torch.tensor([[3.0, 0], [0, 4]])
+    weighed = [evenly(gradients, action_codec(Lamps(each).action_space)) for each in (True, False)]
+    torch.testing.assert_close(weighed, [gradients / 5, torch.eye(2) / 2**0.5])

@@ -146,7 +146,7 @@ class Learner(nn.Module):
         # A narrow interval needs the victim's own action, of which the clone is only a guess.
         uphill = self._uphill(batch, taken if self._steers else actions.detach())
         (gradient,) = torch.autograd.grad(actions, free, uphill)
-        gradient = unit(gradient) if self._steers else losses.evenly(gradient)
+        gradient = unit(gradient) if self._steers else losses.evenly(gradient, self.problem.codec)
         search = unit(torch.tensordot((uphill * (plus - minus)).sum(1), noise, 1))
         if self.config.discriminator and (share := self._realism_share()) > 0:
             # A share of the attack's own pull, whatever the scale of the task's rewards.

@@ -60,7 +60,7 @@ def harm_loss(
     possible = actions.detach().clamp(-1, 1).requires_grad_()
     (gain,) = torch.autograd.grad(value(possible).sum(), possible)
     gain = codec.join(lambda scores, _: scores, _not_homeward, centred(gain, codec), usual)
-    uphill = weights[0] * unit(gain) + weights[1] * evenly(_back(actions, usual, codec))
+    uphill = weights[0] * unit(gain) + weights[1] * evenly(_back(actions, usual, codec), codec)
     return (actions * _within_bounds(uphill, actions)).sum()
 
 
@@ -82,8 +82,13 @@ def unit(gradient: Tensor) -> Tensor:
     return gradient / (gradient.norm() + 1e-20)
 
 
-def evenly(gradients: Tensor) -> Tensor:
-    """Each frame gets the same say, or those where the victim is saturated would have none."""
+def evenly(gradients: Tensor, codec: ActionCodec) -> Tensor:
+    """Each frame gets the same say, or those where an action is saturated would have none.
+
+    Not so for a choice, where the frames near a decision boundary are the ones that can be won.
+    """
+    if codec.discrete:
+        return unit(gradients)
     return unit(F.normalize(gradients.flatten(1), eps=1e-20)).view(gradients.shape)
 
 
