@@ -211,7 +211,8 @@ class _Focus:
 
     def learn(self, direction: Tensor) -> None:
         """From one step's direction, of unit size."""
-        energy = F.adaptive_avg_pool2d(direction.square().mean(1, True), self._places.shape[2:])
+        rows, columns = self._places.shape[2:]
+        energy = F.adaptive_avg_pool2d(direction.square().mean(1, True), (rows, columns))
         self._places.lerp_(F.avg_pool2d(energy, 3, 1, 1, count_include_pad=False), _FOCUS_RATE)
         planes = direction[0].flatten(1)
         self._colours.lerp_(planes @ planes.T / planes.shape[1], _FOCUS_RATE)
