@@ -164,7 +164,7 @@ def _follow_votes(step: _Step, planes: Tensor) -> Tensor:
     best = memory.get("signs", harm.cell_noise(step.image, _VOTING_CELLS, context))
     if step.is_won(outputs := step.ask(best)):
         return best
-    focus = memory.setdefault("focus", _Focus(best))
+    focus = memory["focus"] = memory.get("focus") or _Focus(best)
     total, reach, batches = torch.zeros_like(best), 1.0, 0
     free = torch.zeros_like(best[:, :, :1, :1]).index_fill(1, planes, 1)
     while (count := min(_VOTES, step.left - 1)) > 1:
@@ -200,14 +200,11 @@ class _Focus:
     def __init__(self, image: Tensor) -> None:
         self._places = torch.ones_like(image[:, :1, :_VOTING_CELLS, :_VOTING_CELLS])
         self._colours = torch.eye(image.shape[1]).to(image)
+        self._refocus(image)
 
     def shape(self, noise: Tensor) -> Tensor:
-        """Strongest there, and no stronger than before."""
-        places = harm.fill_cells(self._places + _LEAST_FOCUS, noise)
-        variances, axes = torch.linalg.eigh(self._colours.cpu())
-        variances = variances.clamp(min=0) + _LEAST_FOCUS
-        mix = (axes * (variances / variances.mean()).sqrt() @ axes.T).to(noise)
-        return torch.einsum("dc,bchw->bdhw", mix, noise) * (places / places.max()).sqrt()
+        """The noise, weakened in other places and turned towards those colours."""
+        return torch.einsum("dc,bchw->bdhw", self._mix, noise) * self._strengths
 
     def learn(self, direction: Tensor) -> None:
         """From one step's direction, of unit size."""
@@ -216,3 +213,11 @@ class _Focus:
         self._places.lerp_(F.avg_pool2d(energy, 3, 1, 1, count_include_pad=False), _FOCUS_RATE)
         planes = direction[0].flatten(1)
         self._colours.lerp_(planes @ planes.T / planes.shape[1], _FOCUS_RATE)
+        self._refocus(direction)
+
+    def _refocus(self, like: Tensor) -> None:
+        places = harm.fill_cells(self._places + _LEAST_FOCUS, like)
+        self._strengths = (places / places.max()).sqrt()
+        variances, axes = torch.linalg.eigh(self._colours.cpu())
+        variances = variances.clamp(min=0) + _LEAST_FOCUS
+        self._mix = (axes * (variances / variances.mean()).sqrt() @ axes.T).to(like)
