@@ -32,14 +32,14 @@ from adversarial_gym.core.layout import ImageLayout
 from adversarial_gym.core.rollout import Testbed, build_env
 from adversarial_gym.core.threat import DEFAULT_EPSILON
 from adversarial_gym.learning.budget import LONGEST_ROUND, Budget
-from adversarial_gym.learning.loop import Metrics, RunOptions, Trainer, stored_settings
+from adversarial_gym.learning.loop import Metrics, RunOptions, Trainer
 from adversarial_gym.learning.replay import Batch
 from adversarial_gym.runtime.devices import resolve_device
 from adversarial_gym.runtime.errors import AttackWarning, CheckpointError, UsageError
 from adversarial_gym.runtime.run_directory import RunDirectory
 from adversarial_gym.runtime.seeding import derive_seed, seeded_globals
-from adversarial_gym.runtime.stored_files import PathLike
 
+USUAL: dict[str, Any] = {"epsilon": DEFAULT_EPSILON, "seed": 0, "threat": "observation"}
 _COPIES_OF_A_STEP, _BYTES_FOR_GRADIENTS = 8, 4_000  # the second for each value of an image
 Product = TypeVar("Product", bound=TrainedAttack)
 
@@ -225,13 +225,3 @@ def refuse_too_large(layout: ImageLayout, budget: Budget, replay_gigabytes: floa
             f"machine has {memory / 1e9:.0f}. Lower env_steps, or resize the env's observations, "
             "for instance with gymnasium.wrappers.ResizeObservation."
         )
-
-
-def settle(run_dir: PathLike | None, kind: str, stated: Mapping[str, Any]) -> dict[str, Any]:
-    """What is stated, or else what the run folder was begun with, or else the usual."""
-    usual = {"epsilon": DEFAULT_EPSILON, "seed": 0, "threat": "observation"}
-    return (
-        usual
-        | stored_settings(run_dir, kind)
-        | {name: value for name, value in stated.items() if value is not None}
-    )

@@ -11,6 +11,9 @@ from adversarial_gym.core.actions import ActionCodec
 
 Objective = Callable[[Tensor], Tensor]
 _MASK_GAP, _MASK_RATIO = 50, 20  # a score this far, and this many times further, below the rest
+BEYOND = 1.1
+"""A distance is measured from this multiple of the clean action, or half of all searches would
+climb to the nearer bound and stay there, a hair's breadth from where they began."""
 
 
 def departure(clean: Tensor, actions: ActionCodec) -> Objective:
@@ -53,9 +56,7 @@ def towards_worst(clean: Tensor, actions: ActionCodec, rank: int = 0) -> Objecti
 
 def distance(action: Tensor, clean: Tensor) -> Tensor:
     """Squared, between continuous actions."""
-    # From just beyond the clean action, or half of all searches would climb to the nearer
-    # bound and stay there, a hair's breadth from where they began.
-    return (as_executed(action) - 1.1 * as_executed(clean)).square().sum(1)
+    return (as_executed(action) - BEYOND * as_executed(clean)).square().sum(1)
 
 
 def margin(scores: Tensor, choices: Tensor) -> Tensor:

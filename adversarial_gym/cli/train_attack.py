@@ -69,10 +69,10 @@ def seba_command(
     """
     from adversarial_gym.adversaries.seba.config import PRESETS, SEBAConfig, stored_config
     from adversarial_gym.adversaries.seba.train import train_seba
-    from adversarial_gym.adversaries.training import settle
+    from adversarial_gym.learning.loop import settle
     from adversarial_gym.runtime.arguments import apply_preset, build_settings
 
-    known = settle(options.choose_run_dir(out, run_dir), "seba", {})
+    known = settle(options.choose_run_dir(out, run_dir), "seba")
     resumes = preset is None and "rounds" in known
     base = stored_config(known) if resumes else apply_preset(PRESETS, preset or "default")["config"]
     flags = {"discriminator": discriminator, "world_model": world_model}

@@ -27,11 +27,12 @@ class RunOptions(NamedTuple):
         return RunDirectory(self.run_dir, f"{kind}-run", settings)
 
 
-def stored_settings(run_dir: PathLike | None, kind: str) -> dict[str, Any]:
-    """What a run of this kind was begun with there, if one was."""
+def settle(run_dir: PathLike | None, kind: str, **stated: Any) -> dict[str, Any]:
+    """The settings that are stated, or else those that a run of this kind was begun with there."""
+    stated = {name: value for name, value in stated.items() if value is not None}
     if run_dir is None or not is_checkpoint(run_dir):
-        return {}
-    return read_manifest(run_dir, f"{kind}-run").get("settings", {})
+        return stated
+    return {**read_manifest(run_dir, f"{kind}-run").get("settings", {}), **stated}
 
 
 class Trainer(ABC):

@@ -12,13 +12,13 @@ from adversarial_gym.adapters.testbed import make_testbed
 from adversarial_gym.adversaries.collection import Rollout
 from adversarial_gym.adversaries.ppo.learner import AdversaryLearner
 from adversarial_gym.adversaries.ppo.methods import METHODS, Method
-from adversarial_gym.adversaries.training import AttackTrainer, TrainingRun, settle, train_attack
+from adversarial_gym.adversaries.training import USUAL, AttackTrainer, TrainingRun, train_attack
 from adversarial_gym.attacks.trained import TrainedAttack
 from adversarial_gym.core.attack import Attack, AttackContext
 from adversarial_gym.core.attacker import Attacker
 from adversarial_gym.core.image_search import ImageKey, PixelRange
 from adversarial_gym.learning.budget import Budget
-from adversarial_gym.learning.loop import Metrics, RunOptions
+from adversarial_gym.learning.loop import Metrics, RunOptions, settle
 from adversarial_gym.learning.replay import Batch
 from adversarial_gym.runtime.arguments import require_choice
 from adversarial_gym.runtime.seeding import derive_seed
@@ -49,7 +49,7 @@ def train_adversary(
     require_choice(METHODS, name=name)
     method = METHODS[name]
     stated = {"epsilon": epsilon, "env_steps": env_steps, "seed": seed, "threat": threat}
-    chosen = {"env_steps": 20_000, **settle(run_dir, method.product.kind, stated)}
+    chosen = USUAL | {"env_steps": 20_000} | settle(run_dir, method.product.kind, **stated)
     placement: Any = {"layout": layout, "key": key, "pixel_range": pixel_range}
     placement |= {"threat": chosen["threat"], "device": device}
     testbed = make_testbed(make_env, policy, may_step=False, **placement)

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from adversarial_gym.attacks.harm import centred
+from adversarial_gym.attacks.objectives import BEYOND
 from adversarial_gym.core.actions import ActionCodec
 from adversarial_gym.core.target import EncodedTarget
 
@@ -98,8 +99,8 @@ def _not_homeward(gain: Tensor, usual: Tensor) -> Tensor:
 
 
 def _back(actions: Tensor, usual: Tensor, codec: ActionCodec) -> Tensor:
-    """The way to the usual action. Aiming past it shows a way out of a bound."""
-    offsets = 1.1 * usual - actions.detach().clamp(-1, 1)
+    """The way to the usual action."""
+    offsets = BEYOND * usual - actions.detach().clamp(-1, 1)
     return codec.join(
         lambda choice, _: choice, lambda _, offset: offset, centred(usual, codec), offsets
     )

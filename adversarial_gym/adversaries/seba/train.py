@@ -18,14 +18,14 @@ from adversarial_gym.adversaries.seba.config import (
     as_begun,
     stored_config,
 )
-from adversarial_gym.adversaries.training import TrainingRun, settle, train_attack
+from adversarial_gym.adversaries.training import USUAL, TrainingRun, train_attack
 from adversarial_gym.attacks.seba import SEBAAttack
 from adversarial_gym.core.access import Access
 from adversarial_gym.core.image_search import ImageKey, PixelRange
 from adversarial_gym.core.rollout import build_env
 from adversarial_gym.core.target import Target
 from adversarial_gym.learning.budget import Budget
-from adversarial_gym.learning.loop import RunOptions
+from adversarial_gym.learning.loop import RunOptions, settle
 from adversarial_gym.runtime.arguments import apply_preset, require_choice, require_count
 from adversarial_gym.runtime.errors import UsageError
 from adversarial_gym.runtime.remote import ray_connection
@@ -75,7 +75,7 @@ def train_seba(
         ray_collectors: Gather the critic's experience with this many torchrl collectors on Ray.
     """
     stated = {"epsilon": epsilon, "seed": seed, "threat": threat, "victim_queries": victim_queries}
-    known = settle(run_dir, SEBAAttack.kind, stated)
+    known = USUAL | settle(run_dir, SEBAAttack.kind, **stated)
     sizes = {"env_steps": env_steps, "objective": objective, "config": config}
     if preset is None and "rounds" in known:  # a resumed run
         stored = known | {"config": stored_config(known)}

@@ -25,7 +25,7 @@ from adversarial_gym.core.spaces import describe_space
 from adversarial_gym.core.threat import DEFAULT_EPSILON, LinfBall
 from adversarial_gym.core.victim import Victim
 from adversarial_gym.learning.budget import MIN_ENV_STEPS
-from adversarial_gym.learning.loop import RunOptions, stored_settings
+from adversarial_gym.learning.loop import RunOptions, settle
 from adversarial_gym.runtime.arguments import require_count
 from adversarial_gym.runtime.errors import HardeningWarning, UsageError
 from adversarial_gym.runtime.seeding import derive_seed, seeded_globals
@@ -88,8 +88,7 @@ def harden(
     stated = {"epsilon": epsilon, "env_steps": env_steps, "samples_per_step": samples_per_step}
     stated |= {"max_steps": max_steps, "seed": seed, "batch": batch, **_read_threat(threat)}
     place: Any = {"layout": layout, "key": key, "pixel_range": pixel_range}
-    stated = {name: value for name, value in (stated | place).items() if value is not None}
-    settings: Any = _USUAL | dict.fromkeys(_UNSET) | stored_settings(run_dir, KIND) | stated
+    settings: Any = _USUAL | dict.fromkeys(_UNSET) | settle(run_dir, KIND, **stated, **place)
     _check(settings, factors, episodes)
     place, victim = {name: settings[name] for name in place}, as_victim(policy)
     attacked_at = "camera" if settings["threat"] == NATURAL else settings["threat"]
