@@ -5,7 +5,13 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from adversarial_gym.attacks.objectives import Objective, as_executed, departure, towards_worst
+from adversarial_gym.attacks.objectives import (
+    Objective,
+    allowed,
+    as_executed,
+    departure,
+    towards_worst,
+)
 from adversarial_gym.core.actions import ActionCodec
 from adversarial_gym.core.attack import AttackContext
 
@@ -21,9 +27,9 @@ def make_objective(name: str, images: Tensor, clean: Tensor, context: AttackCont
     if any("axis" not in memory for memory in context.memory):
         with torch.no_grad():
             probes = (axis_probes(images, context).clamp(0, 1) for _ in range(AXIS_PROBES))
-            answers = torch.stack([context.network(probe) - clean for probe in probes], 1)
-        for memory, rows in zip(context.memory, answers, strict=True):
-            memory.setdefault("axis", leading_axis(centred(rows, context.actions).T.cov()))
+            answers = torch.stack([context.network(probe) for probe in probes], 1)
+        for memory, rows, usual in zip(context.memory, answers, clean, strict=True):
+            memory.setdefault("axis", probed_axis(rows, usual, context.actions))
     axes = torch.stack([memory["axis"] for memory in context.memory])
     directions = hold_direction(-axes if name == "hold-opposite" else axes, clean, context.actions)
     return partial(along, clean=clean, directions=directions, actions=context.actions)
@@ -32,6 +38,16 @@ def make_objective(name: str, images: Tensor, clean: Tensor, context: AttackCont
 def axis_probes(images: Tensor, context: AttackContext) -> Tensor:
     """Under noise this strong, the victim's outputs show which of them move together."""
     return images + max(_PROBE_SIZE, context.epsilon) * cell_noise(images, _PROBE_CELLS, context)
+
+
+def probed_axis(answers: Tensor, clean: Tensor, actions: ActionCodec) -> Tensor:
+    """From the outputs for one image's probes. Masked actions have no part in it."""
+
+    def moves(scores: Tensor, usual: Tensor) -> Tensor:
+        moved = (scores - usual).where(allowed(scores) & allowed(usual), torch.nan)
+        return (moved - moved.nanmean(1, keepdim=True)).nan_to_num()
+
+    return leading_axis(actions.join(moves, torch.sub, answers, clean.expand_as(answers)).T.cov())
 
 
 def leading_axis(covariance: Tensor, weights: Tensor | float = 1) -> Tensor:
@@ -52,20 +68,19 @@ def hold_direction(axes: Tensor, clean: Tensor, actions: ActionCodec) -> Tensor:
 
 def is_held(outputs: Tensor, directions: Tensor, actions: ActionCodec) -> Tensor:
     """Whether the actions lie more than half way to the best that each direction could get."""
-    ideal = actions.join(lambda part: part, Tensor.sign, directions)
+    ideal = actions.join(
+        lambda scores, part: part.where(allowed(scores), -torch.inf),
+        lambda _, part: part.sign(),
+        *(outputs, directions),
+    )
     reached, best = ((actions.executed(each) * directions).sum(1) for each in (outputs, ideal))
-    return reached > 0.5 * best
+    return (reached > 0.5 * best) | (reached == best)
 
 
 def along(outputs: Tensor, clean: Tensor, directions: Tensor, actions: ActionCodec) -> Tensor:
     """How far the outputs have moved in each direction. Masked scores cancel."""
     moved = actions.join(torch.sub, lambda a, b: as_executed(a) - as_executed(b), outputs, clean)
     return (moved * directions).sum(1)
-
-
-def centred(outputs: Tensor, actions: ActionCodec) -> Tensor:
-    """A shift of all of a choice's scores changes no action."""
-    return actions.join(lambda part: part - part.mean(1, keepdim=True), lambda part: part, outputs)
 
 
 def cell_noise(like: Tensor, cells: int, context: AttackContext) -> Tensor:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from itertools import chain, cycle
 from typing import Any
 
 import torch
@@ -14,12 +15,13 @@ from adversarial_gym.core.access import Access
 from adversarial_gym.core.attack import Attack, AttackContext
 from adversarial_gym.runtime.arguments import require_choice, require_count
 
-_BATCH, _VOTES = 32, 24
+_BATCH, _DRAWS = 32, 24
 _MOST_SAVED = 3  # steps' worth of queries that one step may spend
-_FINEST_CELLS, _VOTING_CELLS = 32, 16  # to a side
-_LARGEST_NOISE, _CENTRE = 96 / 255, 0.4
+_FINEST_CELLS, _DRAWN_CELLS = 32, 16  # to a side
+_FIRST_PATCHES, _PATCHES = (2, 2, 4, 4), (8, 16, 4, 16)  # likewise
+_LARGEST_NOISE, _FIRST_REACH, _SWAYED = 96 / 255, 1.5, 0.4  # a reach is in units of ε
 _GROUPS, _JITTERS = 256, 3
-_LEAST_FOCUS, _FOCUS_RATE = 0.1, 0.3
+_LEANING_RATE, _FIRMEST, _KEPT = 0.5, 0.85, 0.6  # the last is from one frame to the next
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,8 @@ class Steer(Attack):
             credit = memory.get("credit", 0) + self.queries
             allowance = min(credit, _MOST_SAVED * self.queries)
             step = _Step(images[row, None], context, row, allowance, self.objective)
-            search = _refine_cells if context.scored else _follow_votes
+            exact = context.scored and self.queries >= _BATCH and step.is_repeatable()
+            search = _refine_cells if exact else _evolve_signs
             memory["signs"] = search(step, free[row].nonzero()[:, 0])
             memory["credit"] = credit - (allowance - step.left)
             changes.append(memory["signs"])
@@ -91,13 +94,27 @@ class _Step:
             return bool(self.gain(outputs) > 0)
         return not (self._actions.executed(outputs) * self._actions.executed(self.clean)).any()
 
+    def is_repeatable(self) -> bool:
+        """A network's own noise differs between a batch's rows, and drowns one cell's effect."""
+        if "repeatable" not in self.memory:
+            twice = self.ask(torch.zeros_like(self.image).repeat(2, 1, 1, 1))
+            self.memory["repeatable"] = torch.allclose(*twice, rtol=1e-4, atol=1e-6)
+        return self.memory["repeatable"]
+
+    @property
+    def aim(self) -> list[float]:
+        """Two steps want the same where this is the same."""
+        aim = self._actions.executed(self.clean) if self._direction is None else self._direction
+        return aim.round()[0].tolist()
+
     def _hold(self) -> None:
         if not self.context.scored:
             self._learn_axis_from_actions()
         elif "axis" not in self.memory and self.left >= _BATCH // 2:
             noise = self._axis_noise(min(harm.AXIS_PROBES, self.left // 4))
-            answers = harm.centred(self.ask(noise, False) - self.clean, self._actions)
-            self.memory["axis"] = harm.leading_axis(answers.T.cov())
+            self.memory["axis"] = harm.probed_axis(
+                self.ask(noise, False), self.clean, self._actions
+            )
         if "axis" not in self.memory:
             return
         axis = self.memory["axis"][None] * (-1 if self._objective == "hold-opposite" else 1)
@@ -110,7 +127,7 @@ class _Step:
         if not count or len(groups) >= _GROUPS:
             return
         noise = self._axis_noise(count).repeat(_JITTERS, 1, 1, 1)
-        noise += noise.abs().max() / 4 * harm.cell_noise(noise, _VOTING_CELLS, self.context)
+        noise += noise.abs().max() / 4 * harm.cell_noise(noise, _DRAWN_CELLS, self.context)
         groups.extend(self.ask(noise, False).unflatten(0, (_JITTERS, -1)).mean(0))
         if ((shares := torch.stack(groups)) != groups[0]).any():
             weights = (shares.abs().mean(0) + 0.02).rsqrt()  # or only common actions would count
@@ -123,7 +140,7 @@ class _Step:
 
 
 def _refine_cells(step: _Step, planes: Tensor) -> Tensor:
-    """With scores: set a sign for each coarse cell, then split the cells that mattered most."""
+    """With exact scores: set a sign for each coarse cell, then split those that mattered most."""
     signs, outputs = torch.zeros_like(step.image), step.clean
     if "signs" in step.memory and step.is_won(step.ask(step.memory["signs"])):
         return step.memory["signs"]
@@ -158,66 +175,38 @@ def _refine_cells(step: _Step, planes: Tensor) -> Tensor:
     return signs
 
 
-def _follow_votes(step: _Step, planes: Tensor) -> Tensor:
-    """From actions: stay where noise makes the victim waver, and sum the noise that sways it."""
-    context, memory = step.context, step.memory
-    best = memory.get("signs", harm.cell_noise(step.image, _VOTING_CELLS, context))
-    if step.is_won(outputs := step.ask(best)):
-        return best
-    focus = memory["focus"] = memory.get("focus") or _Focus(best)
-    total, reach, batches = torch.zeros_like(best), 1.0, 0
-    free = torch.zeros_like(best[:, :, :1, :1]).index_fill(1, planes, 1)
-    while (count := min(_VOTES, step.left - 1)) > 1:
-        # Coarse noise sways a victim that looks at large shapes, and it has less to learn.
-        cells = _VOTING_CELLS if total.any() and batches % 3 else 2 ** (1 + batches % 4)
-        noise = free * focus.shape(harm.cell_noise(best.expand(count, -1, -1, -1), cells, context))
-        centre = _unit(total).clamp(-_CENTRE, _CENTRE)
-        probes = reach * (centre + noise / 2 if total.any() else noise)
-        gains = step.gain(step.ask(probes, within_budget=False))
-        swayed = float((gains > step.gain(outputs).clamp(min=0)).float().mean())
-        batches += 1
-        reach *= math.exp((0.5 - swayed) * (0.4 if total.any() else 1))
-        reach = min(max(reach, 0.3), _LARGEST_NOISE / context.epsilon)
-        total += torch.tensordot(gains - gains.mean(), noise, 1)
-        if total.any():
-            answer = step.ask(total.sign())
+def _evolve_signs(step: _Step, planes: Tensor) -> Tensor:
+    """Otherwise, PBIL: draw a sign for each cell, and lean to the draws that swayed the victim.
+
+    Draws are magnified until it wavers. As the leanings firm up less is needed, down to ε.
+    """
+    context, memory, image = step.context, step.memory, step.image
+    best = memory.get("signs", harm.cell_noise(image, _DRAWN_CELLS, context))
+    if step.gain(outputs := step.ask(best)) < 0:
+        best, outputs = torch.zeros_like(best), step.clean
+    aim, leanings = memory.get("leanings", (None, image[..., :_DRAWN_CELLS, :_DRAWN_CELLS]))
+    leanings = leanings * (_KEPT if aim == step.aim else 0)
+    free = torch.zeros_like(image[:, :, :1, :1]).index_fill(1, planes, 1)
+    reach, wavered, sizes = _FIRST_REACH, False, chain(_FIRST_PATCHES, cycle(_PATCHES))
+    while not step.is_won(outputs) and (count := min(_DRAWS, step.left - 1)) > 1:
+        # Neighbours share their luck in some batches, for a victim that looks at large shapes.
+        side = next(sizes)
+        luck = context.uniform(leanings.expand(count, -1, -1, -1)[..., :side, :side])
+        draws = free * torch.where(harm.fill_cells(luck, leanings) < leanings, 1.0, -1.0)
+        gains = step.gain(step.ask(reach * harm.fill_cells(draws, image), within_budget=False))
+        # Scores show the way wherever they move at all.
+        sways = torch.ne if context.scored else torch.gt
+        swayed = float(sways(gains, step.gain(outputs)).float().mean())
+        if gains.max() > gains.min():
+            pull = torch.tensordot((gains - gains.mean()) / gains.std(), draws - leanings, 1)
+            leanings = leanings.add(pull, alpha=_LEANING_RATE / count).clamp(-_FIRMEST, _FIRMEST)
+        candidate = draws[gains.argmax(), None] if swayed and reach == 1 else leanings.sign()
+        if candidate.any():
+            answer = step.ask(candidate := harm.fill_cells(candidate, image))
             if step.gain(answer) >= step.gain(outputs):
-                best, outputs = total.sign(), answer
-            if step.is_won(answer):
-                break
-    if total.any():
-        focus.learn(_unit(total))
+                best, outputs = candidate, answer
+        wavered |= swayed > 0
+        reach *= math.exp((_SWAYED - swayed) * (0.3 if wavered else 1))
+        reach = max(1, min(reach, _LARGEST_NOISE / context.epsilon))
+        memory["leanings"] = step.aim, leanings
     return best
-
-
-def _unit(direction: Tensor) -> Tensor:
-    return direction / (direction.square().mean().sqrt() + 1e-9)
-
-
-class _Focus:
-    """Where, and in which colours, noise has swayed the victim. That outlasts a solution."""
-
-    def __init__(self, image: Tensor) -> None:
-        self._places = torch.ones_like(image[:, :1, :_VOTING_CELLS, :_VOTING_CELLS])
-        self._colours = torch.eye(image.shape[1]).to(image)
-        self._refocus(image)
-
-    def shape(self, noise: Tensor) -> Tensor:
-        """The noise, weakened in other places and turned towards those colours."""
-        return torch.einsum("dc,bchw->bdhw", self._mix, noise) * self._strengths
-
-    def learn(self, direction: Tensor) -> None:
-        """From one step's direction, of unit size."""
-        rows, columns = self._places.shape[2:]
-        energy = F.adaptive_avg_pool2d(direction.square().mean(1, True), (rows, columns))
-        self._places.lerp_(F.avg_pool2d(energy, 3, 1, 1, count_include_pad=False), _FOCUS_RATE)
-        planes = direction[0].flatten(1)
-        self._colours.lerp_(planes @ planes.T / planes.shape[1], _FOCUS_RATE)
-        self._refocus(direction)
-
-    def _refocus(self, like: Tensor) -> None:
-        places = harm.fill_cells(self._places + _LEAST_FOCUS, like)
-        self._strengths = (places / places.max()).sqrt()
-        variances, axes = torch.linalg.eigh(self._colours.cpu())
-        variances = variances.clamp(min=0) + _LEAST_FOCUS
-        self._mix = (axes * (variances / variances.mean()).sqrt() @ axes.T).to(like)

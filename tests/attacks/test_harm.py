@@ -5,7 +5,7 @@ import pytest
 import torch
 from gymnasium import spaces
 from gymnasium.wrappers import TransformObservation
-from toys import BandReader, Bands, Lamps, band_policy, band_victim, lamp_policy, play
+from toys import BandReader, Bands, LampReader, Lamps, band_policy, band_victim, lamp_policy, play
 
 import adversarial_gym as ag
 
@@ -98,3 +98,46 @@ def test_from_actions_alone_steer_finds_the_sides_among_actions_that_mean_the_sa
     ]
     assert sides[0] <= 0.1
     assert sides[1] >= 0.9
+
+
+class Leaning(torch.nn.Module):
+    """Scores left, right and neither on `Lamps`, and then two actions that are masked."""
+
+    def __init__(self, noise=0.0):
+        super().__init__()
+        self.reader, self.noise = LampReader(), noise
+
+    def forward(self, pixels):
+        lean = self.reader(pixels)[:, 1:]
+        lean = lean + self.noise * torch.randn_like(lean)
+        scores = -(lean - torch.tensor([-1.0, 1, 0, -0.5, 0.5])).square()
+        return scores.masked_fill(torch.arange(5) > 2, -torch.inf)
+
+
+class FiveActions(Lamps):
+    def __init__(self):
+        super().__init__(length=8)
+        self.action_space = spaces.Discrete(5)
+
+    def step(self, action):
+        right = action == self.side
+        observation, _, *rest = super().step(0)
+        return observation, float(right), *rest
+
+
+@pytest.mark.parametrize("attack", ["pgd", "steer"])
+def test_masked_actions_do_not_turn_the_axis_that_is_held(attack):
+    victim = ag.victim_from_module(Leaning(), "logits")
+    held = [
+        set(actions_under(attack, victim, FiveActions(), objective=each))
+        for each in ("hold", "hold-opposite")
+    ]
+    assert held == [{0}, {1}]
+
+
+@pytest.mark.parametrize(("noise", "queries"), [(0.3, 600), (0, 12)])
+def test_with_noisy_scores_or_few_queries_steer_still_turns_the_agent(noise, queries):
+    victim = ag.victim_from_module(Leaning(noise), "logits")
+    assert ag.evaluate(FiveActions, victim, episodes=2).mean == 8
+    options = {"objective": "change", "queries": queries, "episodes": 2}
+    assert ag.evaluate(FiveActions, victim, "steer", **options).mean <= 4

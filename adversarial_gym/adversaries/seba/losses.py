@@ -6,7 +6,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from adversarial_gym.attacks.harm import centred
 from adversarial_gym.attacks.objectives import BEYOND
 from adversarial_gym.core.actions import ActionCodec
 from adversarial_gym.core.target import EncodedTarget
@@ -60,7 +59,7 @@ def harm_loss(
     """
     possible = actions.detach().clamp(-1, 1).requires_grad_()
     (gain,) = torch.autograd.grad(value(possible).sum(), possible)
-    gain = codec.join(lambda scores, _: scores, _not_homeward, centred(gain, codec), usual)
+    gain = codec.join(lambda scores, _: scores, _not_homeward, _centred(gain, codec), usual)
     uphill = weights[0] * unit(gain) + weights[1] * evenly(_back(actions, usual, codec), codec)
     return (actions * _within_bounds(uphill, actions)).sum()
 
@@ -93,6 +92,11 @@ def evenly(gradients: Tensor, codec: ActionCodec) -> Tensor:
     return unit(F.normalize(gradients.flatten(1), eps=1e-20)).view(gradients.shape)
 
 
+def _centred(outputs: Tensor, codec: ActionCodec) -> Tensor:
+    """A shift of all of a choice's scores changes no action."""
+    return codec.join(lambda part: part - part.mean(1, keepdim=True), lambda part: part, outputs)
+
+
 def _not_homeward(gain: Tensor, usual: Tensor) -> Tensor:
     """Whatever a poor critic says, it is no harm to push an action to the bound that it sits at."""
     return gain * ((usual.abs() < _AT_A_BOUND) | (gain * usual > 0))
@@ -102,7 +106,7 @@ def _back(actions: Tensor, usual: Tensor, codec: ActionCodec) -> Tensor:
     """The way to the usual action."""
     offsets = BEYOND * usual - actions.detach().clamp(-1, 1)
     return codec.join(
-        lambda choice, _: choice, lambda _, offset: offset, centred(usual, codec), offsets
+        lambda choice, _: choice, lambda _, offset: offset, _centred(usual, codec), offsets
     )
 
 
