@@ -10,7 +10,7 @@ import typer
 from adversarial_gym import zoo
 from adversarial_gym.attacks.registry import CONTROLS
 from adversarial_gym.cli import options
-from adversarial_gym.cli.names import NamedEnv, find_env, find_victim
+from adversarial_gym.cli.names import NamedEnv, find_attack, find_env, find_victim
 from adversarial_gym.cli.options import print_json, print_table, prints_to_stderr
 from adversarial_gym.runtime.errors import UsageError
 
@@ -22,7 +22,10 @@ def evaluate_command(
     victim: options.VictimName = None,
     attack: Annotated[
         list[str] | None,
-        typer.Option(help="A name or a folder; repeatable. Default: the task's shipped generator."),
+        typer.Option(
+            help="A name, pgd:objective=hold, module:attribute or a folder; repeatable. "
+            "Default: the task's shipped generator."
+        ),
     ] = None,
     controls: Annotated[bool, typer.Option(help="Also run the untrained controls.")] = True,
     epsilon: options.Epsilon = None,
@@ -59,8 +62,8 @@ def evaluate_command(
                 f"--animation needs an attack, and a name ending in {_ANIMATION_TYPES}."
             )
         policy = find_victim(victim, target, device)
-        for source in set(attacks.values()) & set(zoo.names("seba")):
-            if source != (victim or target.task):
+        for source, _ in attacks.values():
+            if source in zoo.names("seba") and source != (victim or target.task):
                 print(
                     f"Note: the {source} generator was trained against the shipped victim. On "
                     "another agent it is only a transfer attack: see `adversarial-gym train seba`."
@@ -85,16 +88,17 @@ def evaluate_command(
         print(f"Wrote {animation}", file=sys.stderr)
 
 
-def _choose_attacks(names: list[str], controls: bool, target: NamedEnv) -> dict[str, str]:
+def _choose_attacks(names: list[str], controls: bool, target: NamedEnv) -> dict[str, Any]:
     shipped = target.task in zoo.names("seba")
     if target.attack is not None:
         names = [*names, "seba" if target.attack == target.task else target.attack]
     if shipped and not names:
         names = ["seba"]
-    return {
-        name: str(target.task) if name == "seba" and shipped else name
+    found = {
+        name: target.task if name == "seba" and shipped else find_attack(name)
         for name in (*(CONTROLS if controls else ()), *names)
     }
+    return {name: each if isinstance(each, tuple) else (each, {}) for name, each in found.items()}
 
 
 def _print_rows(rows: list[dict[str, Any]], with_fid: bool) -> None:

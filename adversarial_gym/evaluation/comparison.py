@@ -12,7 +12,7 @@ from adversarial_gym.evaluation import image_metrics
 from adversarial_gym.evaluation.evaluate import Evaluation, evaluate
 from adversarial_gym.evaluation.frames import FrameRecorder
 from adversarial_gym.wrappers.observation import AdversarialObservationWrapper
-from adversarial_gym.wrappers.resolve import load_attack
+from adversarial_gym.wrappers.resolve import AttackLike, load_attack
 
 _OPENING_STEPS, _SAMPLED_FRAMES = 120, 256
 
@@ -45,23 +45,26 @@ class Comparison:
 
 def compare_attacks(
     testbed: Testbed,
-    sources: Mapping[str, str],
+    sources: Mapping[str, tuple[AttackLike, Mapping[str, Any]]],
     epsilon: float | None,
     with_fid: bool,
     **episodes: Any,
 ) -> Comparison:
-    """A row for the clean run, and one for each source. `episodes` goes to `evaluate`."""
+    """A row for the clean run, and one for each source and its options.
+
+    `episodes` goes to `evaluate`.
+    """
     make_env, policy = testbed.make_env, testbed.victim
     episodes["max_steps"] = testbed.max_steps
-    attacks = {name: load_attack(source) for name, source in sources.items()}
+    attacks = [load_attack(source, **options) for source, options in sources.values()]
     if epsilon is None:  # controls only mean something at the trained attack's own budget
         kinds = tuple(map(attack_class, TRAINED))
-        trained = (attack.epsilon for attack in attacks.values() if isinstance(attack, kinds))
+        trained = (attack.epsilon for attack in attacks if isinstance(attack, kinds))
         epsilon = next(trained, DEFAULT_EPSILON)
     arguments = {"epsilon": epsilon, **testbed.placement}
     with closing(build_env(make_env)) as env:
         layout = testbed.image(env)
-        for attack in attacks.values():  # refuse now what would otherwise fail minutes later
+        for attack in attacks:  # refuse now what would otherwise fail minutes later
             AdversarialObservationWrapper(env, attack, victim=policy, **arguments)
     features = image_metrics.inception_features(testbed.device) if with_fid else None
 
@@ -75,5 +78,6 @@ def compare_attacks(
         return Row(name, result, frames, image_metrics.psnr(clean, seen), fid)
 
     rows = [run("clean", **testbed.placement)]
-    rows += [run(name, attack=source, **arguments) for name, source in sources.items()]
+    for name, (source, options) in sources.items():
+        rows.append(run(name, attack=source, **arguments, **options))
     return Comparison(epsilon, rows)

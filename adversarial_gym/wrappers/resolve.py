@@ -1,6 +1,7 @@
 """From an object, a name or a path to an attack."""
 
 import difflib
+import inspect
 import os
 from typing import Any
 
@@ -54,7 +55,12 @@ def _build(name: str, options: dict[str, Any]) -> Attack:
             "saved" + (f", or a shipped one ({shipped})." if shipped else ".")
         )
     zoo.refuse_shadowed_name(name)
+    known = inspect.signature(kind := attack_class(name)).parameters
+    if unknown := sorted(options.keys() - known):
+        raise UsageError(
+            f"{name!r} has no option {unknown[0]!r}. It takes {', '.join(known) or 'none'}."
+        )
     try:
-        return attack_class(name)(**options)
+        return kind(**options)
     except TypeError as error:
         raise UsageError(f"Wrong options for {name!r}: {error}") from error

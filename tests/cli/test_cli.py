@@ -86,6 +86,15 @@ def test_a_targeted_attack_is_reported_beside_the_unattacked_rate(run):
     assert run("evaluate", *TOY, "--target", "0:1:0")[0] == 2
 
 
+def test_an_attack_takes_options_and_a_wrong_one_lists_the_right_ones(run):
+    short = ["--no-controls", "--episodes", "1", "--json", "--attack"]
+    row = json.loads(run("evaluate", *TOY, *short, "steer:queries=3")[1])["results"][-1]
+    assert (row["attack"], row["queries_per_step"] <= 3) == ("steer:queries=3", True)
+    status, _, err = run("evaluate", *TOY, *short, "steer:steps=3")
+    assert status == 2
+    assert "It takes queries, objective." in err
+
+
 def test_a_users_prints_stay_out_of_the_json(run, tmp_path):
     (tmp_path / "chatty.py").write_text(
         "print('hi')\ndef policy(image):\n    print('hi')\n    return 0"
