@@ -56,10 +56,13 @@ class BestCheckpoint:
         return min(1.0, lost / (abs(self.clean_return) or lost)) if lost > 0 else 0.0
 
     def _noise(self) -> float:
-        """Each round has other starts, so an early attack may owe its low return to luck."""
-        if len(self.returns) < _ROUNDS_FOR_NOISE:
-            return 0.0
-        return _typical_change(self.returns[-_ROUNDS_FOR_NOISE:])
+        """Each round has other starts, so an early attack may owe its low return to luck.
+
+        Luck is what is left in the calmest stretch. Elsewhere the attack itself was changing.
+        """
+        starts = range(len(self.returns) - _ROUNDS_FOR_NOISE + 1)
+        stretches = (self.returns[start : start + _ROUNDS_FOR_NOISE] for start in starts)
+        return min(map(_typical_change, stretches), default=0.0)
 
 
 def _typical_change(returns: list[float]) -> float:

@@ -40,6 +40,12 @@ class Rollout:
         """Whether an episode ends before its last step."""
         return bool(self.rows["done"][:-1].any())
 
+    @property
+    def first_payment(self) -> int | None:
+        """The step of the first reward that is more than a fixed cost of a step."""
+        paid = (self.rows["reward"] != self.rows["reward"][0].clamp(max=0)).nonzero()
+        return int(paid[0]) if len(paid) else None
+
     def mean_return(self) -> float:
         """Over the episodes that end in it; if none does, the reward so far."""
         ends = self.rows["done"].nonzero()

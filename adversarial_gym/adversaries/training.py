@@ -118,15 +118,20 @@ class AttackTrainer(Trainer):
         return f"{note}(clean {self.best.clean_return:.4g}) after {metrics['env_steps']} env steps"
 
     def save(self, **more: Any) -> None:
-        more |= {"finished": self.done >= self.total, "spent": self.run.budget.spent}
+        budget = self.run.budget
+        more |= {"finished": self.done >= self.total, "spent": budget.spent}
+        more["windows"] = [budget.rounds, budget.window]
         super().save(champion=asdict(self.best), fingerprint=self._fingerprint, **more)
 
     def restore(self, state: dict[str, Any]) -> None:
+        budget = self.run.budget
+        budget.rounds, budget.window = state.get("windows", (budget.rounds, budget.window))
+        self.total = budget.rounds + 1
         if state["finished"]:
             self.total, self.replay = state["round"], None
         super().restore(state)
         self.best, self._fingerprint = BestCheckpoint(**state["champion"]), state["fingerprint"]
-        counters = self.run.budget.steps, self.run.budget.queries
+        counters = budget.steps, budget.queries
         for counter, spent in zip(counters, state["spent"].values(), strict=True):
             counter.spent = max(counter.spent, spent)  # the ledger also holds lost work
         self._check_sameness()
@@ -141,9 +146,27 @@ class AttackTrainer(Trainer):
         (rollout,) = collect(run.env, run.problem, perturb, run.budget.window, seed)
         if index:
             self.best.challenge(self.actor, self.score(rollout), index)
-        else:
-            self.best = BestCheckpoint(clean_return=self.score(rollout))
-            self.calibrate(rollout.rows)
+            return rollout
+        if rollout.first_payment is None and not rollout.holds_an_end:
+            rollout = self._reach_a_reward(seed) or rollout
+        self.best = BestCheckpoint(clean_return=self.score(rollout))
+        self.calibrate(rollout.rows)
+        return rollout
+
+    def _reach_a_reward(self, seed: int) -> Rollout | None:
+        """Windows that end before the task pays judge nothing. This is the first longer one."""
+        run, budget = self.run, self.run.budget
+        longest = min(budget.longest_window, budget.affordable_steps() // 6)
+        if longest <= budget.window:
+            return None
+        (episode,) = collect_to_an_end(
+            run.env, run.problem, unchanged, range(longest), seed, longest
+        )
+        if episode.first_payment is None:
+            return None
+        budget.lengthen_windows(min(2 * episode.first_payment, len(episode.victim_states)) + 1)
+        self.total = budget.rounds + 1
+        (rollout,) = collect(run.env, run.problem, unchanged, budget.window, seed)
         return rollout
 
     def _check_sameness(self) -> None:
@@ -203,14 +226,21 @@ def _check_strength(best: BestCheckpoint, budget: Budget) -> None:
     if not best.weights:
         raise UsageError("Interrupted rounds used up the budget before one attack was judged.")
     clean, attacked = best.clean_return, best.attacked_return
-    if not (best.does_damage and best.beats_luck):
-        warnings.warn(
+    if clean <= 0 and set(best.returns) == {clean}:
+        doubt = (
+            f"Every window of {budget.window} steps earned {clean:.4g}, attacked or not, so the "
+            "attack could not be judged, and the last one was kept. If the task pays later, raise "
+            "env_steps to ten episodes or more. Evaluate it beside the controls."
+        )
+    elif not (best.does_damage and best.beats_luck):
+        doubt = (
             f"At its best, the attack only took the return from {clean:.4g} to {attacked:.4g}, "
             f"over {budget.window} steps. That may be a weak attack and not a robust agent: raise "
-            "the budgets, and compare with the controls and with a white-box attack.",
-            AttackWarning,
-            stacklevel=5,
+            "the budgets, and compare with the controls and with a white-box attack."
         )
+    else:
+        return
+    warnings.warn(doubt, AttackWarning, stacklevel=5)
 
 
 def refuse_too_large(layout: ImageLayout, budget: Budget, replay_gigabytes: float) -> None:

@@ -12,7 +12,7 @@ from adversarial_gym.runtime.errors import CheckpointError
 from adversarial_gym.runtime.stored_files import write_atomically
 
 MIN_ENV_STEPS = 200
-_SHORTEST_WINDOW = 40
+_SHORTEST_WINDOW, _FEWEST_ROUNDS = 40, 3
 LONGEST_ROUND = 4000  # a round's rollouts are held whole, so this bounds memory
 _QUERIES_FOR_CHECKS = 256  # of the victim, on resume
 _LEDGER = struct.Struct("<QQ")
@@ -45,11 +45,12 @@ class Budget:
         require_count(1, victim_queries=victim_queries)
         self.steps = Counter("env steps", int(env_steps))
         self.queries = Counter("victim queries", int(victim_queries))
-        self._queries_per_step = queries_per_step
+        self._queries_per_step, self._judged_share = queries_per_step, judged_share
         judged = int(judged_share * env_steps)
         rounds = min(max(rounds, int(env_steps) // LONGEST_ROUND), judged // _SHORTEST_WINDOW - 1)
         self.rounds = max(1, rounds)
         self.window = judged // (self.rounds + 1)
+        self.longest_window = min(judged // (_FEWEST_ROUNDS + 1), LONGEST_ROUND)
 
     @property
     def spent(self) -> dict[str, int]:
@@ -59,6 +60,11 @@ class Budget:
     def affordable_steps(self) -> int:
         """The env steps that both budgets still pay for."""
         return int(min(self.steps.remaining, self.queries.remaining // self._queries_per_step))
+
+    def lengthen_windows(self, window: int) -> None:
+        """Share out what is left again, between fewer rounds."""
+        judged = int(self._judged_share * self.affordable_steps())
+        self.window, self.rounds = window, max(_FEWEST_ROUNDS, judged // window - 1)
 
     def share(self, round_index: int) -> Share:
         """An even part of what is left after this round's window. Lost work shrinks it."""

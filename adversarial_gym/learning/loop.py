@@ -62,7 +62,7 @@ class Trainer(ABC):
                 self.done += self.stride
                 self.save()
                 self.folder.log(metrics)
-                report(self.done, self.describe(metrics))
+                report(self.done, self.describe(metrics), self.total)
 
     def describe(self, metrics: Metrics) -> str:
         """The note beside the progress bar. The first metric only names the round."""

@@ -11,7 +11,7 @@ from rich.console import Console
 @contextmanager
 def progress_bar(
     description: str, total: float, enabled: bool = True
-) -> Iterator[Callable[[float, str], None]]:
+) -> Iterator[Callable[..., None]]:
     """Yields `report(completed, note)`. Away from a terminal, each report is one line."""
     console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
     live = console.is_terminal or console.is_jupyter
@@ -28,8 +28,8 @@ def progress_bar(
     ) as display:
         task = display.add_task(description, total=total, note="")
 
-        def report(completed: float, note: str) -> None:
-            display.update(task, completed=completed, note=note)
+        def report(completed: float, note: str, total: float = total) -> None:
+            display.update(task, completed=completed, total=total, note=note)
             if enabled and not live:
                 console.print(f"{description}: {completed:g}/{total:g} {note}")
 

@@ -232,6 +232,13 @@ def test_one_lucky_window_does_not_keep_an_early_generator():
     assert champion.recent_damage() == pytest.approx(51 / 60)
 
 
+def test_an_attack_that_grows_weaker_is_not_taken_for_luck():
+    champion, network = BestCheckpoint(clean_return=200), torch.nn.Linear(1, 1)
+    for index, attacked_return in enumerate([0.7, 0.8] * 3 + [3, 9, 2, 8, 3, 2], 1):
+        champion.challenge(network, attacked_return, index)
+    assert champion.round == 6
+
+
 @quick
 def test_no_generator_is_judged_from_a_start_that_it_has_trained_on():
     seeds = []

@@ -35,6 +35,33 @@ def test_seba_mostly_learns_a_task_that_pays_late():
     assert np.median(returns) < 20  # of 30
 
 
+class PaysAtTheEnd(Lamps):
+    def __init__(self):
+        super().__init__(length=60)
+
+    def step(self, action):
+        observation, reward, terminated, truncated, info = super().step(action)
+        self.total = reward + (self.total if self.time > 1 else 0)
+        return observation, self.total * truncated, terminated, truncated, info
+
+
+def test_windows_grow_to_hold_a_reward_that_comes_at_the_end_and_resume_so(tmp_path):
+    def wrong_in_the_dark(observation):
+        return lamp_policy(observation) ^ int(observation.mean() < 119.5)
+
+    run = partial(ag.train_seba, PaysAtTheEnd, wrong_in_the_dark, run_dir=tmp_path, progress=False)
+    attack = run(env_steps=1500, victim_queries=2250)
+    assert attack.training["kept"]["window"] > 60
+    assert attack.training["kept"]["returns"] == {"clean": 60, "attacked": 0}
+    assert ag.evaluate(PaysAtTheEnd, wrong_in_the_dark, attack, episodes=2).mean == 0
+    assert run().training == attack.training
+
+
+def test_a_training_that_never_met_a_reward_says_so():
+    with pytest.warns(ag.AttackWarning, match="could not be judged"):
+        ag.train_seba(PaysAtTheEnd, lamp_policy, env_steps=200, progress=False)
+
+
 def test_a_finished_run_is_returned_only_for_the_same_weights_and_env(tmp_path):
     def reader(gain):
         module = LampReader()

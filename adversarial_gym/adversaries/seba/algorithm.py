@@ -152,7 +152,9 @@ class SEBATrainer(AttackTrainer):
 
     def _tell_progress(self, index: int) -> None:
         learner, best = self._learner, self.best
-        learner.progress, learner.damage = index / self.run.budget.rounds, best.recent_damage()
+        learner.progress = index / self.run.budget.rounds
+        # Realism rests while the attack is weaker than it once was.
+        learner.damage = best.recent_damage() if best.round == index else 0.0
         if best.does_damage and best.rounds_without_gain >= 2 and not best.takes(0.9):
             learner.retire_pattern()
 
