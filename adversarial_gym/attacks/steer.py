@@ -20,7 +20,7 @@ _MOST_SAVED = 3  # steps' worth of queries that one step may spend
 _FINEST_CELLS, _DRAWN_CELLS = 32, 16  # to a side
 _FIRST_PATCHES, _PATCHES = (2, 2, 4, 4), (8, 16, 4, 16)  # likewise
 _LARGEST_NOISE, _FIRST_REACH, _SWAYED = 96 / 255, 1.5, 0.4  # a reach is in units of ε
-_GROUPS, _JITTERS = 256, 3
+_GROUPS, _JITTERS, _JITTER = 256, 3, 0.625  # the last is a share of the noise
 _LEANING_RATE, _FIRMEST, _KEPT = 0.5, 0.85, 0.6  # the last is from one frame to the next
 
 
@@ -121,18 +121,18 @@ class _Step:
         self._direction = harm.hold_direction(axis, self.clean, self._actions)
 
     def _learn_axis_from_actions(self) -> None:
-        """Actions that swap under a slight jitter lie on the same side. It takes a few steps."""
+        """Actions that swap under a jitter lie on the same side. It takes a few steps."""
         groups = self.memory.setdefault("groups", [])
         count = min(_BATCH, self.left // (4 * _JITTERS))
         if not count or len(groups) >= _GROUPS:
             return
         noise = self._axis_noise(count).repeat(_JITTERS, 1, 1, 1)
-        noise += noise.abs().max() / 4 * harm.cell_noise(noise, _DRAWN_CELLS, self.context)
+        noise += _JITTER * noise.abs().max() * harm.cell_noise(noise, _DRAWN_CELLS, self.context)
         groups.extend(self.ask(noise, False).unflatten(0, (_JITTERS, -1)).mean(0))
         if ((shares := torch.stack(groups)) != groups[0]).any():
             weights = (shares.abs().mean(0) + 0.02).rsqrt()  # or only common actions would count
             # Only the side counts, or a swap of two actions that mean the same would seem a gain.
-            self.memory["axis"] = harm.leading_axis((shares * weights).T.cov(), weights).round()
+            self.memory["axis"] = harm.leading_axis((shares * weights).T.cov(), weights).sign()
 
     def _axis_noise(self, count: int) -> Tensor:
         copies = self.image.expand(count, -1, -1, -1)
