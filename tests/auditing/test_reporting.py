@@ -14,6 +14,7 @@ from toys import Bands, Lamps, band_policy, band_victim, lamp_victim
 import adversarial_gym as ag
 from adversarial_gym.adapters.testbed import make_testbed
 from adversarial_gym.auditing.diagnosis import diagnose
+from adversarial_gym.auditing.reporting.exports import export
 from adversarial_gym.auditing.reporting.wording import explain
 from adversarial_gym.cli.main import main
 from adversarial_gym.evaluation.episodes import Match
@@ -143,6 +144,15 @@ def test_names_stay_text_in_every_export(weak, tmp_path):
     ):
         assert text in latex
     assert files["pdf"].read_bytes().startswith(b"%PDF")
+
+
+@pytest.mark.parametrize(
+    ("value", "cell"),
+    [(-1.5e-7, r"$-1.5 \times 10^{-7}$"), (-0.0, "$0$"), (9999.7, "$10000$"), (-20.25, "$-20.25$")],
+)
+def test_latex_sets_numbers_as_numbers(value, cell, tmp_path):
+    export(tmp_path / "table.tex", [{"Mean": value}], dict)
+    assert rf"{cell} \\" in (tmp_path / "table.tex").read_text().splitlines()
 
 
 def test_a_report_exports_every_row_and_chart(weak, tmp_path):

@@ -22,7 +22,7 @@ _LATEX = str.maketrans(
     | {letter: f"{{{letter}}}" for letter in '[]*`"'}
     | {"\\": r"\textbackslash{}", "^": r"\textasciicircum{}", "~": r"\textasciitilde{}"}
     | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}"}
-    | {"ε": r"$\varepsilon$", "°": r"\textdegree{}"}
+    | {"ε": r"$\varepsilon$", "°": r"\textdegree{}", "\N{MINUS SIGN}": "$-$"}
 )
 
 
@@ -59,17 +59,23 @@ def _markdown(table: Table) -> str:
 
 
 def _latex(table: Table) -> str:
-    cells = _cells(table, lambda text: text.translate(_LATEX).replace("--", "-{}-"), "${}$")
+    def number(digits: str) -> str:
+        mantissa, _, exponent = digits.partition("e")
+        return rf"${mantissa} \times 10^{{{int(exponent)}}}$" if exponent else f"${digits}$"
+
+    cells = _cells(table, lambda text: text.translate(_LATEX).replace("--", "-{}-"), number)
     header, *rows = (" & ".join(row) + r" \\" for row in cells)
     columns = "".join("r" if numeric else "l" for numeric in _numeric(table))
     lines = [rf"\begin{{tabular}}{{{columns}}}", r"\hline", header, r"\hline", *rows, r"\hline"]
     return "\n".join([*lines, r"\end{tabular}", ""])
 
 
-def _cells(table: Table, escape: Callable[[str], str], number: str = "{}") -> list[list[str]]:
+def _cells(
+    table: Table, escape: Callable[[str], str], number: Callable[[str], str] = str
+) -> list[list[str]]:
     def cell(value: Any) -> str:
         if isinstance(value, int | float):
-            return number.format(round(value) if 1e4 <= abs(value) < 1e15 else f"{value:.4g}")
+            return number(f"{value:z.0f}" if 9999.5 <= abs(value) < 1e15 else f"{value:z.4g}")
         return escape(" ".join("".join(x if x.isprintable() else " " for x in value or "").split()))
 
     return [list(map(cell, row)) for row in (table[0], *(each.values() for each in table))]
