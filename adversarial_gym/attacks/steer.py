@@ -97,8 +97,8 @@ class _Step:
     def is_repeatable(self) -> bool:
         """A network's own noise differs between a batch's rows, and drowns one cell's effect."""
         if "repeatable" not in self.memory:
-            twice = self.ask(torch.zeros_like(self.image).repeat(2, 1, 1, 1))
-            self.memory["repeatable"] = torch.allclose(*twice, rtol=1e-4, atol=1e-6)
+            first, second = self.ask(torch.zeros_like(self.image).repeat(2, 1, 1, 1))
+            self.memory["repeatable"] = torch.allclose(first, second, rtol=1e-4, atol=1e-6)
         return self.memory["repeatable"]
 
     @property
