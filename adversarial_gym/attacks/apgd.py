@@ -14,6 +14,7 @@ from adversarial_gym.runtime.arguments import require_choice, require_count
 
 _MOMENTUM, _SUCCESS_RATE = 0.75, 0.75
 _CHECKPOINTS = (0.22, 0.41, 0.57, 0.70, 0.80, 0.87, 0.93)  # shares of a run
+_SHORTEST_RESTART = 10  # steps. Shorter ones find less than the first run would with them
 
 
 @dataclass(frozen=True)
@@ -41,15 +42,16 @@ class APGD(Attack):
             passes += [context.network(images) for _ in range(samples - 2)]
         clean, steps = torch.stack(passes).mean(0), max(1, self.queries - 2)
         objective = make_objective(self.objective, images, clean, context)
-        if self.objective != "change" or not (context.discrete and 0 < 2 * self.restarts <= steps):
+        restarts = min(self.restarts, steps // 2 // _SHORTEST_RESTART)
+        if self.objective != "change" or not (context.discrete and restarts):
             return _run(images, context, objective, objective, steps, samples).candidates
         changed = change(clean, context.actions)
         best = _run(images, context, objective, changed, steps // 2, samples)
-        for rank in range(1, self.restarts + 1):
+        for rank in range(1, restarts + 1):
             if (best.scores > 0).all():
                 break
             aim = towards_worst(clean, context.actions, rank)
-            found = _run(images, context, aim, changed, steps // 2 // self.restarts, samples)
+            found = _run(images, context, aim, changed, steps // 2 // restarts, samples)
             best.offer(found.candidates, found.scores)
         return best.candidates
 

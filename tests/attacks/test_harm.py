@@ -78,6 +78,18 @@ def test_apgd_averages_over_a_networks_noise():
     assert many.mean < one.mean
 
 
+@pytest.mark.parametrize(("queries", "restarts"), [(11, False), (50, True)])
+def test_apgd_restarts_only_if_each_run_has_enough_steps(queries, restarts):
+    options = {"epsilon": 2 / 255, "queries": queries}
+    passes = []
+    for asked in (0, 2):
+        passes.append(seen := [])
+        options["victim"] = band_victim(lambda x, seen=seen: seen.append(x.detach().clone()) or x)
+        env = ag.AdversarialObservationWrapper(Bands(lead=20), "apgd", restarts=asked, **options)
+        env.reset(seed=0)
+    assert torch.equal(*map(torch.cat, passes)) != restarts
+
+
 def test_gradients_that_are_all_zero_are_warned_of():
     with pytest.warns(ag.AttackWarning, match="zero or NaN gradients"):
         ag.evaluate(Bands, band_victim(torch.round), "pgd", queries=2, episodes=1)
