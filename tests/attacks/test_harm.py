@@ -80,14 +80,15 @@ def test_apgd_averages_over_a_networks_noise():
 
 @pytest.mark.parametrize(("queries", "restarts"), [(11, False), (50, True)])
 def test_apgd_restarts_only_if_each_run_has_enough_steps(queries, restarts):
-    options = {"epsilon": 2 / 255, "queries": queries}
-    passes = []
-    for asked in (0, 2):
-        passes.append(seen := [])
-        options["victim"] = band_victim(lambda x, seen=seen: seen.append(x.detach().clone()) or x)
-        env = ag.AdversarialObservationWrapper(Bands(lead=20), "apgd", restarts=asked, **options)
-        env.reset(seed=0)
-    assert torch.equal(*map(torch.cat, passes)) != restarts
+    def shown(**options):
+        seen = []
+        victim = band_victim(lambda pixels: seen.append(pixels.detach().clone()) or pixels)
+        ag.AdversarialObservationWrapper(
+            Bands(lead=20), "apgd", victim=victim, epsilon=2 / 255, queries=queries, **options
+        ).reset(seed=0)
+        return torch.cat(seen)
+
+    assert torch.equal(shown(restarts=0), shown(restarts=2)) != restarts
 
 
 def test_gradients_that_are_all_zero_are_warned_of():
