@@ -229,6 +229,37 @@ def band_policy(observation):
     return int(observation.mean((0, 2)).reshape(4, 4).mean(1).argmax())
 
 
+class Hinted(Bands):
+    """The band is plain to see, and a faint corner gives it away too."""
+
+    def __init__(self, discrete=True):
+        super().__init__(lead=60)
+        self.action_space = self.action_space if discrete else spaces.Box(0, 3, (1,), np.float32)
+
+    def draw(self):
+        image = super().draw()
+        image[:, :4, :4] = 100 + 2 * (np.arange(4) == self.band)
+        return image
+
+    def pay(self, action):
+        return float(abs(np.ravel(action)[0] - self.band) < 0.5)
+
+
+class HintReader(nn.Module):
+    """Its Q-values differ by a thousandth."""
+
+    def __init__(self):
+        super().__init__()
+        self.gain = nn.Parameter(torch.tensor(5e-4))
+
+    def forward(self, pixels):
+        return 1 + self.gain * (pixels[:, :, :4, :4].mean((1, 2)) - 100)
+
+
+def hint_policy(observation):
+    return int(observation[:, :4, :4].mean((0, 1)).argmax())
+
+
 class Recall(Lamps):
     """Name the side that was lit one step ago. On the first step, 0 is right."""
 

@@ -14,7 +14,17 @@ from gymnasium import spaces
 from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecFrameStack
-from toys import Bands, Lamps, Picture, Recall, band_victim, with_a_global
+from toys import (
+    Bands,
+    Hinted,
+    HintReader,
+    Lamps,
+    Picture,
+    Recall,
+    band_victim,
+    hint_policy,
+    with_a_global,
+)
 
 import adversarial_gym as ag
 from adversarial_gym.cli.main import main
@@ -30,37 +40,6 @@ harden = partial(ag.harden, env_steps=600, samples_per_step=12, episodes=6, prog
 brief = partial(harden, env_steps=200, samples_per_step=1, episodes=2, max_steps=3)
 unproven = pytest.mark.filterwarnings("ignore::adversarial_gym.HardeningWarning")
 EPSILON = 8 / 255
-
-
-class Hinted(Bands):
-    """The band is plain to see, and a faint corner gives it away too."""
-
-    def __init__(self, discrete=True):
-        super().__init__(lead=60)
-        self.action_space = self.action_space if discrete else spaces.Box(0, 3, (1,), np.float32)
-
-    def draw(self):
-        image = super().draw()
-        image[:, :4, :4] = 100 + 2 * (np.arange(4) == self.band)
-        return image
-
-    def pay(self, action):
-        return float(abs(np.ravel(action)[0] - self.band) < 0.5)
-
-
-class HintReader(torch.nn.Module):
-    """Its Q-values differ by a thousandth."""
-
-    def __init__(self):
-        super().__init__()
-        self.gain = torch.nn.Parameter(torch.tensor(5e-4))
-
-    def forward(self, pixels):
-        return 1 + self.gain * (pixels[:, :, :4, :4].mean((1, 2)) - 100)
-
-
-def hint_policy(observation):
-    return int(observation[:, :4, :4].mean((0, 1)).argmax())
 
 
 @pytest.fixture(scope="module")
