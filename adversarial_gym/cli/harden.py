@@ -34,6 +34,9 @@ def harden_command(
     samples_per_step: Annotated[
         int | None, typer.Option(help="Frames learnt from for each env step. Default: 16.")
     ] = None,
+    network: Annotated[
+        str | None, typer.Option(help="shallow or deep. Default: deep unless the scene is still.")
+    ] = None,
     episodes: Annotated[int | None, typer.Option(help="For each row of the proof.")] = None,
     export: Annotated[
         Path | None, typer.Option(help="Also write a .pt2 file, which needs only torch.")
@@ -73,6 +76,7 @@ def harden_command(
             factors=options.parse_factors(factor or []),
             env_steps=env_steps,
             samples_per_step=samples_per_step,
+            network=network,
             episodes=episodes,
             max_steps=max_steps,
             batch=batch,

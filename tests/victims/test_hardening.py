@@ -71,6 +71,30 @@ def test_actions_alone_are_enough(discrete):
     assert robust.proof.rows[1]["student"]["mean"] > 9
 
 
+class Wallpapered(Hinted):
+    """Each frame has another background, in its first colour."""
+
+    def draw(self):
+        image = super().draw()
+        image[0, :, 4:] = self.np_random.integers(256, size=(16, 12))
+        return image
+
+
+def test_a_scene_that_varies_gets_the_deep_network(tmp_path):
+    harden(Wallpapered, hint_policy).save(tmp_path)
+    robust = ag.load_victim(tmp_path)
+    assert robust.training["settings"]["network"] == "deep"
+    assert robust.proof.passed
+    assert ag.evaluate(Wallpapered, robust, "pgd", episodes=3, batch=3).mean > 9
+
+
+@unproven
+@pytest.mark.parametrize(("asked", "network"), [(None, "shallow"), ("deep", "deep")])
+def test_a_still_scene_gets_the_shallow_network_unless_the_other_is_named(asked, network):
+    robust = brief(Bands, lambda _: 0, network=asked)
+    assert robust.training["settings"]["network"] == network
+
+
 def test_a_saved_student_is_the_same_and_its_export_needs_only_torch(hardened, tmp_path):
     hardened.save(tmp_path / "robust")
     loaded, frames = ag.load_victim(tmp_path / "robust"), torch.rand(5, 3, 16, 16) * 255
@@ -220,6 +244,7 @@ def test_it_resumes_with_its_settings_and_only_for_its_own_agent(tmp_path, monke
         (Lamps, {"threat": "fog"}, "or the report of a natural audit"),
         (Lamps, {"threat": "natural", "epsilon": 0.1}, "no epsilon"),
         (Lamps, {"threat": "natural", "factors": ["fog"]}, ", ".join(list(FACTORS)[:2])),
+        (Lamps, {"network": "wide"}, "'shallow', 'deep'"),
         (Lamps, {"factors": ["blur"]}, "natural"),
         (partial(Lamps, shape=(3, 820, 820)), {}, "up to 2 MB"),
         (

@@ -26,13 +26,14 @@ from adversarial_gym.core.threat import DEFAULT_EPSILON, LinfBall
 from adversarial_gym.core.victim import Victim
 from adversarial_gym.learning.budget import MIN_ENV_STEPS
 from adversarial_gym.learning.loop import RunOptions, settle
-from adversarial_gym.runtime.arguments import require_count
+from adversarial_gym.runtime.arguments import require_choice, require_count
 from adversarial_gym.runtime.errors import HardeningWarning, UsageError
 from adversarial_gym.runtime.seeding import derive_seed, seeded_globals
 from adversarial_gym.runtime.stored_files import PathLike, find_document, read_document, to_json
 from adversarial_gym.shifts.factors import NATURAL
 from adversarial_gym.shifts.scene import Scene
 from adversarial_gym.victims.hardening import natural
+from adversarial_gym.victims.hardening.convolutions import NETWORKS, network_for
 from adversarial_gym.victims.hardening.dagger import HardeningTrainer, refuse_large_images
 from adversarial_gym.victims.hardening.learner import Learner
 from adversarial_gym.victims.hardening.proof import prove
@@ -43,7 +44,7 @@ from adversarial_gym.wrappers.natural import BatchShift
 KIND = "hardening"
 _THREATS = (*THREATS, NATURAL)
 _USUAL = {"threat": "observation", "env_steps": 50_000, "samples_per_step": 16, "seed": 0}
-_UNSET = ("epsilon", "changes", "max_steps", "layout", "key", "pixel_range")
+_UNSET = ("epsilon", "changes", "network", "max_steps", "layout", "key", "pixel_range")
 _ENVS, _MOST_ENVS = 8, 64
 
 
@@ -58,6 +59,7 @@ def harden(
     factors: Sequence[str] | Mapping[str, Any] | None = None,
     env_steps: int | None = None,
     samples_per_step: int | None = None,
+    network: str | None = None,
     episodes: int | None = None,
     max_steps: int | None = None,
     batch: int | None = None,
@@ -80,13 +82,15 @@ def harden(
         factors: For `"natural"`, the names of some, or a dict of the strengths to stand.
         env_steps: For the training, by default 50,000. The proof takes more.
         samples_per_step: The frames that the student learns from for each env step, by default 16.
+        network: `"shallow"`, or `"deep"`, which is the default where the scene is not still.
         episodes: For each row of the proof.
         batch: The envs that play in step, by default 8.
         run_dir: Where each round is saved. A call resumes from it, and takes from it the settings
             that it leaves at `None`.
     """
     stated = {"epsilon": epsilon, "env_steps": env_steps, "samples_per_step": samples_per_step}
-    stated |= {"max_steps": max_steps, "seed": seed, "batch": batch, **_read_threat(threat)}
+    stated |= {"max_steps": max_steps, "seed": seed, "batch": batch, "network": network}
+    stated |= _read_threat(threat)
     place: Any = {"layout": layout, "key": key, "pixel_range": pixel_range}
     settings: Any = _USUAL | dict.fromkeys(_UNSET) | settle(run_dir, KIND, **stated, **place)
     _check(settings, factors, episodes)
@@ -104,7 +108,9 @@ def harden(
         env = opened.enter_context(closing(build_env(testbed.make_env)))
         _refuse_memory(testbed.victim)
         refuse_large_images((image := testbed.image(env)).space.low.nbytes)
-        student = Student(describe_space(env.observation_space), _actions(env), place)
+        spaces = describe_space(env.observation_space), _actions(env)
+        settings["network"] = settings["network"] or network_for(env, image, settings["seed"])
+        student = Student(*spaces, place, settings["network"])
         settings |= _resolve_threat(settings, factors, image, env, place)
         envs = _more_envs(testbed, env, settings.get("batch"), opened)
         settings |= {"batch": len(envs), "spaces": student.arguments}
@@ -154,6 +160,8 @@ def _check(settings: Mapping[str, Any], factors: Any, episodes: int | None) -> N
             f"threat must be one of {_THREATS}, or the report of a natural audit, not "
             f"{settings['threat']!r}."
         )
+    if settings["network"] is not None:
+        require_choice(NETWORKS, network=settings["network"])
     require_count(MIN_ENV_STEPS, env_steps=settings["env_steps"])
     require_count(1, samples_per_step=settings["samples_per_step"])
     require_count(1, _MOST_ENVS, batch=settings.get("batch", 1))

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from functools import reduce
-from itertools import accumulate, pairwise
+from itertools import accumulate
 from operator import getitem
 from typing import Any, Self
 
@@ -19,9 +19,10 @@ from adversarial_gym.core.spaces import build_space
 from adversarial_gym.learning.networks import initialise_for_relu
 from adversarial_gym.runtime.errors import UsageError
 from adversarial_gym.victims.critics import TwinCritics
+from adversarial_gym.victims.hardening.convolutions import NETWORKS
 
 _CHANNELS, _PROJECTED, _HIDDEN, _MOST_EXTRAS = 32, 128, 256, 4096
-_FINEST_GRID, _COARSEST_GRID = 24, 6  # cells to a side
+_FINEST_GRID = 24  # cells to a side
 _LEAK = 0.02  # of an ignored change, so that an attack still finds its gradient there
 _MASKED = -1e8
 
@@ -40,11 +41,20 @@ class Student(nn.Module):
     """The size of each output. Only unbounded actions pass 1."""
 
     def __init__(
-        self, observations: Mapping[str, Any], actions: Mapping[str, Any], place: Mapping[str, Any]
+        self,
+        observations: Mapping[str, Any],
+        actions: Mapping[str, Any],
+        place: Mapping[str, Any],
+        network: str = "shallow",
     ) -> None:
         """The spaces are as `describe_space` gives them, and `place` is for `find_layout`."""
         super().__init__()
-        self.arguments = {"observations": observations, "actions": actions, "place": place}
+        self.arguments: dict[str, Any] = {
+            "observations": observations,
+            "actions": actions,
+            "place": place,
+        }
+        self.arguments["network"] = network
         self.layout = find_layout(space := build_space(observations), **place)
         self.codec = action_codec(build_space(actions))
         images = [image.path for image in self.layout.images]
@@ -65,8 +75,9 @@ class Student(nn.Module):
         grid = [math.ceil(side / self._patch) for side in size]
         cells = (*grid, channels * self._patch**2)
         self.embedding = nn.Linear(cells[-1], _CHANNELS)
-        self.convolutions, maps = _convolutions(grid)
-        initialise_for_relu(nn.ModuleList([self.embedding, self.convolutions]))
+        self.convolutions, maps = NETWORKS[network](grid, _CHANNELS)
+        self.convolutions.to(memory_format=torch.channels_last)
+        initialise_for_relu(self.embedding)
         self.projection, self.norm = nn.Linear(maps, _PROJECTED), nn.LayerNorm(_PROJECTED)
         self.trunk = nn.Sequential(nn.Linear(_PROJECTED + extras, _HIDDEN), nn.ReLU())
         self.actor = nn.Linear(_HIDDEN, self.codec.size)
@@ -161,17 +172,6 @@ class Student(nn.Module):
         cells = _padded(images, rows * side, columns * side)
         cells = cells.unflatten(3, (columns, side)).unflatten(2, (rows, side))
         return cells.permute(0, 2, 4, 1, 3, 5).flatten(3)
-
-
-def _convolutions(grid: list[int]) -> tuple[nn.Sequential, int]:
-    """Strides down to a coarse grid, and the number of their outputs."""
-    widths, layers = [_CHANNELS, _CHANNELS], list[nn.Module]()
-    while max(grid) > _COARSEST_GRID:
-        grid, widths = [math.ceil(side / 2) for side in grid], [*widths, 2 * _CHANNELS]
-    for depth, pair in enumerate(pairwise(widths)):
-        layers += [nn.ReLU(), nn.Conv2d(*pair, 3, 2 if depth else 1, padding=1)]
-    network = nn.Sequential(*layers, nn.ReLU())
-    return network.to(memory_format=torch.channels_last), widths[-1] * math.prod(grid)
 
 
 def _padded(images: Tensor, height: int, width: int) -> Tensor:
