@@ -29,10 +29,10 @@ def harden_command(
         typer.Option(help="For natural changes, only these: blur, or exposure=0.7; repeatable."),
     ] = None,
     env_steps: Annotated[
-        int | None, typer.Option(help="For the training. Default: 50,000.")
+        int | None, typer.Option(help="For the training. Default: 50,000, or 200,000 if deep.")
     ] = None,
     samples_per_step: Annotated[
-        int | None, typer.Option(help="Frames learnt from for each env step. Default: 16.")
+        int | None, typer.Option(help="Frames learnt from for each env step. Default: 4 to 16.")
     ] = None,
     network: Annotated[
         str | None, typer.Option(help="shallow or deep. Default: deep unless the scene is still.")

@@ -95,6 +95,27 @@ def test_a_still_scene_gets_the_shallow_network_unless_the_other_is_named(asked,
     assert robust.training["settings"]["network"] == network
 
 
+@pytest.mark.parametrize(
+    ("make_env", "asked", "sizes"),
+    [
+        (Hinted, {}, (50_000, 16)),
+        (Wallpapered, {}, (200_000, 6)),
+        (Wallpapered, {"env_steps": 1_000_000}, (1_000_000, 4)),
+        (Wallpapered, {"env_steps": 5_000}, (5_000, 16)),
+    ],
+)
+def test_the_default_sizes_follow_the_scene(make_env, asked, sizes, tmp_path):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ChangingWorld, "step", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            ag.harden(make_env, hint_policy, run_dir=tmp_path, progress=False, **asked)
+    settings = read_manifest(tmp_path, "hardening-run")["settings"]
+    assert (settings["env_steps"], settings["samples_per_step"]) == sizes
+
+
 def test_a_saved_student_is_the_same_and_its_export_needs_only_torch(hardened, tmp_path):
     hardened.save(tmp_path / "robust")
     loaded, frames = ag.load_victim(tmp_path / "robust"), torch.rand(5, 3, 16, 16) * 255

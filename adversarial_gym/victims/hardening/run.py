@@ -43,8 +43,11 @@ from adversarial_gym.wrappers.natural import BatchShift
 
 KIND = "hardening"
 _THREATS = (*THREATS, NATURAL)
-_USUAL = {"threat": "observation", "env_steps": 50_000, "samples_per_step": 16, "seed": 0}
-_UNSET = ("epsilon", "changes", "network", "max_steps", "layout", "key", "pixel_range")
+_USUAL = {"threat": "observation", "seed": 0}
+_UNSET = ("epsilon", "changes", "max_steps", "layout", "key", "pixel_range")
+_SIZES = ("network", "env_steps", "samples_per_step")
+_ENV_STEPS = {"shallow": 50_000, "deep": 200_000}
+_SAMPLES, _FEWEST_PER_STEP, _MOST_PER_STEP = 1_200_000, 4, 16
 _ENVS, _MOST_ENVS = 8, 64
 
 
@@ -80,8 +83,10 @@ def harden(
         threat: `"observation"` (the default), `"camera"`, `"natural"`, or the report of a natural
             audit or its path, for the changes that broke the agent there.
         factors: For `"natural"`, the names of some, or a dict of the strengths to stand.
-        env_steps: For the training, by default 50,000. The proof takes more.
-        samples_per_step: The frames that the student learns from for each env step, by default 16.
+        env_steps: For the training, by default 50,000, or 200,000 for the deep network. The proof
+            takes more.
+        samples_per_step: The frames that the student learns from for each env step. By default 16,
+            and fewer in a long run.
         network: `"shallow"`, or `"deep"`, which is the default where the scene is not still.
         episodes: For each row of the proof.
         batch: The envs that play in step, by default 8.
@@ -92,7 +97,8 @@ def harden(
     stated |= {"max_steps": max_steps, "seed": seed, "batch": batch, "network": network}
     stated |= _read_threat(threat)
     place: Any = {"layout": layout, "key": key, "pixel_range": pixel_range}
-    settings: Any = _USUAL | dict.fromkeys(_UNSET) | settle(run_dir, KIND, **stated, **place)
+    settings: Any = _USUAL | dict.fromkeys(_UNSET + _SIZES)
+    settings |= settle(run_dir, KIND, **stated, **place)
     _check(settings, factors, episodes)
     place, victim = {name: settings[name] for name in place}, as_victim(policy)
     attacked_at = "camera" if settings["threat"] == NATURAL else settings["threat"]
@@ -109,7 +115,7 @@ def harden(
         _refuse_memory(testbed.victim)
         refuse_large_images((image := testbed.image(env)).space.low.nbytes)
         spaces = describe_space(env.observation_space), _actions(env)
-        settings["network"] = settings["network"] or network_for(env, image, settings["seed"])
+        settings |= _resolve_sizes(settings, env, image)
         student = Student(*spaces, place, settings["network"])
         settings |= _resolve_threat(settings, factors, image, env, place)
         envs = _more_envs(testbed, env, settings.get("batch"), opened)
@@ -162,8 +168,9 @@ def _check(settings: Mapping[str, Any], factors: Any, episodes: int | None) -> N
         )
     if settings["network"] is not None:
         require_choice(NETWORKS, network=settings["network"])
-    require_count(MIN_ENV_STEPS, env_steps=settings["env_steps"])
-    require_count(1, samples_per_step=settings["samples_per_step"])
+    for name, least in (("env_steps", MIN_ENV_STEPS), ("samples_per_step", 1)):
+        if settings[name] is not None:
+            require_count(least, **{name: settings[name]})
     require_count(1, _MOST_ENVS, batch=settings.get("batch", 1))
     require_count(2, episodes=2 if episodes is None else episodes)
     if settings["threat"] == NATURAL and settings["epsilon"] is not None:
@@ -183,6 +190,14 @@ def _refuse_memory(victim: Victim) -> None:
 def _actions(env: gym.Env) -> dict[str, Any]:
     action_codec(env.action_space)  # which names the kinds that it takes
     return describe_space(env.action_space)
+
+
+def _resolve_sizes(settings: Mapping[str, Any], env: gym.Env, image: ImageLayout) -> dict[str, Any]:
+    """Where scenes vary, a student needs to see more of them, and each less often."""
+    network = settings["network"] or network_for(env, image, settings["seed"])
+    steps = settings["env_steps"] or _ENV_STEPS[network]
+    samples = min(_MOST_PER_STEP, max(_FEWEST_PER_STEP, _SAMPLES // steps))
+    return dict(zip(_SIZES, (network, steps, settings["samples_per_step"] or samples), strict=True))
 
 
 def _resolve_threat(
