@@ -46,7 +46,7 @@ EPSILON = 8 / 255
 def hardened():
     reader = HintReader()
     before = copy.deepcopy(reader.state_dict())
-    robust = harden(Hinted, ag.victim_from_module(reader, "q-values"), epsilon=EPSILON)
+    robust = harden(Hinted, ag.victim_from_module(reader, "q-values"), network="shallow")
     assert reader.state_dict() == before
     assert reader.gain.grad is None
     return robust
@@ -63,10 +63,12 @@ def test_the_student_stands_what_broke_the_agent(hardened):
         assert played.mean > 9
 
 
-@pytest.mark.parametrize("discrete", [True, False])
-def test_actions_alone_are_enough(discrete):
+@pytest.mark.parametrize(
+    ("discrete", "network"), [(True, "shallow"), (False, "shallow"), (False, "deep")]
+)
+def test_actions_alone_are_enough(discrete, network):
     policy = hint_policy if discrete else lambda frame: np.array([hint_policy(frame)], float)
-    robust = harden(partial(Hinted, discrete), policy, epsilon=EPSILON)
+    robust = harden(partial(Hinted, discrete), policy, epsilon=EPSILON, network=network)
     assert robust.proof.passed
     assert robust.proof.rows[1]["student"]["mean"] > 9
 
@@ -98,7 +100,7 @@ def test_a_still_scene_gets_the_shallow_network_unless_the_other_is_named(asked,
 @pytest.mark.parametrize(
     ("make_env", "asked", "sizes"),
     [
-        (Hinted, {}, (50_000, 16)),
+        (Bands, {}, (50_000, 16)),
         (Wallpapered, {}, (200_000, 6)),
         (Wallpapered, {"env_steps": 1_000_000}, (1_000_000, 4)),
         (Wallpapered, {"env_steps": 5_000}, (5_000, 16)),
@@ -219,9 +221,10 @@ def test_any_layout_and_actions(observations, actions, threat, tmp_path):
         robust.export(tmp_path / "robust.pt2")
         exported = torch.export.load(tmp_path / "robust.pt2").module()
         batch = to_tensors(stack([observation]), lambda tensor: tensor)
-        np.testing.assert_equal(
-            map_arrays(lambda x: x[0].numpy(), exported(batch)), robust(observation)
-        )
+        for ordered in (batch, dict(reversed(batch.items()))):
+            np.testing.assert_equal(
+                map_arrays(lambda x: x[0].numpy(), exported(ordered)), robust(observation)
+            )
 
 
 @unproven

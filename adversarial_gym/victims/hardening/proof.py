@@ -140,7 +140,7 @@ class _Judge:
         if (kept := self._share(clean["student"])) < _SKILL:
             failures.append(
                 f"the student lost its skill, and keeps {max(0, kept):.0%} of the original's "
-                "advantage. Raise env_steps, or ask for a milder threat."
+                "advantage. Start a new run with more env_steps, or with a milder threat."
             )
         if self._masked:
             failures.append(
@@ -152,8 +152,8 @@ class _Judge:
         ]:
             failures.append(
                 f"{'; '.join(lost)}: the student keeps less than half of the original's advantage. "
-                "Raise env_steps. If the change hides what the task needs, no student can stand "
-                "it: lower epsilon, or name milder factors."
+                "Start a new run with more env_steps. If the change hides what the task needs, no "
+                "student can stand it: lower epsilon, or name milder factors."
             )
         return failures
 

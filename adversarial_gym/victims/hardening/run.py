@@ -119,7 +119,7 @@ def harden(
         student = Student(*spaces, place, settings["network"])
         settings |= _resolve_threat(settings, factors, image, env, place)
         envs = _more_envs(testbed, env, settings.get("batch"), opened)
-        settings |= {"batch": len(envs), "spaces": student.arguments}
+        settings |= {"batch": len(envs), "spaces": spaces}
         changes = settings["changes"] or []
         # Under natural changes, the ball only sizes the noise of the agent's fingerprint.
         ball = LinfBall(image, settings["epsilon"] or 0.5)
@@ -137,7 +137,7 @@ def harden(
         trainer = HardeningTrainer(
             learner, problem, worlds, settings, folder, digest_env(env, example)
         )
-        trainer.train("hardening", progress)
+        trainer.train(f"hardening a {settings['network']} student", progress)
         student = trainer.finish()
     del settings["spaces"]
     training = {"victim": victim.name, "settings": settings, "env_steps": trainer.env_steps}

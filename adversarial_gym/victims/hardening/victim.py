@@ -63,8 +63,8 @@ class HardenedVictim(Victim):
         example = to_tensors(stack([_blank(student.layout.observation_space)] * 2))
         rows = torch.export.Dim("batch")
         shapes = (map_arrays(lambda _: {0: rows}, example),)
+        # The example stays in the file: without it, torch takes a dict's keys in one order only.
         program = torch.export.export(student, (example,), dynamic_shapes=shapes)
-        program.example_inputs = None  # they would be pickled
         for node in program.graph.nodes:
             node.meta.pop("stack_trace", None)  # it names this machine's folders
         torch.export.save(program, data := io.BytesIO())
