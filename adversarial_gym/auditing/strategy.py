@@ -53,8 +53,11 @@ class Search:
         if nothing_broke and evidence.settings.epsilons is None:
             self.beyond = BEYOND
             evidence.raise_limits(1.25)
-            for access in (BLACK, WHITE)[: 1 + arsenal.has_white_box]:
-                yield from self._find_break(access, BEYOND)
+            # The largest first, where a break is cheapest to confirm.
+            for rungs in (BEYOND[-1:], BEYOND):
+                for access in (BLACK, WHITE)[: 1 + arsenal.has_white_box]:
+                    if rungs != BEYOND or self.breaks_at(access):
+                        yield from self._find_break(access, rungs)
 
     def breaks_at(self, access: bool, within: float = math.inf) -> float | None:
         """The smallest ε that is confirmed to take half of the advantage."""

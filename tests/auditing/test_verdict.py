@@ -73,6 +73,14 @@ def test_where_nothing_breaks_it_goes_on_unless_epsilons_were_named():
     assert named.findings["beyond"] is None
 
 
+def test_beyond_the_range_it_narrows_a_break_and_tells_of_one_that_is_unconfirmed():
+    sturdy = partial(Bands, lead=20, length=4)
+    report = audit(sturdy, band_victim(), attacks=[("pgd", {"queries": 4})], episodes=2)
+    assert "pgd queries=4 breaks it at 16/255" in str(report)
+    report.findings["beyond"]["white_box"]["broken_by"] = None
+    assert "It may well break there: pgd queries=4 left 0 at" in str(report)
+
+
 def test_the_thorough_preset_plays_the_grid_and_agrees():
     options = {"attacks": ["pgd", "mad"], "epsilons": [2 / 255, 4 / 255], "episodes": 2}
     report = audit(SHORT, band_victim(), preset="thorough", **options)

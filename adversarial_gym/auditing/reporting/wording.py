@@ -157,7 +157,14 @@ def _beyond(found: Findings) -> list[str]:
         return []
     case = (found["beyond"].get("white_box") or found["beyond"]["black_box"])["broken_by"]
     if case is None:
-        return ["Beyond the usual range, a brief search confirmed no break at 16 or 32/255."]
+        line = "Beyond the usual range, a brief search confirmed no break up to 32/255."
+        worst = min(found["beyond"]["rows"], key=lambda row: row["paired_mean"], default=None)
+        if worst is not None and worst["paired_mean"] < found["threshold"]:
+            line += (
+                f" It may well break there: {worst['label']} left {worst['paired_mean']:.4g} at "
+                f"{levels(worst['epsilon'])}, over {len(worst['episodes'])} episodes."
+            )
+        return [line]
     return [
         f"Beyond the usual range, {case['label']} breaks it at {levels(case['attack_epsilon'])}."
     ]
