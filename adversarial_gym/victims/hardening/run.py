@@ -93,7 +93,7 @@ def harden(
         run_dir: Where each round is saved. A call resumes from it, and takes from it the settings
             that it leaves at `None`.
     """
-    stated = {"epsilon": epsilon, "env_steps": env_steps, "samples_per_step": samples_per_step}
+    stated: Any = {"epsilon": epsilon, "env_steps": env_steps, "samples_per_step": samples_per_step}
     stated |= {"max_steps": max_steps, "seed": seed, "batch": batch, "network": network}
     stated |= _read_threat(threat)
     place: Any = {"layout": layout, "key": key, "pixel_range": pixel_range}
