@@ -142,6 +142,24 @@ def test_a_student_without_skill_is_a_failure():
     assert not robust.proof.passed
 
 
+def test_a_lucky_start_does_not_pass_a_student_that_fails_many_levels():
+    class Levels(Bands):
+        """They pay unequally. From the thirtieth on, every other one is brighter."""
+
+        def draw(self):
+            return super().draw() + 50 * (self.start >= 30 and self.start % 2)
+
+        def pay(self, action):
+            return super().pay(action) * (1 + self.start % 3)
+
+    dazzled = band_victim(before=lambda pixels: pixels.clamp(max=160))
+    bed = Bed(partial(Levels, length=4), band_victim())
+    proof = prove(bed, dazzled, [{"exposure": 0.99}], None, 8, progress=False)
+    clean = proof.rows[0]
+    assert clean["student"]["returns"][:30] == clean["original"]["returns"][:30]
+    assert "lost its skill" in proof.failures[0]
+
+
 def test_masked_gradients_are_a_failure():
     masked = band_victim(before=lambda pixels: pixels.detach() + 0 * pixels)
     with pytest.warns(ag.AttackWarning):

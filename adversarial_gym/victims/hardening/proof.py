@@ -1,6 +1,7 @@
 """The proof of a hardening: the student beside the original, on seeds that neither trained on."""
 
 import json
+import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -22,6 +23,8 @@ from adversarial_gym.wrappers.natural import shifted
 
 _SKILL, _STANDING, _NOTABLE = 0.8, 0.5, 0.1  # shares of the original's advantage
 _QUERIES, _CUT_RATIO = 10, 10
+_CLEAN_ERROR = 0.03  # the standard error that is wanted of the clean share
+_MOST_CLEAN_EPISODES, _MOST_CLEAN_STEPS = 200, 40_000
 _CONTROLS = ("block-pattern", "brightness", "darkness")
 Row = dict[str, Any]
 
@@ -83,6 +86,7 @@ class _Judge:
         (first,) = Match(original).play([Episode(0)])
         fewest = 5 if conditions == 1 else 2
         self._episodes = episodes or min(30, max(fewest, 2_000 // first.length // conditions))
+        self._most_clean = episodes or min(_MOST_CLEAN_EPISODES, _MOST_CLEAN_STEPS // first.length)
         # A student that is stuck, or one that never loses, must not hold up the proof.
         cut = original.max_steps or max(_CUT_RATIO * first.length, 5_000)
         self._original = replace(original, max_steps=cut)
@@ -95,7 +99,17 @@ class _Judge:
         self._skilled = self._play(Match(self._original), max(5, self._episodes))
 
     def clean(self) -> Row:
+        """Clean episodes are cheap, so noisy returns get as many as the comparison needs."""
         student = self._confirmed(Match(self._student), _SKILL, max(5, self._episodes))
+        while self._skilled["interval"][0] > self.random["mean"]:
+            # A student's lucky streak hides its spread, so the original's counts too.
+            spread = max(student["std"], self._skilled["std"])
+            error = _CLEAN_ERROR * (self._skilled["mean"] - self.random["mean"])
+            count = min(self._most_clean, math.ceil((spread / error) ** 2))
+            if count <= len(self._skilled["returns"]):
+                break
+            self._skilled = self._extended(Match(self._original), self._skilled, count)
+            student = self._extended(Match(self._student), student, count)
         return {"condition": "Clean", "original": self._skilled, "student": student}
 
     def attacked(self, epsilon: float) -> Row:
@@ -176,10 +190,12 @@ class _Judge:
         """Where luck could lie on either side of the bar, it plays as many episodes again."""
         found = self._play(match, episodes)
         low, high = (self._share({"mean": end}) for end in found["interval"])
-        if low < share <= high:
-            more = self._play(match, len(found["returns"]), len(found["returns"]))
-            found = summarise(found["returns"] + more["returns"])
-        return found
+        return self._extended(match, found, len(found["returns"]) * (1 + (low < share <= high)))
+
+    def _extended(self, match: Match, found: Row, count: int) -> Row:
+        if count <= (played := len(found["returns"])):
+            return found
+        return summarise(found["returns"] + self._play(match, count - played, played)["returns"])
 
     def _play(self, match: Match, episodes: int | None = None, first: int = 0) -> Row:
         played = [Episode(first + n) for n in range(episodes or self._episodes)]
