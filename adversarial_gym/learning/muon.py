@@ -47,17 +47,7 @@ class Muon(torch.optim.Optimizer):
 
 def _whiten(wide: Tensor) -> Tensor:
     wide = wide / (wide.norm() + 1e-20)
-    if not wide.is_cpu:  # a GPU is slow to decompose a small matrix, and waits for it
-        return newton_schulz(wide)
-    values, vectors = torch.linalg.eigh((wide @ wide.T).double())
+    gram = wide @ wide.T
+    values, vectors = torch.linalg.eigh((gram if gram.is_cuda else gram.cpu()).double())
     scales = (values.clamp(min=0) + 1e-6).rsqrt()
-    return ((vectors * scales) @ vectors.T).to(wide.dtype) @ wide
-
-
-def newton_schulz(wide: Tensor) -> Tensor:
-    """Takes singular values from 0.002 to 1 near to 1, by Jordan et al.'s (2024) quintic."""
-    for _ in range(5):
-        gram = wide @ wide.T
-        powers = torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315)
-        wide = torch.addmm(wide, powers, wide, beta=3.4445)
-    return wide
+    return ((vectors * scales) @ vectors.T).to(wide.dtype).to(wide.device) @ wide
