@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
-from importlib.metadata import version
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -232,4 +231,4 @@ def _env_details(env: Any, image: ImageLayout) -> dict[str, Any]:
 
 def _versions(device: str) -> dict[str, str]:
     machine = {"python": platform.python_version(), "platform": platform.platform()}
-    return {name: version(name) for name in run_folder.PACKAGES} | machine | {"device": device}
+    return run_folder.versions() | machine | {"device": device}

@@ -14,6 +14,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from adversarial_gym import __version__
 from adversarial_gym.auditing.jobs import Context
 from adversarial_gym.auditing.settings import inheritable
 from adversarial_gym.core.batches import map_arrays, to_numpy
@@ -34,7 +35,7 @@ from adversarial_gym.runtime.stored_files import (
 )
 
 KIND, JOBS = "audit-run", "jobs"
-PACKAGES = ("adversarial-gym", "torch", "torchrl", "gymnasium", "numpy")
+_LIBRARIES = ("torch", "torchrl", "gymnasium", "numpy")
 _STEPS = 32
 
 
@@ -126,7 +127,12 @@ def _trip(context: Context, env: Any, seed: int) -> dict[str, str]:
     return {name: object_graph.digest(each) for name, each in seen.items()}
 
 
+def versions() -> dict[str, str]:
+    """Of what a result depends on. A clone that was never installed has no metadata."""
+    return {"adversarial-gym": __version__} | {name: version(name) for name in _LIBRARIES}
+
+
 @cache
 def _package_digest() -> str:
     files = sorted(Path(__file__).parents[1].rglob("*.py"))
-    return object_graph.digest([*map(version, PACKAGES), *(file.read_bytes() for file in files)])
+    return object_graph.digest([*versions().values(), *(file.read_bytes() for file in files)])

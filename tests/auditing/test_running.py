@@ -1,6 +1,7 @@
 """Resuming, workers, files and the command."""
 
 import errno
+import importlib.metadata
 import json
 import os
 from functools import partial
@@ -68,6 +69,13 @@ def test_a_finished_audit_measures_again(tmp_path, started):
     needed = len(started)
     audit(SHORT, band_victim(), run_dir=tmp_path, **SMALL)
     assert len(started) == 2 * needed
+
+
+def test_a_clone_that_was_never_installed_can_audit(tmp_path, monkeypatch):
+    find = importlib.metadata.distribution
+    monkeypatch.setattr(importlib.metadata, "distribution", lambda x: find(x.replace("-gym", "-0")))
+    versions = audit(SHORT, band_victim(), run_dir=tmp_path, **SMALL).findings["versions"]
+    assert versions["adversarial-gym"] == ag.__version__
 
 
 @pytest.mark.parametrize("change", ["weights", "code", "env", "settings"])
