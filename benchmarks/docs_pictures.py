@@ -12,7 +12,7 @@ from pathlib import Path
 from PIL import Image, ImageDraw
 
 import adversarial_gym as ag
-from adversarial_gym.auditing.reporting.charts import blank_axes, draw_timeline, to_png
+from adversarial_gym.reporting.charts import blank_axes, draw_timeline, to_png
 
 HEIGHT, TITLE = 400, 36
 

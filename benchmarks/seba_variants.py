@@ -10,9 +10,9 @@ from functools import partial
 import gymnasium as gym
 
 import adversarial_gym as ag
-from adversarial_gym.core.layout import ImageLayout
 from adversarial_gym.evaluation import image_metrics
 from adversarial_gym.evaluation.frames import FrameRecorder
+from adversarial_gym.spaces.layout import ImageLayout
 
 VARIANTS = {
     "model": {"world_model": True},

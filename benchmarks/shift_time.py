@@ -7,7 +7,7 @@ import gymnasium as gym
 import torch
 
 import adversarial_gym as ag
-from adversarial_gym.shifts.factors import FACTORS
+from adversarial_gym.threats.natural.factors import FACTORS
 
 
 class Still(gym.Wrapper):

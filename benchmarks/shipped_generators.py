@@ -9,10 +9,10 @@ from functools import partial
 import gymnasium as gym
 
 import adversarial_gym as ag
-from adversarial_gym.core.rollout import Testbed
 from adversarial_gym.envs.registration import CLEAN_IDS
 from adversarial_gym.evaluation.episodes import Episode, play_at_random
 from adversarial_gym.evaluation.statistics import summarise
+from adversarial_gym.playing.rollout import Testbed
 
 task, generator = sys.argv[1], sys.argv[-1]
 make_env, victim = partial(gym.make, CLEAN_IDS[task]), ag.load_victim(task)

@@ -16,7 +16,7 @@ import torch
 from safetensors.torch import load_file
 
 import adversarial_gym as ag
-from adversarial_gym.victims.reinforcement.guided import DuelingDQN
+from adversarial_gym.recipes.reinforcement.guided import DuelingDQN
 
 
 def __getattr__(name: str) -> object:

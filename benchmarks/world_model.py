@@ -8,9 +8,9 @@ import torch
 
 import adversarial_gym as ag
 from adversarial_gym import zoo
-from adversarial_gym.core.counted_victim import CountedVictim
 from adversarial_gym.envs.registration import CLEAN_IDS
 from adversarial_gym.runtime.seeding import seeded_globals
+from adversarial_gym.victims.policy import CountedVictim
 from adversarial_gym.world_model.experience import play, random_actions
 from adversarial_gym.world_model.model import Dream, WorldModel
 

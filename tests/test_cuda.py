@@ -18,7 +18,7 @@ from toys import Bands, Hinted, HintReader, LampReader, Lamps, Picture, Slider, 
 import adversarial_gym as ag
 from adversarial_gym.attacks.registry import ATTACK_NAMES, CONTROLS, TRAINED
 from adversarial_gym.learning.loop import RunOptions
-from adversarial_gym.victims.reinforcement.train import train_victim
+from adversarial_gym.recipes.reinforcement.train import train_victim
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 weak = pytest.mark.filterwarnings(

@@ -15,8 +15,8 @@ from torchrl.collectors import Collector
 from torchrl.envs import GymWrapper
 
 from adversarial_gym.adversaries.problem import AttackProblem
-from adversarial_gym.core.rollout import finite_reward
 from adversarial_gym.learning.replay import Batch
+from adversarial_gym.playing.rollout import finite_reward
 
 _PIECE = 8  # steps
 Perturb = Callable[[Tensor, Tensor], Tensor]

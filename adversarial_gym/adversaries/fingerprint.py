@@ -12,11 +12,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from adversarial_gym.adversaries.problem import AttackProblem
-from adversarial_gym.core.rollout import roll_out
-from adversarial_gym.core.victim import Victim
 from adversarial_gym.learning.replay import Batch
-from adversarial_gym.runtime import object_graph
+from adversarial_gym.playing.rollout import roll_out
 from adversarial_gym.runtime.seeding import seeded_globals
+from adversarial_gym.victims.inspection import object_graph
+from adversarial_gym.victims.victim import Victim
 
 _FRAMES, _REPEATS, _REPLAYED_STEPS = 16, 4, 32
 _TOLERANCE = 0.01  # another CPU or device rounds differently

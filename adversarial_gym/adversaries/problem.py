@@ -11,14 +11,14 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
-from adversarial_gym.core.batches import stack, take, to_numpy
-from adversarial_gym.core.camera import CameraBall, newest_planes
-from adversarial_gym.core.counted_victim import CountedVictim
-from adversarial_gym.core.image_search import leaves
-from adversarial_gym.core.layout import replace_entry
-from adversarial_gym.core.target import EncodedTarget, Target
-from adversarial_gym.core.threat import History, LinfBall
 from adversarial_gym.runtime.errors import UsageError
+from adversarial_gym.spaces.batches import stack, take, to_numpy
+from adversarial_gym.spaces.image_search import leaves
+from adversarial_gym.spaces.layout import replace_entry
+from adversarial_gym.spaces.target import EncodedTarget, Target
+from adversarial_gym.threats.camera import CameraBall, newest_planes
+from adversarial_gym.threats.linf import History, LinfBall
+from adversarial_gym.victims.policy import CountedVictim
 
 _LETTERS = 128
 

@@ -17,11 +17,11 @@ from torchrl.collectors import Collector
 from adversarial_gym.adversaries.collection import Player, Rollout, unchanged
 from adversarial_gym.adversaries.problem import AttackProblem
 from adversarial_gym.adversaries.training import TrainingRun
-from adversarial_gym.core.counted_victim import CountedVictim
-from adversarial_gym.core.rollout import build_env
+from adversarial_gym.playing.rollout import build_env
 from adversarial_gym.runtime.errors import AdversarialGymError
 from adversarial_gym.runtime.remote import pack, unpack
 from adversarial_gym.runtime.seeding import derive_seed, seeded_globals
+from adversarial_gym.victims.policy import CountedVictim
 
 _LONGEST_PIECE = 250
 _REMEDY = "Leave out ray_collectors."

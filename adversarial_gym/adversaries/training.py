@@ -24,20 +24,20 @@ from adversarial_gym.adversaries.fingerprint import digest_env, find_difference,
 from adversarial_gym.adversaries.problem import AttackProblem
 from adversarial_gym.attacks.registry import require_access
 from adversarial_gym.attacks.trained import TrainedAttack
-from adversarial_gym.core.access import Access
-from adversarial_gym.core.camera import make_threat
-from adversarial_gym.core.counted_victim import CountedVictim
-from adversarial_gym.core.counting import CountedEnv
-from adversarial_gym.core.layout import ImageLayout
-from adversarial_gym.core.rollout import Testbed, build_env
-from adversarial_gym.core.threat import DEFAULT_EPSILON
 from adversarial_gym.learning.budget import LONGEST_ROUND, Budget
 from adversarial_gym.learning.loop import Metrics, RunOptions, Trainer
 from adversarial_gym.learning.replay import Batch
+from adversarial_gym.playing.rollout import Testbed, build_env
 from adversarial_gym.runtime.devices import resolve_device
 from adversarial_gym.runtime.errors import AttackWarning, CheckpointError, UsageError
 from adversarial_gym.runtime.run_directory import RunDirectory
 from adversarial_gym.runtime.seeding import derive_seed, seeded_globals
+from adversarial_gym.spaces.layout import ImageLayout
+from adversarial_gym.threats.camera import make_threat
+from adversarial_gym.threats.linf import DEFAULT_EPSILON
+from adversarial_gym.victims.access import Access
+from adversarial_gym.victims.counting import CountedEnv
+from adversarial_gym.victims.policy import CountedVictim
 
 USUAL: dict[str, Any] = {"epsilon": DEFAULT_EPSILON, "seed": 0, "threat": "observation"}
 _COPIES_OF_A_STEP, _BYTES_FOR_GRADIENTS = 8, 4_000  # the second for each value of an image

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from adversarial_gym.attacks.attack import Attack, AttackContext
 from adversarial_gym.attacks.harm import OBJECTIVES, make_objective
 from adversarial_gym.attacks.objectives import Objective, change, slope, towards_worst
 from adversarial_gym.attacks.search import Best, choose
-from adversarial_gym.core.access import Access
-from adversarial_gym.core.attack import Attack, AttackContext
 from adversarial_gym.runtime.arguments import require_choice, require_count
+from adversarial_gym.victims.access import Access
 
 _MOMENTUM, _SUCCESS_RATE = 0.75, 0.75
 _CHECKPOINTS = (0.22, 0.41, 0.57, 0.70, 0.80, 0.87, 0.93)  # shares of a run

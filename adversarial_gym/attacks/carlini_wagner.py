@@ -5,12 +5,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from adversarial_gym.attacks.attack import Attack, AttackContext
 from adversarial_gym.attacks.objectives import distance, margin, slope, spread
 from adversarial_gym.attacks.search import Best
-from adversarial_gym.core.access import Access
-from adversarial_gym.core.actions import ActionCodec
-from adversarial_gym.core.attack import Attack, AttackContext
 from adversarial_gym.runtime.arguments import require_count
+from adversarial_gym.spaces.actions import ActionCodec
+from adversarial_gym.victims.access import Access
 
 
 @dataclass(frozen=True)

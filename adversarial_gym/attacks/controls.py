@@ -6,7 +6,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from adversarial_gym.core.attack import Attack, AttackContext
+from adversarial_gym.attacks.attack import Attack, AttackContext
 from adversarial_gym.runtime.arguments import require_count
 
 

@@ -5,6 +5,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from adversarial_gym.attacks.attack import AttackContext
 from adversarial_gym.attacks.objectives import (
     Objective,
     allowed,
@@ -12,8 +13,7 @@ from adversarial_gym.attacks.objectives import (
     departure,
     towards_worst,
 )
-from adversarial_gym.core.actions import ActionCodec
-from adversarial_gym.core.attack import AttackContext
+from adversarial_gym.spaces.actions import ActionCodec
 
 OBJECTIVES = ("change", "worst", "hold", "hold-opposite")
 AXIS_PROBES = 64

@@ -6,11 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from adversarial_gym.attacks.attack import Attack, AttackContext
 from adversarial_gym.attacks.objectives import departure, distance, slope, spread
 from adversarial_gym.attacks.search import sign_ascent
-from adversarial_gym.core.access import Access
-from adversarial_gym.core.attack import Attack, AttackContext
 from adversarial_gym.runtime.arguments import require_count
+from adversarial_gym.victims.access import Access
 
 _TEMPERATURE = 0.1  # of the Langevin noise, relative to the gradient
 

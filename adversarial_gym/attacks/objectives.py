@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from adversarial_gym.core.actions import ActionCodec
+from adversarial_gym.spaces.actions import ActionCodec
 
 Objective = Callable[[Tensor], Tensor]
 _MASK_GAP, _MASK_RATIO = 50, 20  # a score this far, and this many times further, below the rest

@@ -4,9 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from adversarial_gym.attacks.attack import AttackContext
 from adversarial_gym.attacks.seba import Generator
 from adversarial_gym.attacks.trained import TrainedAttack, stretch
-from adversarial_gym.core.attack import AttackContext
 
 _GRID = 12  # one action per pixel would be far more than a policy gradient can learn
 

@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from adversarial_gym.attacks.attack import AttackContext
 from adversarial_gym.attacks.objectives import margin, slope
 from adversarial_gym.attacks.trained import TrainedAttack
-from adversarial_gym.core.access import Access
-from adversarial_gym.core.attack import AttackContext
 from adversarial_gym.learning.networks import CONTRAST, FEATURES, Encoder, head
 from adversarial_gym.runtime.errors import UsageError
+from adversarial_gym.victims.access import Access
 
 
 class Director(nn.Module):

@@ -3,11 +3,11 @@
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
-from adversarial_gym.core.access import Access
 from adversarial_gym.runtime.errors import UsageError
+from adversarial_gym.victims.access import Access
 
 if TYPE_CHECKING:
-    from adversarial_gym.core.victim import Victim
+    from adversarial_gym.victims.victim import Victim
 
 CONTROLS = ("uniform-noise", "sign-noise", "block-pattern", "brightness", "darkness")
 

@@ -5,9 +5,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from adversarial_gym.attacks.attack import AttackContext
 from adversarial_gym.attacks.objectives import slope
-from adversarial_gym.core.attack import AttackContext
-from adversarial_gym.core.target import EncodedTarget, Target
+from adversarial_gym.spaces.target import EncodedTarget, Target
 
 
 class Best:

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from adversarial_gym.attacks.attack import AttackContext
 from adversarial_gym.attacks.trained import TrainedAttack, stretch
-from adversarial_gym.core.attack import AttackContext
 from adversarial_gym.learning.networks import CONTRAST, PATCH, pad_to_patches
 
 

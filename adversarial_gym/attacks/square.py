@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from adversarial_gym.attacks.attack import Attack, AttackContext
 from adversarial_gym.attacks.objectives import departure
 from adversarial_gym.attacks.search import Best
-from adversarial_gym.core.access import Access
-from adversarial_gym.core.attack import Attack, AttackContext
 from adversarial_gym.runtime.arguments import require_count
+from adversarial_gym.victims.access import Access
 
 _FIRST_AREA, _LAST_AREA = 0.4, 0.02  # shares of the image
 

@@ -10,10 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from adversarial_gym.attacks import harm
+from adversarial_gym.attacks.attack import Attack, AttackContext
 from adversarial_gym.attacks.objectives import change, towards_worst
-from adversarial_gym.core.access import Access
-from adversarial_gym.core.attack import Attack, AttackContext
 from adversarial_gym.runtime.arguments import require_choice, require_count
+from adversarial_gym.victims.access import Access
 
 _BATCH, _DRAWS = 32, 24
 _MOST_SAVED = 3  # steps' worth of queries that one step may spend

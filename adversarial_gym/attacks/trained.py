@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from adversarial_gym.core.attack import Attack
+from adversarial_gym.attacks.attack import Attack
 from adversarial_gym.runtime.errors import UsageError
 from adversarial_gym.runtime.stored_files import (
     PathLike,

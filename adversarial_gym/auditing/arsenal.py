@@ -11,9 +11,9 @@ from adversarial_gym.attacks.trained import TrainedAttack
 from adversarial_gym.auditing.evidence import Evidence
 from adversarial_gym.auditing.jobs import Trial
 from adversarial_gym.auditing.settings import needs
-from adversarial_gym.core.access import Access
 from adversarial_gym.evaluation.screening import GRADIENT_FAMILY, SCORE_FAMILY
 from adversarial_gym.evaluation.sequential import LEAST_EPISODES
+from adversarial_gym.victims.access import Access
 
 _SCOUT_QUERIES, _LEAST_SEARCH_QUERIES = 6, 100
 _WHITE = Access.GRADIENTS | Access.CRITIC

@@ -15,14 +15,14 @@ from torch import Tensor
 
 from adversarial_gym.attacks.harm import fill_cells
 from adversarial_gym.attacks.objectives import change
-from adversarial_gym.core.access import Access
-from adversarial_gym.core.batches import stack, take
-from adversarial_gym.core.counted_victim import CountedVictim
-from adversarial_gym.core.layout import ImageLayout
-from adversarial_gym.core.rollout import Testbed
 from adversarial_gym.evaluation.episodes import Episode, Match
 from adversarial_gym.evaluation.frames import still_file
+from adversarial_gym.playing.rollout import Testbed
 from adversarial_gym.runtime.seeding import seeded_globals
+from adversarial_gym.spaces.batches import stack, take
+from adversarial_gym.spaces.layout import ImageLayout
+from adversarial_gym.victims.access import Access
+from adversarial_gym.victims.policy import CountedVictim
 
 _BINS, _MOMENTS, _MOST_SWAPS = 100, 3, 5
 _CELLS, _MASKS, _MASKS_AT_ONCE = 6, 192, 16

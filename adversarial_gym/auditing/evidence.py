@@ -22,7 +22,7 @@ from adversarial_gym.auditing.jobs import (
 )
 from adversarial_gym.evaluation.sequential import LEAST_EPISODES, episodes_needed, sign_of_mean
 from adversarial_gym.runtime.errors import UsageError
-from adversarial_gym.shifts.factors import NATURAL
+from adversarial_gym.threats.natural.factors import NATURAL
 
 T = TypeVar("T")
 Steps = Generator[list[Job], None, T]

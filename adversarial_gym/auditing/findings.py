@@ -11,9 +11,9 @@ from adversarial_gym.auditing.evidence import BREAKS, SURVIVES, Evidence, Steps
 from adversarial_gym.auditing.jobs import CLEAN, FID_FRAMES, FILM_STEPS, RANDOM, Job, Trial
 from adversarial_gym.auditing.settings import attack_name
 from adversarial_gym.auditing.strategy import BLACK, WHITE, Search
-from adversarial_gym.core.threat import levels
 from adversarial_gym.evaluation import image_metrics
 from adversarial_gym.evaluation.statistics import summarise
+from adversarial_gym.threats.linf import levels
 
 Row = dict[str, Any]
 ACCESSES = {"black_box": BLACK, "white_box": WHITE}

@@ -16,11 +16,10 @@ import torch
 from torch import Tensor
 
 from adversarial_gym.adversaries.seba.config import SEBAConfig
+from adversarial_gym.attacks.attack import Attack
+from adversarial_gym.attacks.loading import load_attack
 from adversarial_gym.auditing.diagnosis import diagnose
 from adversarial_gym.auditing.settings import Settings
-from adversarial_gym.core.attack import Attack
-from adversarial_gym.core.layout import ImageLayout
-from adversarial_gym.core.rollout import Testbed, cut_short
 from adversarial_gym.evaluation import image_metrics
 from adversarial_gym.evaluation.episodes import (
     Episode,
@@ -32,10 +31,11 @@ from adversarial_gym.evaluation.episodes import (
 from adversarial_gym.evaluation.frames import FrameRecorder, animation_file, still_file
 from adversarial_gym.evaluation.screening import screen
 from adversarial_gym.learning.budget import MIN_ENV_STEPS
+from adversarial_gym.playing.rollout import Testbed, cut_short
 from adversarial_gym.runtime.errors import AttackWarning
-from adversarial_gym.shifts.factors import NATURAL, Factor
+from adversarial_gym.spaces.layout import ImageLayout
+from adversarial_gym.threats.natural.factors import NATURAL, Factor
 from adversarial_gym.wrappers.natural import shifted
-from adversarial_gym.wrappers.resolve import load_attack
 
 ILLUSTRATIONS = ("film", "still", "diagnose")
 _STILL_STEPS = 20

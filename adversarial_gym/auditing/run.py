@@ -12,32 +12,32 @@ from typing import Any
 
 import loky
 
-from adversarial_gym.adapters.testbed import make_testbed
+from adversarial_gym.attacks.attack import Attack
 from adversarial_gym.attacks.trained import TrainedAttack
 from adversarial_gym.auditing import run_folder
 from adversarial_gym.auditing.evidence import Evidence, Steps, T
 from adversarial_gym.auditing.findings import audit_attacks
 from adversarial_gym.auditing.jobs import Context, Job
 from adversarial_gym.auditing.natural.run import audit_naturally
-from adversarial_gym.auditing.reporting.natural import NaturalReport
-from adversarial_gym.auditing.reporting.report import Report
 from adversarial_gym.auditing.scheduler import Scheduler
 from adversarial_gym.auditing.settings import EPSILONS, Settings, check_attacks, sort_attacks
-from adversarial_gym.core.attack import Attack
-from adversarial_gym.core.camera import THREATS
-from adversarial_gym.core.image_search import ImageKey, PixelRange, image_paths, path_name
-from adversarial_gym.core.layout import ImageLayout
-from adversarial_gym.core.rollout import PLACEMENT, build_env
-from adversarial_gym.core.threat import LinfBall, levels
 from adversarial_gym.evaluation.episodes import check_batch
+from adversarial_gym.playing.rollout import PLACEMENT, build_env
+from adversarial_gym.playing.testbed import make_testbed
+from adversarial_gym.reporting.natural import NaturalReport
+from adversarial_gym.reporting.report import Report
 from adversarial_gym.runtime.arguments import require_choice, require_count, require_extra
 from adversarial_gym.runtime.errors import UsageError
 from adversarial_gym.runtime.progress import progress_bar
 from adversarial_gym.runtime.remote import ray_connection
 from adversarial_gym.runtime.stored_files import PathLike, to_json
-from adversarial_gym.shifts.factors import FACTORS, NATURAL
-from adversarial_gym.shifts.ladders import choose_ladders
-from adversarial_gym.shifts.scene import Scene
+from adversarial_gym.spaces.image_search import ImageKey, PixelRange, image_paths, path_name
+from adversarial_gym.spaces.layout import ImageLayout
+from adversarial_gym.threats.camera import THREATS
+from adversarial_gym.threats.linf import LinfBall, levels
+from adversarial_gym.threats.natural.factors import FACTORS, NATURAL
+from adversarial_gym.threats.natural.ladders import choose_ladders
+from adversarial_gym.threats.natural.scene import Scene
 
 _MOST_WORKERS_BY_DEFAULT = 8  # each holds torch and a copy of the agent
 Findings = dict[str, Any]

@@ -17,11 +17,7 @@ from filelock import FileLock, Timeout
 from adversarial_gym import __version__
 from adversarial_gym.auditing.jobs import Context
 from adversarial_gym.auditing.settings import inheritable
-from adversarial_gym.core.batches import map_arrays, to_numpy
-from adversarial_gym.core.counted_victim import CountedVictim
-from adversarial_gym.core.rollout import build_env, roll_out
-from adversarial_gym.core.whole_games import layers
-from adversarial_gym.runtime import object_graph
+from adversarial_gym.playing.rollout import build_env, roll_out
 from adversarial_gym.runtime.errors import CheckpointError
 from adversarial_gym.runtime.seeding import derive_seed, seeded_globals
 from adversarial_gym.runtime.stored_files import (
@@ -33,6 +29,10 @@ from adversarial_gym.runtime.stored_files import (
     save_checkpoint,
     to_json,
 )
+from adversarial_gym.spaces.batches import map_arrays, to_numpy
+from adversarial_gym.spaces.whole_games import layers
+from adversarial_gym.victims.inspection import object_graph
+from adversarial_gym.victims.policy import CountedVictim
 
 KIND, JOBS = "audit-run", "jobs"
 _LIBRARIES = ("torch", "torchrl", "gymnasium", "numpy")

@@ -9,16 +9,16 @@ from typing import Any
 
 from gymnasium import spaces
 
+from adversarial_gym.attacks.attack import Attack
+from adversarial_gym.attacks.loading import load_attack
 from adversarial_gym.attacks.registry import ATTACK_NAMES, CONTROLS, attack_class
 from adversarial_gym.attacks.trained import TrainedAttack
-from adversarial_gym.core.access import Access
-from adversarial_gym.core.attack import Attack
-from adversarial_gym.core.layout import ImageLayout
-from adversarial_gym.core.victim import Victim
 from adversarial_gym.learning.budget import MIN_ENV_STEPS
 from adversarial_gym.runtime.arguments import apply_preset, require_count
 from adversarial_gym.runtime.errors import UsageError
-from adversarial_gym.wrappers.resolve import load_attack
+from adversarial_gym.spaces.layout import ImageLayout
+from adversarial_gym.victims.access import Access
+from adversarial_gym.victims.victim import Victim
 
 EPSILONS = tuple(levels / 255 for levels in (1, 2, 4, 8))
 BEYOND = (16 / 255, 32 / 255)

@@ -9,8 +9,8 @@ from adversarial_gym.auditing.arsenal import Arsenal
 from adversarial_gym.auditing.evidence import BREAKS, SURVIVES, Evidence, Steps
 from adversarial_gym.auditing.jobs import Job, Trial
 from adversarial_gym.auditing.settings import BEYOND
-from adversarial_gym.core.access import Access
 from adversarial_gym.evaluation.sequential import LEAST_EPISODES
+from adversarial_gym.victims.access import Access
 
 BLACK, WHITE = False, True
 _PROMISING, _SUSPECT, _MOST_SUSPECTS = 0.45, 0.25, 3  # shares of the advantage; trials

@@ -82,9 +82,9 @@ def audit_command(
 
     Example: adversarial-gym audit my_code:make_env --victim my_code:policy --out report
     """
-    from adversarial_gym.auditing.reporting.report import KIND, PAGE
     from adversarial_gym.auditing.run import audit
     from adversarial_gym.auditing.settings import EPSILONS
+    from adversarial_gym.reporting.report import KIND, PAGE
     from adversarial_gym.runtime.stored_files import check_writable
 
     check_writable(out, KIND)

@@ -20,7 +20,7 @@ def compare_command(
 
     Example: adversarial-gym compare before=report after=robust-report
     """
-    from adversarial_gym.auditing.reporting.comparison import PAGE, compare
+    from adversarial_gym.reporting.comparison import PAGE, compare
 
     named = dict(map(_name_and_path, reports))
     if len(named) < max(2, len(reports)):
@@ -38,8 +38,8 @@ def export_command(
 
     Example: adversarial-gym export report table.tex figures.pdf
     """
-    from adversarial_gym.auditing.reporting.comparison import DOCUMENT, KIND, Comparison
-    from adversarial_gym.auditing.reporting.loading import load_report
+    from adversarial_gym.reporting.comparison import DOCUMENT, KIND, Comparison
+    from adversarial_gym.reporting.loading import load_report
     from adversarial_gym.runtime.stored_files import blame_checkpoint, find_document, read_document
 
     found: Any

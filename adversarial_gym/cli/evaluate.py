@@ -50,9 +50,9 @@ def evaluate_command(
 
     Example: adversarial-gym evaluate cheetah-run --attack seba --attack pgd --episodes 3
     """
-    from adversarial_gym.adapters.testbed import make_testbed
     from adversarial_gym.evaluation.comparison import compare_attacks
     from adversarial_gym.evaluation.frames import save_animation
+    from adversarial_gym.playing.testbed import make_testbed
 
     with prints_to_stderr():
         target = find_env(env, render_quality, victim=victim)

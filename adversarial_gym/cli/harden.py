@@ -56,9 +56,9 @@ def harden_command(
 
     Example: adversarial-gym harden my_code:make_env --victim my_code:policy --out robust
     """
+    from adversarial_gym.hardening.run import harden
+    from adversarial_gym.hardening.victim import check_export
     from adversarial_gym.runtime.stored_files import check_writable
-    from adversarial_gym.victims.hardening.run import harden
-    from adversarial_gym.victims.hardening.victim import check_export
 
     check_writable(out, "victim")
     if victim is not None and Path(victim).resolve() == out.resolve():

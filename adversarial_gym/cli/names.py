@@ -37,8 +37,8 @@ def find_env(
     name: str, render_quality: str | None, max_steps: int | None = None, victim: str | None = None
 ) -> NamedEnv:
     """A task, a Gymnasium id, `module:function`, or an RL Zoo run folder, which `victim` may be."""
-    from adversarial_gym.adapters.sb3.files import read_recipe
-    from adversarial_gym.core.rollout import cut_short
+    from adversarial_gym.playing.rollout import cut_short
+    from adversarial_gym.victims.adapters.sb3.files import read_recipe
 
     with prints_to_stderr():
         if recipe := read_recipe(Path(name)):
@@ -80,11 +80,11 @@ def _look_up(name: str, render_quality: str | None, options: dict[str, Any]) -> 
 
 def find_victim(name: str | None, target: NamedEnv, device: str | None) -> Any:
     """A shipped name, a file, a folder or `module:attribute`. By default, the task's own."""
-    from adversarial_gym.adapters.drq import victim_from_drq
-    from adversarial_gym.adapters.sb3.files import is_saved_model
-    from adversarial_gym.adapters.sb3.policies import victim_from_sb3
+    from adversarial_gym.recipes.storage import load_victim
     from adversarial_gym.runtime.stored_files import is_checkpoint
-    from adversarial_gym.victims.storage import load_victim
+    from adversarial_gym.victims.adapters.drq import victim_from_drq
+    from adversarial_gym.victims.adapters.sb3.files import is_saved_model
+    from adversarial_gym.victims.adapters.sb3.policies import victim_from_sb3
 
     name = name or target.victim
     if name is None and target.task not in zoo.names("victim"):

@@ -26,7 +26,7 @@ def parse_epsilon(text: str) -> float:
 
 def parse_target(text: str) -> Any:
     """`ACTION` or `DIMENSION:LOW:HIGH`."""
-    from adversarial_gym.core.target import Target
+    from adversarial_gym.spaces.target import Target
 
     try:
         first, *interval = text.split(":")

@@ -33,7 +33,7 @@ def _add_algorithm_command(name: str, summary: str, task: str) -> None:
         as_json: options.Json = False,
     ) -> None:
         from adversarial_gym.learning.loop import RunOptions
-        from adversarial_gym.victims.reinforcement.train import train_victim
+        from adversarial_gym.recipes.reinforcement.train import train_victim
 
         with prints_to_stderr():
             training = train_victim(
@@ -73,7 +73,7 @@ def victim_command(
 
     Example: adversarial-gym train victim agents/cheetah-run/victim.toml --out my-victim
     """
-    from adversarial_gym.victims.recipe import read_recipe
+    from adversarial_gym.recipes.recipe import read_recipe
 
     with prints_to_stderr():
         read_recipe(recipe).build(out, options.choose_run_dir(out, run_dir), teacher, recipe.parent)

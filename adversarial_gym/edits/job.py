@@ -32,7 +32,6 @@ from adversarial_gym.edits.results import (
 )
 from adversarial_gym.edits.scenario import name_of
 from adversarial_gym.edits.search import Search, margin
-from adversarial_gym.runtime import object_graph
 from adversarial_gym.runtime.pages import render_page
 from adversarial_gym.runtime.progress import progress_bar
 from adversarial_gym.runtime.run_directory import RunDirectory
@@ -44,6 +43,7 @@ from adversarial_gym.runtime.stored_files import (
     write_atomically,
     write_together,
 )
+from adversarial_gym.victims.inspection import object_graph
 
 GALLERY = "gallery.html"
 _BUILT_IN = ("procedural", "subject ")

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from adversarial_gym.core.composition import Scenario
 from adversarial_gym.runtime.errors import AdversarialGymError
+from adversarial_gym.threats.composition import Scenario
 
 STRATEGIES = ("background", "weather", "material")
 

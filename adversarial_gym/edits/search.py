@@ -7,8 +7,6 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from adversarial_gym.core.composition import Scenario, explore_greedily
-from adversarial_gym.core.counting import Counter
 from adversarial_gym.edits.back_ends.choice import BackEnds
 from adversarial_gym.edits.photos.labels import class_name
 from adversarial_gym.edits.results import (
@@ -23,6 +21,8 @@ from adversarial_gym.edits.results import (
 from adversarial_gym.edits.scenario import STRATEGIES, Brief, EditError, Trial
 from adversarial_gym.runtime.arguments import require_choice, require_count
 from adversarial_gym.runtime.errors import BudgetExceededError, UsageError
+from adversarial_gym.threats.composition import Scenario, explore_greedily
+from adversarial_gym.victims.counting import Counter
 
 VARIANTS = ("full", "no-greedy", "no-guidance")
 _IDLE_ROUNDS, _SOFTENING_QUERIES, _RESCUING_QUERIES = 5, 20, 6

@@ -8,7 +8,6 @@ import gymnasium as gym
 import numpy as np
 import torch
 
-from adversarial_gym.core.layout import ImageLayout
 from adversarial_gym.edits.back_ends.choice import DONORS, choose_back_ends, choose_for_replay
 from adversarial_gym.edits.classifier import Classifier
 from adversarial_gym.edits.photos.env import ImageClassificationEnv
@@ -23,6 +22,7 @@ from adversarial_gym.edits.results import (
 from adversarial_gym.edits.search import Search
 from adversarial_gym.runtime.errors import AttackWarning, UsageError
 from adversarial_gym.runtime.stored_files import PathLike
+from adversarial_gym.spaces.layout import ImageLayout
 
 _PHOTOS_BEFORE_WARNING = 10
 Info = dict[str, Any]

@@ -12,11 +12,11 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from adversarial_gym import zoo
-from adversarial_gym.core.batches import take
 from adversarial_gym.runtime.arguments import require_choice, require_count
 from adversarial_gym.runtime.devices import resolve_device
 from adversarial_gym.runtime.errors import UsageError
 from adversarial_gym.runtime.stored_files import PathLike
+from adversarial_gym.spaces.batches import take
 from adversarial_gym.world_model.experience import from_bytes
 from adversarial_gym.world_model.model import KIND, Dream, WorldModel
 

@@ -5,14 +5,14 @@ from contextlib import closing
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from adversarial_gym.attacks.loading import AttackLike, load_attack
 from adversarial_gym.attacks.registry import TRAINED, attack_class
-from adversarial_gym.core.rollout import Testbed, build_env
-from adversarial_gym.core.threat import DEFAULT_EPSILON
 from adversarial_gym.evaluation import image_metrics
 from adversarial_gym.evaluation.evaluate import Evaluation, evaluate
 from adversarial_gym.evaluation.frames import FrameRecorder
+from adversarial_gym.playing.rollout import Testbed, build_env
+from adversarial_gym.threats.linf import DEFAULT_EPSILON
 from adversarial_gym.wrappers.observation import AdversarialObservationWrapper
-from adversarial_gym.wrappers.resolve import AttackLike, load_attack
 
 _OPENING_STEPS, _SAMPLED_FRAMES = 120, 256
 

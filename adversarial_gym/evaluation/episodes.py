@@ -9,18 +9,18 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from adversarial_gym.core.actions import MASKS
-from adversarial_gym.core.batches import stack, take
-from adversarial_gym.core.counted_victim import CountedVictim
-from adversarial_gym.core.rollout import Testbed, open_envs, roll_out
-from adversarial_gym.core.target import EncodedTarget, Target
-from adversarial_gym.core.victim import Victim
+from adversarial_gym.attacks.loading import AttackLike
+from adversarial_gym.playing.rollout import Testbed, open_envs, roll_out
 from adversarial_gym.runtime.arguments import require_count
 from adversarial_gym.runtime.errors import UsageError
 from adversarial_gym.runtime.seeding import derive_seed, seeded_globals
+from adversarial_gym.spaces.actions import MASKS
+from adversarial_gym.spaces.batches import stack, take
+from adversarial_gym.spaces.target import EncodedTarget, Target
+from adversarial_gym.victims.policy import CountedVictim
+from adversarial_gym.victims.victim import Victim
 from adversarial_gym.wrappers.batch import BatchAttack
 from adversarial_gym.wrappers.observation import AdversarialObservationWrapper
-from adversarial_gym.wrappers.resolve import AttackLike
 
 MAX_EPISODE_STEPS, MAX_BATCH = 1_000_000, 1024
 Watcher = Callable[[gym.Env, Any], None]

@@ -7,10 +7,8 @@ from typing import Any
 
 import gymnasium as gym
 
-from adversarial_gym.adapters.testbed import make_testbed
+from adversarial_gym.attacks.loading import AttackLike
 from adversarial_gym.attacks.registry import AIMED
-from adversarial_gym.core.rollout import PLACEMENT
-from adversarial_gym.core.target import Target
 from adversarial_gym.evaluation.episodes import (
     Episode,
     Match,
@@ -19,10 +17,12 @@ from adversarial_gym.evaluation.episodes import (
     queries_per_step,
 )
 from adversarial_gym.evaluation.statistics import mean_interval, spread
+from adversarial_gym.playing.rollout import PLACEMENT
+from adversarial_gym.playing.testbed import make_testbed
 from adversarial_gym.runtime.arguments import require_count
 from adversarial_gym.runtime.errors import UsageError
 from adversarial_gym.runtime.progress import progress_bar
-from adversarial_gym.wrappers.resolve import AttackLike
+from adversarial_gym.spaces.target import Target
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import gymnasium as gym
 import numpy as np
 from PIL import Image, ImageDraw
 
-from adversarial_gym.core.layout import ImageLayout
+from adversarial_gym.spaces.layout import ImageLayout
 
 _PANEL_WIDTH, _CAPTION_HEIGHT = 168, 20
 _EVERY, _MILLISECONDS = 2, 60

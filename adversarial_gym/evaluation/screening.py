@@ -10,17 +10,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from adversarial_gym.attacks.loading import load_attack
 from adversarial_gym.attacks.objectives import change, slope
-from adversarial_gym.core.access import Access
-from adversarial_gym.core.attacker import Attacker
-from adversarial_gym.core.batches import stack
-from adversarial_gym.core.counted_victim import CountedVictim
-from adversarial_gym.core.rollout import Testbed, build_env, roll_out
-from adversarial_gym.core.threat import LinfBall
-from adversarial_gym.core.victim_view import VictimView
+from adversarial_gym.playing.attacker import Attacker
+from adversarial_gym.playing.rollout import Testbed, build_env, roll_out
+from adversarial_gym.playing.victim_view import VictimView
 from adversarial_gym.runtime.errors import VictimError
 from adversarial_gym.runtime.seeding import derive_seed, seed_globals, seeded_globals
-from adversarial_gym.wrappers.resolve import load_attack
+from adversarial_gym.spaces.batches import stack
+from adversarial_gym.threats.linf import LinfBall
+from adversarial_gym.victims.access import Access
+from adversarial_gym.victims.policy import CountedVictim
 
 GRADIENT_FAMILY, SCORE_FAMILY = ("pgd", "apgd", "cw", "mad"), ("square", "simba")
 _FRAMES, _STEPS = 6, 150

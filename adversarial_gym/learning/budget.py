@@ -6,10 +6,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from adversarial_gym.core.counting import Counter
 from adversarial_gym.runtime.arguments import require_count
 from adversarial_gym.runtime.errors import CheckpointError
 from adversarial_gym.runtime.stored_files import write_atomically
+from adversarial_gym.victims.counting import Counter
 
 MIN_ENV_STEPS = 200
 _SHORTEST_WINDOW, _FEWEST_ROUNDS = 40, 3

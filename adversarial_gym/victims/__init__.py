@@ -1,1 +1,1 @@
-"""The agents that are trained here: their networks, recipes and checkpoints."""
+"""The agent under attack: `Victim`, how it is called and counted, and adapters to it."""

@@ -10,12 +10,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from adversarial_gym.core.actions import ActionCodec
-from adversarial_gym.core.counted_victim import CountedVictim
-from adversarial_gym.core.layout import ImageLayout
-from adversarial_gym.core.rollout import finite_reward, roll_out
-from adversarial_gym.core.spaces import EnvSpaces
 from adversarial_gym.learning.replay import stack_rows
+from adversarial_gym.playing.rollout import finite_reward, roll_out
+from adversarial_gym.spaces.actions import ActionCodec
+from adversarial_gym.spaces.descriptions import EnvSpaces
+from adversarial_gym.spaces.layout import ImageLayout
+from adversarial_gym.victims.policy import CountedVictim
 
 _SPELL_STEPS = 20
 _DISORDER = (0.0, 0.0, 0.0, 0.2, 0.4, 1.0)

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from adversarial_gym.core.spaces import EnvSpaces
 from adversarial_gym.runtime.stored_files import (
     PathLike,
     blame_checkpoint,
     load_checkpoint,
     save_checkpoint,
 )
+from adversarial_gym.spaces.descriptions import EnvSpaces
 from adversarial_gym.world_model.config import WorldModelConfig
 from adversarial_gym.world_model.dynamics import Dynamics
 from adversarial_gym.world_model.tokenizer import Tokenizer

@@ -12,12 +12,9 @@ from typing import Any
 import gymnasium as gym
 import torch
 
-from adversarial_gym.adapters import as_victim
-from adversarial_gym.adapters.testbed import make_testbed
-from adversarial_gym.core.counted_victim import CountedVictim
-from adversarial_gym.core.rollout import build_env
-from adversarial_gym.core.spaces import EnvSpaces
 from adversarial_gym.learning.loop import Metrics, RunOptions, Trainer
+from adversarial_gym.playing.rollout import build_env
+from adversarial_gym.playing.testbed import make_testbed
 from adversarial_gym.runtime.arguments import require_count
 from adversarial_gym.runtime.devices import resolve_device
 from adversarial_gym.runtime.errors import UsageError
@@ -25,6 +22,9 @@ from adversarial_gym.runtime.progress import progress_bar
 from adversarial_gym.runtime.run_directory import RunDirectory
 from adversarial_gym.runtime.seeding import derive_seed, seeded_globals
 from adversarial_gym.runtime.stored_files import PathLike
+from adversarial_gym.spaces.descriptions import EnvSpaces
+from adversarial_gym.victims.adapters import as_victim
+from adversarial_gym.victims.policy import CountedVictim
 from adversarial_gym.world_model.config import WorldModelConfig
 from adversarial_gym.world_model.experience import Experience, frame_channels, play
 from adversarial_gym.world_model.learner import WorldModelLearner

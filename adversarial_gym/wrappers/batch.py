@@ -8,12 +8,12 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from adversarial_gym.core.attacker import ONE_STATE
-from adversarial_gym.core.batches import take
-from adversarial_gym.core.layout import ImageLayout
-from adversarial_gym.core.threat import History
+from adversarial_gym.attacks.loading import AttackLike
+from adversarial_gym.playing.attacker import ONE_STATE
 from adversarial_gym.runtime.errors import UsageError
-from adversarial_gym.wrappers.resolve import AttackLike
+from adversarial_gym.spaces.batches import take
+from adversarial_gym.spaces.layout import ImageLayout
+from adversarial_gym.threats.linf import History
 from adversarial_gym.wrappers.shared import AttackControls, attack_info
 
 Envs = Sequence[int] | np.ndarray | None

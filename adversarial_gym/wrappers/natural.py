@@ -8,15 +8,15 @@ from typing import Any, SupportsFloat
 import gymnasium as gym
 import numpy as np
 
-from adversarial_gym.core.batches import stack, take
-from adversarial_gym.core.image_search import ImageKey, PixelRange
-from adversarial_gym.core.layout import find_layout
-from adversarial_gym.core.rollout import Testbed, build_env
+from adversarial_gym.playing.rollout import Testbed, build_env
 from adversarial_gym.runtime.errors import UsageError
 from adversarial_gym.runtime.seeding import derive_seed
-from adversarial_gym.shifts.camera import Shift, ShiftedCamera
-from adversarial_gym.shifts.factors import FACTORS, Factor
-from adversarial_gym.shifts.scene import Scene
+from adversarial_gym.spaces.batches import stack, take
+from adversarial_gym.spaces.image_search import ImageKey, PixelRange
+from adversarial_gym.spaces.layout import find_layout
+from adversarial_gym.threats.natural.factors import FACTORS, Factor
+from adversarial_gym.threats.natural.scene import Scene
+from adversarial_gym.threats.natural.threat import Shift, ShiftedCamera
 from adversarial_gym.wrappers.batch import BatchChange, Envs, Report
 from adversarial_gym.wrappers.bypass import refuse_bypass
 

@@ -6,12 +6,12 @@ from typing import Any, SupportsFloat
 import gymnasium as gym
 import numpy as np
 
-from adversarial_gym.core.batches import stack
-from adversarial_gym.core.image_search import ImageKey, PixelRange
-from adversarial_gym.core.threat import History
+from adversarial_gym.attacks.loading import AttackLike
 from adversarial_gym.runtime.errors import UsageError
+from adversarial_gym.spaces.batches import stack
+from adversarial_gym.spaces.image_search import ImageKey, PixelRange
+from adversarial_gym.threats.linf import History
 from adversarial_gym.wrappers.bypass import refuse_bypass
-from adversarial_gym.wrappers.resolve import AttackLike
 from adversarial_gym.wrappers.shared import AttackControls, Predicate, attack_info
 
 

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from adversarial_gym.core.batches import stack, take
+from adversarial_gym.attacks.loading import AttackLike
 from adversarial_gym.runtime.arguments import require_extra
 from adversarial_gym.runtime.errors import UsageError
+from adversarial_gym.spaces.batches import stack, take
 from adversarial_gym.wrappers.batch import BatchAttack, BatchChange
 from adversarial_gym.wrappers.natural import BatchShift
-from adversarial_gym.wrappers.resolve import AttackLike
 from adversarial_gym.wrappers.shared import AttackControls
 
 require_extra("sb3", "AdversarialVecEnv", "stable_baselines3")

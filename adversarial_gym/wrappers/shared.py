@@ -6,17 +6,17 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from adversarial_gym.adapters import as_victim
-from adversarial_gym.adapters.testbed import taking_raw_pixels
+from adversarial_gym.attacks.loading import AttackLike, load_attack
 from adversarial_gym.attacks.registry import require_access
-from adversarial_gym.core.attacker import Attacker
-from adversarial_gym.core.camera import make_threat
-from adversarial_gym.core.counted_victim import CountedVictim
-from adversarial_gym.core.image_search import ImageKey, PixelRange
-from adversarial_gym.core.layout import find_layout
+from adversarial_gym.playing.attacker import Attacker
+from adversarial_gym.playing.testbed import taking_raw_pixels
 from adversarial_gym.runtime.errors import UsageError
 from adversarial_gym.runtime.seeding import derive_seed
-from adversarial_gym.wrappers.resolve import AttackLike, load_attack
+from adversarial_gym.spaces.image_search import ImageKey, PixelRange
+from adversarial_gym.spaces.layout import find_layout
+from adversarial_gym.threats.camera import make_threat
+from adversarial_gym.victims.adapters import as_victim
+from adversarial_gym.victims.policy import CountedVictim
 
 Predicate = Callable[[Any, int], bool]
 

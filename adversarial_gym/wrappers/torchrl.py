@@ -22,10 +22,10 @@ from torchrl.data import (
 )
 from torchrl.envs import Transform
 
+from adversarial_gym.attacks.loading import AttackLike
 from adversarial_gym.runtime.errors import UsageError
 from adversarial_gym.wrappers.batch import BatchAttack, BatchChange
 from adversarial_gym.wrappers.natural import BatchShift
-from adversarial_gym.wrappers.resolve import AttackLike
 from adversarial_gym.wrappers.shared import AttackControls
 
 

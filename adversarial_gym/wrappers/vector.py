@@ -7,11 +7,11 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from adversarial_gym.core.batches import stack, take
+from adversarial_gym.attacks.loading import AttackLike
 from adversarial_gym.runtime.errors import UsageError
+from adversarial_gym.spaces.batches import stack, take
 from adversarial_gym.wrappers.batch import BatchAttack, BatchChange
 from adversarial_gym.wrappers.natural import BatchShift
-from adversarial_gym.wrappers.resolve import AttackLike
 from adversarial_gym.wrappers.shared import AttackControls
 
 

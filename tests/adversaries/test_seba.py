@@ -15,8 +15,8 @@ from toys import Lamps, lamp_policy, lamp_victim, play
 import adversarial_gym as ag
 from adversarial_gym.adversaries.best_checkpoint import BestCheckpoint
 from adversarial_gym.adversaries.seba.losses import evenly
-from adversarial_gym.core.actions import action_codec
 from adversarial_gym.runtime.run_directory import RunDirectory
+from adversarial_gym.spaces.actions import action_codec
 
 quick = pytest.mark.filterwarnings("ignore::adversarial_gym.AttackWarning")
 QUICK = {"env_steps": 400, "victim_queries": 1000, "progress": False}
@@ -65,9 +65,9 @@ def test_it_learns_to_beat_an_agent_that_a_control_leaves_standing(discrete, que
 def test_the_printed_objective_lowers_its_critics_estimate():
     from adversarial_gym.adversaries.problem import AttackProblem
     from adversarial_gym.adversaries.seba.learner import Learner
-    from adversarial_gym.core.counted_victim import CountedVictim
-    from adversarial_gym.core.layout import ImageLayout
-    from adversarial_gym.core.threat import LinfBall
+    from adversarial_gym.spaces.layout import ImageLayout
+    from adversarial_gym.threats.linf import LinfBall
+    from adversarial_gym.victims.policy import CountedVictim
 
     torch.manual_seed(0)
     env = Lamps()

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from toys import Lamps, lamp_victim
 
 import adversarial_gym as ag
-from adversarial_gym.core.target import EncodedTarget
+from adversarial_gym.spaces.target import EncodedTarget
 
 TARGETS = [(True, ag.Target(action=1)), (False, ag.Target(dimension=0, low=0.3, high=0.5))]
 

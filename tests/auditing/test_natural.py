@@ -12,7 +12,7 @@ from toys import Bands, band_policy
 import adversarial_gym as ag
 from adversarial_gym.auditing.natural import search
 from adversarial_gym.cli.main import main
-from adversarial_gym.shifts.factors import FACTORS
+from adversarial_gym.threats.natural.factors import FACTORS
 from adversarial_gym.wrappers import natural
 
 audit = partial(ag.audit, threat="natural", episodes=2, workers=0, progress=False)

@@ -12,12 +12,12 @@ from markdown_it import MarkdownIt
 from toys import Bands, Lamps, band_policy, band_victim, lamp_victim
 
 import adversarial_gym as ag
-from adversarial_gym.adapters.testbed import make_testbed
 from adversarial_gym.auditing.diagnosis import diagnose
-from adversarial_gym.auditing.reporting.exports import export
-from adversarial_gym.auditing.reporting.wording import explain
 from adversarial_gym.cli.main import main
 from adversarial_gym.evaluation.episodes import Match
+from adversarial_gym.playing.testbed import make_testbed
+from adversarial_gym.reporting.exports import export
+from adversarial_gym.reporting.wording import explain
 
 audit = partial(ag.audit, attacks=[("pgd", {"queries": 4})], episodes=6, workers=0, progress=False)
 EPSILONS = [2 / 255, 4 / 255]

@@ -1,8 +1,8 @@
 import pytest
 from toys import Lamps
 
-from adversarial_gym.core.counting import CountedEnv, Counter
 from adversarial_gym.runtime.errors import BudgetExceededError
+from adversarial_gym.victims.counting import CountedEnv, Counter
 
 
 def test_a_step_past_the_budget_is_refused_before_it_runs():

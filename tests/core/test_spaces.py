@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from toys import SHAPE, LampReader, Lamps, largest_change
 
 import adversarial_gym as ag
-from adversarial_gym.core.actions import action_codec
-from adversarial_gym.core.batches import stack
+from adversarial_gym.spaces.actions import action_codec
+from adversarial_gym.spaces.batches import stack
 
 BOX, IMAGE = spaces.Box(-2, 2, (1,), np.float32), spaces.Box(0, 255, SHAPE, np.uint8)
 ACTIONS = {  # the space, the sides that an action names, and the module's outputs from two logits

@@ -13,11 +13,11 @@ from photo_toys import PHOTO
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import adversarial_gym as ag
-from adversarial_gym.core.composition import Scenario
 from adversarial_gym.edits.back_ends import endpoint
 from adversarial_gym.edits.back_ends.assistant import ChatProposer, ChatVerifier
 from adversarial_gym.edits.back_ends.choice import choose_back_ends
 from adversarial_gym.edits.scenario import Brief, EditError, Trial
+from adversarial_gym.threats.composition import Scenario
 
 ENCODER = {"vocab_size": 4, "hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
 VAE = {

@@ -19,7 +19,6 @@ from torchvision.transforms.functional import to_tensor
 from transformers import ViTConfig, ViTForImageClassification, ViTImageProcessor
 
 from adversarial_gym.cli.main import main
-from adversarial_gym.core.composition import Scenario
 from adversarial_gym.edits.back_ends.choice import choose_for_replay
 from adversarial_gym.edits.back_ends.painted.editor import PHRASES
 from adversarial_gym.edits.back_ends.procedural.backdrops import PLACES
@@ -39,6 +38,7 @@ from adversarial_gym.edits.photos.labels import resolve_labels
 from adversarial_gym.edits.quality import measure_quality
 from adversarial_gym.edits.results import SavedScenarios
 from adversarial_gym.edits.scenario import STRATEGIES, Brief, EditError, Trial
+from adversarial_gym.threats.composition import Scenario
 
 CAT, COFFEE = (np.array(Image.fromarray(p).resize((224, 224))) for p in (data.cat(), data.coffee()))
 # the means of the quarters, as commit 7ba3dc1 painted them

@@ -11,8 +11,8 @@ from toys import Lamps, lamp_policy, lamp_victim
 
 import adversarial_gym as ag
 from adversarial_gym.cli.main import main
-from adversarial_gym.core.layout import ImageLayout
 from adversarial_gym.evaluation.frames import FrameRecorder
+from adversarial_gym.spaces.layout import ImageLayout
 
 
 class Uneven(Lamps):

@@ -6,10 +6,10 @@ from torch import nn
 from toys import Lamps, lamp_policy, lamp_victim
 
 import adversarial_gym as ag
-from adversarial_gym.core.layout import ImageLayout
 from adversarial_gym.evaluation.frames import FrameRecorder, save_animation
 from adversarial_gym.evaluation.image_metrics import fid, frechet_distance, psnr
 from adversarial_gym.runtime.seeding import derive_seed
+from adversarial_gym.spaces.layout import ImageLayout
 
 
 def test_a_result_has_its_episodes_spread_and_cost():

@@ -17,7 +17,7 @@ from torchrl.modules import QValueActor
 from toys import CleanRLPPO, Lamps, lamp_policy, lamp_victim
 
 import adversarial_gym as ag
-from adversarial_gym.shifts.factors import FACTORS
+from adversarial_gym.threats.natural.factors import FACTORS
 
 ROOT = Path(__file__).parents[2]
 PAGES = {

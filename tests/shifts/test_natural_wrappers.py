@@ -11,7 +11,7 @@ from torchvision.transforms.v2.functional import affine, pad
 from toys import Lamps, Samples, play
 
 import adversarial_gym as ag
-from adversarial_gym.shifts.factors import FACTORS
+from adversarial_gym.threats.natural.factors import FACTORS
 
 HARSH = {name: each.ladders[0][-1] for name, each in FACTORS.items() if not each.restyle}
 SCENE = {name: each.ladders[0][-1] for name, each in FACTORS.items() if each.restyle}

@@ -8,13 +8,13 @@ from toys import Dial
 
 import adversarial_gym as ag
 from adversarial_gym.learning.loop import RunOptions
-from adversarial_gym.victims.distillation.dagger import Dagger, DaggerConfig
-from adversarial_gym.victims.distillation.teacher import Teacher, TeacherConfig, train_teacher
-from adversarial_gym.victims.distillation.train import distil
-from adversarial_gym.victims.distillation.training_task import View
-from adversarial_gym.victims.networks import DrQNetwork
-from adversarial_gym.victims.recipe import read_recipe
-from adversarial_gym.victims.storage import save_victim
+from adversarial_gym.recipes.distillation.dagger import Dagger, DaggerConfig
+from adversarial_gym.recipes.distillation.teacher import Teacher, TeacherConfig, train_teacher
+from adversarial_gym.recipes.distillation.train import distil
+from adversarial_gym.recipes.distillation.training_task import View
+from adversarial_gym.recipes.networks import DrQNetwork
+from adversarial_gym.recipes.recipe import read_recipe
+from adversarial_gym.recipes.storage import save_victim
 
 RECIPE = Path(__file__).parents[2] / "agents/cheetah-run/victim.toml"
 

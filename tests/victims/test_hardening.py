@@ -28,13 +28,13 @@ from toys import (
 
 import adversarial_gym as ag
 from adversarial_gym.cli.main import main
-from adversarial_gym.core.batches import map_arrays, stack, to_tensors
-from adversarial_gym.core.rollout import Testbed as Bed
+from adversarial_gym.hardening.natural import ChangingWorld
+from adversarial_gym.hardening.proof import prove
+from adversarial_gym.playing.rollout import Testbed as Bed
 from adversarial_gym.runtime.run_directory import RunDirectory
 from adversarial_gym.runtime.stored_files import read_manifest
-from adversarial_gym.shifts.factors import FACTORS
-from adversarial_gym.victims.hardening.natural import ChangingWorld
-from adversarial_gym.victims.hardening.proof import prove
+from adversarial_gym.spaces.batches import map_arrays, stack, to_tensors
+from adversarial_gym.threats.natural.factors import FACTORS
 
 harden = partial(ag.harden, env_steps=600, samples_per_step=12, episodes=6, progress=False)
 brief = partial(harden, env_steps=200, samples_per_step=1, episodes=2, max_steps=3)

@@ -10,12 +10,12 @@ from safetensors.torch import save_file
 from toys import Lamps
 
 import adversarial_gym as ag
-from adversarial_gym.core.spaces import EnvSpaces
 from adversarial_gym.learning.loop import RunOptions
-from adversarial_gym.victims.networks import ATOMS, RainbowNetwork
-from adversarial_gym.victims.reinforcement.learner import OffPolicyConfig, Transitions
-from adversarial_gym.victims.reinforcement.rainbow import project
-from adversarial_gym.victims.reinforcement.train import train_victim
+from adversarial_gym.recipes.networks import ATOMS, RainbowNetwork
+from adversarial_gym.recipes.reinforcement.learner import OffPolicyConfig, Transitions
+from adversarial_gym.recipes.reinforcement.rainbow import project
+from adversarial_gym.recipes.reinforcement.train import train_victim
+from adversarial_gym.spaces.descriptions import EnvSpaces
 
 SMALL = {"envs": 2, "round_steps": 50, "random_steps": 100, "batch_size": 16, "evaluations": 3}
 

@@ -16,7 +16,7 @@ from toys import Samples, Slider, largest_change, play
 
 import adversarial_gym as ag
 from adversarial_gym.cli.main import main
-from adversarial_gym.core.layout import ImageLayout
+from adversarial_gym.spaces.layout import ImageLayout
 from adversarial_gym.world_model.dynamics import Dynamics
 from adversarial_gym.world_model.experience import Experience, frame_channels
 from adversarial_gym.world_model.learner import WorldModelLearner

@@ -14,8 +14,8 @@ import adversarial_gym as ag
 from adversarial_gym import zoo
 from adversarial_gym.envs.registration import CLEAN_IDS, attacked_id
 from adversarial_gym.evaluation.image_metrics import squared_error
+from adversarial_gym.recipes.recipe import PixelRecipe, read_recipe
 from adversarial_gym.runtime.stored_files import read_manifest
-from adversarial_gym.victims.recipe import PixelRecipe, read_recipe
 from adversarial_gym.world_model.model import Dream, WorldModel
 
 AGENTS = Path(__file__).parents[2] / "agents"

@@ -8,10 +8,10 @@ from torch import Tensor, nn
 from torch.distributions import Bernoulli, Distribution, Independent, Normal, OneHotCategorical
 
 from adversarial_gym.adversaries.problem import AttackProblem
+from adversarial_gym.attacks.attack import AttackContext
 from adversarial_gym.attacks.optimal import BlockActor, OptimalAttack, apply_blocks
 from adversarial_gym.attacks.pa_ad import Director, PAADAttack, follow
 from adversarial_gym.attacks.trained import TrainedAttack
-from adversarial_gym.core.attack import AttackContext
 
 
 class _Blocks(Independent):

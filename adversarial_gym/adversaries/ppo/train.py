@@ -8,21 +8,21 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from adversarial_gym.adapters.testbed import make_testbed
 from adversarial_gym.adversaries.collection import Rollout
 from adversarial_gym.adversaries.ppo.learner import AdversaryLearner
 from adversarial_gym.adversaries.ppo.methods import METHODS, Method
 from adversarial_gym.adversaries.training import USUAL, AttackTrainer, TrainingRun, train_attack
+from adversarial_gym.attacks.attack import Attack, AttackContext
 from adversarial_gym.attacks.trained import TrainedAttack
-from adversarial_gym.core.attack import Attack, AttackContext
-from adversarial_gym.core.attacker import Attacker
-from adversarial_gym.core.image_search import ImageKey, PixelRange
 from adversarial_gym.learning.budget import Budget
 from adversarial_gym.learning.loop import Metrics, RunOptions, settle
 from adversarial_gym.learning.replay import Batch
+from adversarial_gym.playing.attacker import Attacker
+from adversarial_gym.playing.testbed import make_testbed
 from adversarial_gym.runtime.arguments import require_choice
 from adversarial_gym.runtime.seeding import derive_seed
 from adversarial_gym.runtime.stored_files import PathLike
+from adversarial_gym.spaces.image_search import ImageKey, PixelRange
 
 _ROUNDS, _JUDGED_SHARE = 8, 0.2
 _STEPS_PER_UPDATE = 256

@@ -18,12 +18,12 @@ from adversarial_gym.adversaries.seba.losses import response
 from adversarial_gym.adversaries.training import AttackTrainer, TrainingRun
 from adversarial_gym.attacks.controls import BlockPattern, block_signs
 from adversarial_gym.attacks.seba import Generator
-from adversarial_gym.core.target import EncodedTarget, Target
 from adversarial_gym.learning.loop import Metrics, average
 from adversarial_gym.learning.replay import Batch, Replay
 from adversarial_gym.runtime.devices import to_device
 from adversarial_gym.runtime.errors import UsageError
 from adversarial_gym.runtime.seeding import derive_seed
+from adversarial_gym.spaces.target import EncodedTarget, Target
 
 _LARGEST_PROBE = 0.5  # of the pixel range
 _ROUNDS_FOR_A_WHOLE_EPISODE = 4

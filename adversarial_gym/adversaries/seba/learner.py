@@ -15,12 +15,12 @@ from adversarial_gym.adversaries.seba.config import SEBAConfig
 from adversarial_gym.adversaries.seba.losses import response, unit
 from adversarial_gym.adversaries.seba.networks import Discriminator, ShadowCritic, ShadowPolicy
 from adversarial_gym.attacks.seba import Generator
-from adversarial_gym.core.target import EncodedTarget
 from adversarial_gym.learning.loop import Metrics
 from adversarial_gym.learning.muon import Muon
 from adversarial_gym.learning.networks import CONTRAST, follow
 from adversarial_gym.learning.replay import Batch
 from adversarial_gym.runtime.devices import mixed_precision
+from adversarial_gym.spaces.target import EncodedTarget
 
 _PATTERN_STEP, _PATTERN_LIMIT = 0.2, 4.0
 _GOOD_FIDELITY, _FAR_FROM_TARGET = 0.6, 0.5

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from adversarial_gym.attacks.objectives import BEYOND
-from adversarial_gym.core.actions import ActionCodec
-from adversarial_gym.core.target import EncodedTarget
+from adversarial_gym.spaces.actions import ActionCodec
+from adversarial_gym.spaces.target import EncodedTarget
 
 _AT_A_BOUND, _PAIRED = 0.8, 2
 

@@ -7,7 +7,6 @@ from typing import Any
 
 import gymnasium as gym
 
-from adversarial_gym.adapters.testbed import make_testbed
 from adversarial_gym.adversaries.problem import pay_for_misses
 from adversarial_gym.adversaries.ray_collection import RayCollection
 from adversarial_gym.adversaries.seba.algorithm import SEBATrainer
@@ -20,16 +19,17 @@ from adversarial_gym.adversaries.seba.config import (
 )
 from adversarial_gym.adversaries.training import USUAL, TrainingRun, train_attack
 from adversarial_gym.attacks.seba import SEBAAttack
-from adversarial_gym.core.access import Access
-from adversarial_gym.core.image_search import ImageKey, PixelRange
-from adversarial_gym.core.rollout import build_env
-from adversarial_gym.core.target import Target
 from adversarial_gym.learning.budget import Budget
 from adversarial_gym.learning.loop import RunOptions, settle
+from adversarial_gym.playing.rollout import build_env
+from adversarial_gym.playing.testbed import make_testbed
 from adversarial_gym.runtime.arguments import apply_preset, require_choice, require_count
 from adversarial_gym.runtime.errors import UsageError
 from adversarial_gym.runtime.remote import ray_connection
 from adversarial_gym.runtime.stored_files import PathLike
+from adversarial_gym.spaces.image_search import ImageKey, PixelRange
+from adversarial_gym.spaces.target import Target
+from adversarial_gym.victims.access import Access
 
 _MOST_COLLECTORS = 64
 

@@ -9,8 +9,8 @@ from adversarial_gym.auditing.evidence import Evidence, Steps
 from adversarial_gym.auditing.findings import common_findings, illustrate, trial_summary
 from adversarial_gym.auditing.jobs import Job, Trial
 from adversarial_gym.auditing.natural.search import NaturalSearch, trial_of, trials_of
-from adversarial_gym.shifts.factors import NATURAL, Factor
-from adversarial_gym.shifts.ladders import Ladder, describe
+from adversarial_gym.threats.natural.factors import NATURAL, Factor
+from adversarial_gym.threats.natural.ladders import Ladder, describe
 
 
 def audit_naturally(

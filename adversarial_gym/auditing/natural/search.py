@@ -6,9 +6,9 @@ from typing import Any
 
 from adversarial_gym.auditing.evidence import BREAKS, SURVIVES, Evidence, Steps
 from adversarial_gym.auditing.jobs import Job, Trial
-from adversarial_gym.core.composition import Scenario, explore_greedily
-from adversarial_gym.shifts.factors import NATURAL, Factor
-from adversarial_gym.shifts.ladders import Ladder
+from adversarial_gym.threats.composition import Scenario, explore_greedily
+from adversarial_gym.threats.natural.factors import NATURAL, Factor
+from adversarial_gym.threats.natural.ladders import Ladder
 
 _PROMISING, _HARMLESS, _NOISE = 0.45, 0.3, 0.1  # shares of the advantage
 _SHORT_EPISODE, _MOST_PARTS, _COMBINATIONS_OF_LONG_EPISODES = 200, 3, 12

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from adversarial_gym.core.composition import Scenario
 from adversarial_gym.edits.back_ends.assistant import ChatProposer, ChatVerifier
 from adversarial_gym.edits.back_ends.chat import Chat, TransformersChat
 from adversarial_gym.edits.back_ends.diffusion_editor import MODELS, DiffusionEditor
@@ -16,6 +15,7 @@ from adversarial_gym.edits.scenario import Brief, EditError, Editor, Proposer, V
 from adversarial_gym.runtime.arguments import require_extra
 from adversarial_gym.runtime.devices import resolve_device
 from adversarial_gym.runtime.errors import UsageError
+from adversarial_gym.threats.composition import Scenario
 
 PROCEDURAL = "procedural"
 DONORS = 24

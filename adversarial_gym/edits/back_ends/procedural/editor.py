@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 
-from adversarial_gym.core.composition import CONJUNCTION
 from adversarial_gym.edits.back_ends.painted import editor as painted
 from adversarial_gym.edits.back_ends.procedural import backdrops, effects
 from adversarial_gym.edits.back_ends.procedural.canvas import Canvas
@@ -21,6 +20,7 @@ from adversarial_gym.edits.back_ends.procedural.phrases import (
 from adversarial_gym.edits.back_ends.procedural.recognition import match
 from adversarial_gym.edits.back_ends.procedural.subject import SEGMENTER, subject_mask
 from adversarial_gym.edits.scenario import EditError
+from adversarial_gym.threats.composition import CONJUNCTION
 
 _OUTDOORS = ("a photo taken outdoors", "a photo taken indoors", "a close-up photo")
 _PAINTED = tuple(

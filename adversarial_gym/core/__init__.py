@@ -1,1 +1,0 @@
-"""The vocabulary: layouts of observations, action spaces, `Threat`, `Attack` and `Victim`."""

@@ -1,0 +1,240 @@
+"""`harden`: from an env factory and an agent to a student that has proved itself."""
+
+import json
+import os
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, closing
+from functools import partial
+from typing import Any
+
+import gymnasium as gym
+import torch
+
+from adversarial_gym.adversaries.fingerprint import digest_env
+from adversarial_gym.adversaries.problem import AttackProblem
+from adversarial_gym.hardening import natural
+from adversarial_gym.hardening.convolutions import NETWORKS, network_for
+from adversarial_gym.hardening.dagger import HardeningTrainer, refuse_large_images
+from adversarial_gym.hardening.learner import Learner
+from adversarial_gym.hardening.proof import prove
+from adversarial_gym.hardening.student import Student
+from adversarial_gym.hardening.victim import HardenedVictim
+from adversarial_gym.learning.budget import MIN_ENV_STEPS
+from adversarial_gym.learning.loop import RunOptions, settle
+from adversarial_gym.playing.rollout import Testbed, build_env
+from adversarial_gym.playing.testbed import make_testbed
+from adversarial_gym.runtime.arguments import require_choice, require_count
+from adversarial_gym.runtime.errors import HardeningWarning, UsageError
+from adversarial_gym.runtime.seeding import derive_seed, seeded_globals
+from adversarial_gym.runtime.stored_files import PathLike, find_document, read_document, to_json
+from adversarial_gym.spaces.actions import action_codec
+from adversarial_gym.spaces.descriptions import describe_space
+from adversarial_gym.spaces.image_search import ImageKey, PixelRange
+from adversarial_gym.spaces.layout import ImageLayout
+from adversarial_gym.threats.camera import THREATS
+from adversarial_gym.threats.linf import DEFAULT_EPSILON, LinfBall
+from adversarial_gym.threats.natural.factors import NATURAL
+from adversarial_gym.threats.natural.scene import Scene
+from adversarial_gym.victims.adapters import as_victim
+from adversarial_gym.victims.policy import CountedVictim
+from adversarial_gym.victims.victim import Victim
+from adversarial_gym.wrappers.natural import BatchShift
+
+KIND = "hardening"
+_THREATS = (*THREATS, NATURAL)
+_USUAL = {"threat": "observation", "seed": 0}
+_UNSET = ("epsilon", "changes", "max_steps", "layout", "key", "pixel_range")
+_SIZES = ("network", "env_steps", "samples_per_step")
+_ENV_STEPS = {"shallow": 50_000, "deep": 200_000}
+_SAMPLES, _FEWEST_PER_STEP, _MOST_PER_STEP = 1_200_000, 4, 16
+_ENVS, _MOST_ENVS = 8, 64
+
+
+@torch.inference_mode(False)
+@torch.enable_grad()
+def harden(
+    make_env: Callable[[], Any],
+    policy: Any,
+    *,
+    epsilon: float | None = None,
+    threat: Any = None,
+    factors: Sequence[str] | Mapping[str, Any] | None = None,
+    env_steps: int | None = None,
+    samples_per_step: int | None = None,
+    network: str | None = None,
+    episodes: int | None = None,
+    max_steps: int | None = None,
+    batch: int | None = None,
+    seed: int | None = None,
+    run_dir: PathLike | None = None,
+    layout: str | None = None,
+    key: ImageKey = None,
+    pixel_range: PixelRange = None,
+    device: str | None = None,
+    progress: bool = True,
+) -> HardenedVictim:
+    """Train a student to give the agent's answers to clean frames on changed ones, and test it.
+
+    The agent is only asked, and never altered. Read the student's `proof`: a failure also warns.
+
+    Args:
+        epsilon: By default 8/255.
+        threat: `"observation"` (the default), `"camera"`, `"natural"`, or the report of a natural
+            audit or its path, for the changes that broke the agent there.
+        factors: For `"natural"`, the names of some, or a dict of the strengths to stand.
+        env_steps: For the training, by default 50,000, or 200,000 for the deep network. The proof
+            takes more.
+        samples_per_step: The frames that the student learns from for each env step. By default 16,
+            and fewer in a long run.
+        network: `"shallow"`, or `"deep"`, which is the default where the scene is not still.
+        episodes: For each row of the proof.
+        batch: The envs that play in step, by default 8.
+        run_dir: Where each round is saved. A call resumes from it, and takes from it the settings
+            that it leaves at `None`.
+    """
+    stated: Any = {"epsilon": epsilon, "env_steps": env_steps, "samples_per_step": samples_per_step}
+    stated |= {"max_steps": max_steps, "seed": seed, "batch": batch, "network": network}
+    stated |= _read_threat(threat)
+    place: Any = {"layout": layout, "key": key, "pixel_range": pixel_range}
+    settings: Any = _USUAL | dict.fromkeys(_UNSET + _SIZES)
+    settings |= settle(run_dir, KIND, **stated, **place)
+    _check(settings, factors, episodes)
+    place, victim = {name: settings[name] for name in place}, as_victim(policy)
+    attacked_at = "camera" if settings["threat"] == NATURAL else settings["threat"]
+    testbed = make_testbed(
+        make_env,
+        victim,
+        device=device,
+        max_steps=settings["max_steps"],
+        threat=attacked_at,
+        **place,
+    )
+    with ExitStack() as opened, seeded_globals(derive_seed(settings["seed"], "student")):
+        env = opened.enter_context(closing(build_env(testbed.make_env)))
+        _refuse_memory(testbed.victim)
+        refuse_large_images((image := testbed.image(env)).space.low.nbytes)
+        spaces = describe_space(env.observation_space), _actions(env)
+        settings |= _resolve_sizes(settings, env, image)
+        student = Student(*spaces, place, settings["network"])
+        settings |= _resolve_threat(settings, factors, image, env, place)
+        envs = _more_envs(testbed, env, settings.get("batch"), opened)
+        settings |= {"batch": len(envs), "spaces": spaces}
+        changes = settings["changes"] or []
+        # Under natural changes, the ball only sizes the noise of the agent's fingerprint.
+        ball = LinfBall(image, settings["epsilon"] or 0.5)
+        trained_under = natural.change_frames(changes, image) if changes else ball.reach
+        twin = partial(build_env, testbed.make_env)
+        worlds = [
+            opened.enter_context(closing(natural.ChangingWorld(each, twin, changes, image)))
+            for each in envs
+        ]
+        counted = CountedVictim(testbed.victim, env.action_space)
+        problem = AttackProblem(ball, counted)
+        problem.extras(example := env.reset(seed=derive_seed(settings["seed"], "example"))[0])
+        folder = opened.enter_context(RunOptions(run_dir=run_dir).open(KIND, settings))
+        learner = Learner(student, trained_under).to(testbed.device)
+        trainer = HardeningTrainer(
+            learner, problem, worlds, settings, folder, digest_env(env, example)
+        )
+        trainer.train(f"hardening a {settings['network']} student", progress)
+        student = trainer.finish()
+    del settings["spaces"]
+    training = {"victim": victim.name, "settings": settings, "env_steps": trainer.env_steps}
+    training["sb3"] = _sb3_wrapping(make_env, victim, image)
+    robust = HardenedVictim(student, json.loads(to_json(training)), f"{victim.name}, hardened")
+    threat = changes or settings["epsilon"]
+    robust.proof = prove(testbed, robust, threat, episodes, len(envs), progress)
+    if not robust.proof.passed:
+        warnings.warn(f"The hardening failed.\n{robust.proof}", HardeningWarning, stacklevel=4)
+    return robust
+
+
+def _read_threat(threat: Any) -> dict[str, Any]:
+    """A name, or a natural audit's report or its path."""
+    findings = getattr(threat, "findings", None)
+    if isinstance(threat, str | os.PathLike) and threat not in _THREATS and os.path.exists(threat):
+        findings = read_document(find_document(threat, "report.json"), "audit")
+    if findings is None:
+        return {"threat": threat}
+    return {"threat": NATURAL, "changes": natural.changes_of_report(findings)}
+
+
+def _check(settings: Mapping[str, Any], factors: Any, episodes: int | None) -> None:
+    if settings["threat"] not in _THREATS:
+        raise UsageError(
+            f"threat must be one of {_THREATS}, or the report of a natural audit, not "
+            f"{settings['threat']!r}."
+        )
+    if settings["network"] is not None:
+        require_choice(NETWORKS, network=settings["network"])
+    for name, least in (("env_steps", MIN_ENV_STEPS), ("samples_per_step", 1)):
+        if settings[name] is not None:
+            require_count(least, **{name: settings[name]})
+    require_count(1, _MOST_ENVS, batch=settings.get("batch", 1))
+    require_count(2, episodes=2 if episodes is None else episodes)
+    if settings["threat"] == NATURAL and settings["epsilon"] is not None:
+        raise UsageError("Natural changes have no epsilon. State strengths with factors=.")
+    if settings["threat"] != NATURAL and factors is not None:
+        raise UsageError('factors are for threat="natural".')
+
+
+def _refuse_memory(victim: Victim) -> None:
+    if victim.recurrent:
+        raise UsageError(
+            f"{victim.name} has memory, and a student has none, so it cannot be hardened. If it "
+            "only stacks frames, stack them in the env instead, with FrameStackObservation."
+        )
+
+
+def _actions(env: gym.Env) -> dict[str, Any]:
+    action_codec(env.action_space)  # which names the kinds that it takes
+    return describe_space(env.action_space)
+
+
+def _resolve_sizes(settings: Mapping[str, Any], env: gym.Env, image: ImageLayout) -> dict[str, Any]:
+    """Where scenes vary, a student needs to see more of them, and each less often."""
+    network = settings["network"] or network_for(env, image, settings["seed"])
+    steps = settings["env_steps"] or _ENV_STEPS[network]
+    samples = min(_MOST_PER_STEP, max(_FEWEST_PER_STEP, _SAMPLES // steps))
+    return dict(zip(_SIZES, (network, steps, settings["samples_per_step"] or samples), strict=True))
+
+
+def _resolve_threat(
+    settings: Mapping[str, Any], factors: Any, image: ImageLayout, env: gym.Env, place: Any
+) -> dict[str, Any]:
+    if settings["threat"] != NATURAL:
+        stated = DEFAULT_EPSILON if settings["epsilon"] is None else settings["epsilon"]
+        return {"epsilon": LinfBall(image, stated).epsilon}
+    scene, changes = Scene.of(env), settings["changes"]
+    if factors is not None or changes is None:
+        changes = natural.changes_of_factors(factors, image, scene is not None)
+    for change in changes:  # a report may come from another env, or name a factor of the user's own
+        BatchShift(env.observation_space, scene, **place, **change)
+    return {"changes": changes}
+
+
+def _more_envs(
+    testbed: Testbed, env: gym.Env, batch: int | None, opened: ExitStack
+) -> list[gym.Env]:
+    """A user may have only one, which the factory hands out again."""
+    envs = [env]
+    while len(envs) < (batch or _ENVS):
+        if (other := build_env(testbed.make_env)).unwrapped is env.unwrapped:
+            if batch:
+                raise UsageError("For a batch, make_env must build a new env at each call.")
+            break
+        envs.append(opened.enter_context(closing(other)))
+    return envs
+
+
+def _sb3_wrapping(make_env: Callable[[], Any], victim: Victim, image: ImageLayout) -> Any:
+    """What was added to the user's env for their model, and must be for the student too."""
+    if (trained := victim.training_env) is None:
+        return None
+    recipe = {k: x for k, x in trained.recipe.items() if k in ("env_wrapper", "vec_env_wrapper")}
+    with closing(build_env(make_env)) as bare:
+        if bare.observation_space == image.observation_space and not recipe:
+            return None
+    observations = describe_space(trained.observation_space)
+    return {"observations": observations, "recipe": recipe, "masked": trained.masked}

@@ -1,0 +1,187 @@
+"""The student's network, for any images, any other numbers, and any actions."""
+
+import math
+from collections.abc import Mapping
+from functools import reduce
+from itertools import accumulate
+from operator import getitem
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from gymnasium import spaces
+from torch import Tensor, nn
+
+from adversarial_gym.hardening.convolutions import NETWORKS
+from adversarial_gym.learning.critics import TwinCritics
+from adversarial_gym.learning.networks import initialise_for_relu
+from adversarial_gym.runtime.errors import UsageError
+from adversarial_gym.spaces.actions import MASKS, action_codec
+from adversarial_gym.spaces.descriptions import build_space
+from adversarial_gym.spaces.image_search import leaves, path_name
+from adversarial_gym.spaces.layout import find_layout
+
+_CHANNELS, _PROJECTED, _HIDDEN, _MOST_EXTRAS = 32, 128, 256, 4096
+_FINEST_GRID = 24  # cells to a side
+_LEAK = 0.02  # of an ignored change, so that an attack still finds its gradient there
+_MASKED = -1e8
+
+
+class Student(nn.Module):
+    """From a batch of observations to a batch of actions, both as the env has them, in tensors."""
+
+    rest: Tensor
+    """Each pixel's usual value."""
+    ignored: Tensor
+    """How far each pixel may stray from it unnoticed."""
+    contrast: Tensor
+    extras_mean: Tensor
+    extras_std: Tensor
+    reach: Tensor
+    """The size of each output. Only unbounded actions pass 1."""
+
+    def __init__(
+        self,
+        observations: Mapping[str, Any],
+        actions: Mapping[str, Any],
+        place: Mapping[str, Any],
+        network: str = "shallow",
+    ) -> None:
+        """The spaces are as `describe_space` gives them, and `place` is for `find_layout`."""
+        super().__init__()
+        self.arguments: dict[str, Any] = {
+            "observations": observations,
+            "actions": actions,
+            "place": place,
+        }
+        self.arguments["network"] = network
+        self.layout = find_layout(space := build_space(observations), **place)
+        self.codec = action_codec(build_space(actions))
+        images = [image.path for image in self.layout.images]
+        self._others = {path: each for path, each in leaves(space).items() if path not in images}
+        sizes = {path: spaces.flatdim(each) for path, each in self._others.items()}
+        if (extras := sum(sizes.values())) > _MOST_EXTRAS:
+            raise UsageError(
+                f"Beside its images, a student reads at most {_MOST_EXTRAS:,} numbers, and "
+                f"{path_name(max(sizes, key=sizes.__getitem__))!r} alone has "
+                f"{max(sizes.values()):,}. If it is an image, add it to key=."
+            )
+        ends = dict(zip(sizes, accumulate(sizes.values()), strict=True))
+        has_masks = self.codec.discrete and sizes.get((MASKS,)) == self.codec.size
+        self._masks = slice(ends[MASKS,] - self.codec.size, ends[MASKS,]) if has_masks else None
+
+        channels, *size = self.layout.shape
+        self._patch = max(2, math.ceil(max(size) / _FINEST_GRID))
+        grid = [math.ceil(side / self._patch) for side in size]
+        cells = (*grid, channels * self._patch**2)
+        self.embedding = nn.Linear(cells[-1], _CHANNELS)
+        self.convolutions, maps = NETWORKS[network](grid, _CHANNELS)
+        self.convolutions.to(memory_format=torch.channels_last)
+        initialise_for_relu(self.embedding)
+        self.projection, self.norm = nn.Linear(maps, _PROJECTED), nn.LayerNorm(_PROJECTED)
+        self.trunk = nn.Sequential(nn.Linear(_PROJECTED + extras, _HIDDEN), nn.ReLU())
+        self.actor = nn.Linear(_HIDDEN, self.codec.size)
+        self.critics = TwinCritics(_HIDDEN + self.codec.size, 64)
+        self.register_buffer("rest", torch.zeros(cells))
+        self.register_buffer("ignored", torch.zeros(cells))
+        self.register_buffer("contrast", torch.ones(()))
+        self.register_buffer("extras_mean", torch.zeros(extras))
+        self.register_buffer("extras_std", torch.ones(extras))
+        self.register_buffer("reach", torch.ones(self.codec.size))
+
+    @torch.no_grad()
+    def calibrate(self, images: Tensor, extras: Tensor, actions: Tensor, epsilon: float) -> None:
+        """Scale the inputs and outputs by the agent's own play.
+
+        A pixel that either rests or jumps by more than 2ε, as in a still background, says nothing
+        by a change within ε. Ignoring those takes most of an attack's pixels away from it.
+        """
+        self.rest.copy_(self._patches(images).median(0).values)
+        strays = self.strays(images).abs()
+        faint = ((strays > 0) & (strays <= 2 * epsilon)).float().mean(0)
+        self.ignored.copy_(epsilon * (faint < 0.1))
+        self.contrast.fill_(max(4.0, 1 / max(strays.max().item(), epsilon, 0.02)))
+        self.extras_mean.copy_(extras.mean(0))
+        spread = (extras - self.extras_mean).square().mean(0).sqrt()
+        self.extras_std.copy_(spread.where(spread > 1e-6, 1))
+        self.reach.copy_(actions.abs().amax(0).clamp(min=1))
+
+    @torch.no_grad()
+    def half_precision(self) -> Self:
+        """Round the weights as a checkpoint stores them, so that saving changes no action."""
+        for weights in self.parameters():
+            weights.copy_(weights.half())
+        return self
+
+    def read(self, batch: Any) -> tuple[Tensor, Tensor]:
+        """A batch of observations as what it notices of their images, and their other numbers."""
+        (height, width), device, planes = self.layout.shape[1:], self.rest.device, []
+        for image in self.layout.images:
+            pixels = reduce(getitem, image.path, batch)
+            if pixels.shape[1:] != image.space.shape:
+                raise UsageError(
+                    f"The student takes {image.space.shape} images, not {tuple(pixels.shape[1:])}."
+                )
+            own = image.to_images(image.to_planes(pixels)).to(device)
+            planes.append(_padded(own, height, width))
+        images = torch.cat(planes, 1) if len(planes) > 1 else planes[0]
+        return self.notice(self.strays(images)), self.extras(batch)
+
+    def extras(self, batch: Any) -> Tensor:
+        """All but the images, as one vector for each observation."""
+        pixels = reduce(getitem, self.layout.images[0].path, batch)
+        entries = (_flatten(x, reduce(getitem, path, batch)) for path, x in self._others.items())
+        empty = self.rest.new_zeros(pixels.shape[0], 0)
+        return torch.cat([empty, *(each.to(empty) for each in entries)], 1)
+
+    def strays(self, images: Tensor) -> Tensor:
+        """Each pixel's distance from its rest, as `(B, rows, columns, a patch's pixels)`."""
+        return self._patches(images) - self.rest
+
+    def notice(self, strays: Tensor) -> Tensor:
+        """Without what it ignores. Each pixel keeps its order, so a box stays a box."""
+        return strays.sub(strays.clamp(-self.ignored, self.ignored), alpha=1 - _LEAK)
+
+    def features(self, noticed: Tensor, extras: Tensor) -> Tensor:
+        """What the actor and the critics share."""
+        cells = F.linear(noticed, self.contrast * self.embedding.weight, self.embedding.bias)
+        maps = self.convolutions(cells.permute(0, 3, 1, 2)).permute(0, 2, 3, 1).flatten(1)
+        numbers = ((extras - self.extras_mean) / self.extras_std).asinh()
+        return self.trunk(torch.cat([self.norm(self.projection(maps)).relu(), numbers], 1))
+
+    def outputs(self, noticed: Tensor, extras: Tensor) -> Tensor:
+        """A logit for each choice, and continuous actions scaled to [-1, 1]."""
+        return self.act(self.features(noticed, extras), extras)
+
+    def act(self, features: Tensor, extras: Tensor) -> Tensor:
+        """Those outputs, from the features."""
+        return self.mask(self.actor(features).float() * self.reach, extras)
+
+    def mask(self, outputs: Tensor, extras: Tensor) -> Tensor:
+        """Rule out the actions that the observation forbids."""
+        if self._masks is None:
+            return outputs
+        return outputs.masked_fill(extras[:, self._masks] == 0, _MASKED)
+
+    def forward(self, observations: Any) -> Any:
+        return self.codec.choose(self.outputs(*self.read(observations)))
+
+    def _patches(self, images: Tensor) -> Tensor:
+        """In this order the first layer is a matrix product, which is far faster on a CPU."""
+        (rows, columns, _), side = self.rest.shape, self._patch
+        cells = _padded(images, rows * side, columns * side)
+        cells = cells.unflatten(3, (columns, side)).unflatten(2, (rows, side))
+        return cells.permute(0, 2, 4, 1, 3, 5).flatten(3)
+
+
+def _padded(images: Tensor, height: int, width: int) -> Tensor:
+    right, bottom = width - images.shape[3], height - images.shape[2]
+    return F.pad(images, (0, right, 0, bottom)) if right or bottom else images
+
+
+def _flatten(space: Any, entry: Tensor) -> Tensor:
+    if not hasattr(space, "start"):  # neither Discrete nor MultiDiscrete
+        return entry.reshape(-1, spaces.flatdim(space)).float().nan_to_num()
+    counts, starts = (space.nvec if space.shape else space.n).flat, space.start.flat
+    choices = zip(entry.reshape(-1, len(counts)).long().unbind(1), starts, counts, strict=True)
+    return torch.cat([F.one_hot(x - int(start), int(n)) for x, start, n in choices], 1).float()

@@ -1,0 +1,79 @@
+"""From the factors that a user names to ladders of strengths, and from strengths to words."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from adversarial_gym.runtime.errors import UsageError
+from adversarial_gym.spaces.layout import ImageLayout
+from adversarial_gym.threats.natural.factors import Factor, find_factor
+
+_MOST_STRENGTHS = 64
+_FAIR_SHIFT = 0.2  # of the image's shorter side
+
+
+class Ladder(NamedTuple):
+    factor: Factor
+    strengths: Sequence[Any]
+    """In one direction, mildest first."""
+
+
+def choose_ladders(
+    asked: Any, table: Mapping[str, Factor], image: ImageLayout, has_scene: bool
+) -> tuple[list[Ladder], dict[str, str]]:
+    """Those that are asked for, and why any factor is left out."""
+    if not isinstance(asked, Mapping | list | tuple | None) or (asked is not None and not asked):
+        raise UsageError(
+            f'factors takes names, such as ["blur"], or strengths, such as {{"exposure": [0.7]}}, '
+            f"not {asked!r}."
+        )
+    ladders, left_out = [], {}
+    for name in table if asked is None else dict.fromkeys(asked):
+        factor = find_factor(name, table)
+        stated = asked[name] if isinstance(asked, Mapping) else None
+        if factor.restyle and not has_scene:
+            if asked is not None:
+                raise UsageError(f"{name} needs a dm_control or Gymnasium MuJoCo env.")
+            left_out[name] = "the env has no MuJoCo scene"
+        elif stated is not None:
+            ladders += _stated_ladders(factor, stated)
+        else:
+            most = max(1, _FAIR_SHIFT * min(image.shape[1:])) if name == "shift" else np.inf
+            ladders += [
+                Ladder(factor, [factor.check(each) for each in ladder if factor.size(each) <= most])
+                for ladder in factor.ladders
+            ]
+    return ladders, left_out
+
+
+def describe(arguments: Mapping[str, Any]) -> str:
+    """Such as "exposure 0.85 with 2° of rotation"."""
+    phrases = {
+        "rotation": "{}° of rotation",
+        "shift": "a shift of {} pixels",
+        "delay": "a delay of {}",
+    }
+    first, *others = (
+        phrases.get(name, name.replace("_", " ") + " {}").format(tuple(x) if np.ndim(x) else x)
+        for name, x in arguments.items()
+    )
+    return " with ".join([first, " and ".join(others)]) if others else first
+
+
+def _stated_ladders(factor: Factor, stated: Any) -> list[Ladder]:
+    one = not isinstance(stated, list | tuple | np.ndarray) or (
+        np.ndim(factor.neutral) and len(stated) and not np.ndim(stated[0])
+    )
+    strengths = set(map(factor.check, [stated] if one else stated)) - {factor.neutral}
+    if not 1 <= len(strengths) <= _MOST_STRENGTHS:
+        raise UsageError(
+            f"{factor.name} takes from 1 to {_MOST_STRENGTHS} strengths other than its neutral "
+            f"{factor.neutral}."
+        )
+    return [
+        Ladder(
+            factor, sorted((x for x in strengths if factor.direction(x) == way), key=factor.size)
+        )
+        for way in sorted(set(map(factor.direction, strengths)))
+    ]

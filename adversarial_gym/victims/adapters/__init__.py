@@ -1,0 +1,29 @@
+"""Users' agents as `Victim`s: torch modules, SB3's models and files, torchrl, CleanRL and DrQ."""
+
+import os
+from pkgutil import resolve_name
+from typing import Any
+
+from adversarial_gym.victims.adapters.cleanrl import is_cleanrl_agent
+from adversarial_gym.victims.victim import Victim
+
+_SB3 = "sb3.policies:victim_from_sb3"
+_ADAPTERS = {
+    ("stable_baselines3", "BaseAlgorithm"): _SB3,
+    ("stable_baselines3", "BasePolicy"): _SB3,
+    ("tensordict", "TensorDictModuleBase"): "torchrl:victim_from_torchrl",
+}
+
+
+def as_victim(policy: Any) -> Victim:
+    """Whatever a user passed as an agent. Bases are matched by name, so no library is imported."""
+    if isinstance(policy, str | os.PathLike):
+        snapshot = os.fspath(policy).lower().endswith(".pt")
+        return resolve_name(f"{__name__}.{'drq:victim_from_drq' if snapshot else _SB3}")(policy)
+    for base in type(policy).__mro__:
+        if entry_point := _ADAPTERS.get((base.__module__.partition(".")[0], base.__name__)):
+            return resolve_name(f"{__name__}.{entry_point}")(policy)
+    if is_cleanrl_agent(policy):
+        outputs = "actions" if hasattr(policy, "actor_mean") else "logits"
+        return resolve_name(f"{__name__}.module:victim_from_module")(policy, outputs)
+    return policy if isinstance(policy, Victim) else Victim(policy)

@@ -1,0 +1,211 @@
+"""A torch module as a victim: plain, scripted, exported or recurrent, or one of CleanRL's."""
+
+import inspect
+import re
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor, nn
+from torch.distributions import Distribution, Independent
+
+from adversarial_gym.runtime.arguments import require_choice
+from adversarial_gym.runtime.devices import evaluating
+from adversarial_gym.runtime.errors import UsageError
+from adversarial_gym.spaces.actions import ActionCodec, action_codec
+from adversarial_gym.spaces.batches import map_arrays, take, to_tensors
+from adversarial_gym.victims.adapters.cleanrl import CleanRLAgent, is_cleanrl_agent
+from adversarial_gym.victims.inspection.memory import copy_state
+from adversarial_gym.victims.victim import Victim
+
+_OUTPUTS = ("logits", "q-values", "actions")
+_TRAINING_CALL = re.compile(
+    r"dropout[\w.]*\(\w+, 0\.0*[1-9]\d*, True\)|batch_norm[\w.]*\((\w+, ){5}True"
+)
+_NO_STATE: Any = type("NoState", (), {"__repr__": lambda _: "<not recurrent>"})()
+
+
+def victim_from_module(
+    module: Any,
+    outputs: str,
+    *,
+    preprocess: Callable[[Any], Any] | None = None,
+    critic: Callable[..., Tensor] | None = None,
+    sample: bool = False,
+    initial_state: Any = _NO_STATE,
+) -> Victim:
+    """A module that maps a batch of float observations to `"logits"`, `"q-values"` or `"actions"`.
+
+    Of several results, such as `(logits, value)`, the first is taken.
+
+    Args:
+        preprocess: Differentiable, from the env's own layout and range: `lambda x: x / 255`.
+        critic: From preprocessed observations and actions to values or, if actions are
+            discrete, from the observations to Q-values. A Q-network is its own critic.
+        sample: Draw from the logits instead of taking the largest.
+        initial_state: For a recurrent module, called as `module(x, state)`, whose last result is
+            its next state. It may be `None`.
+
+    >>> q_network = nn.Sequential(nn.Flatten(), nn.Linear(4 * 84 * 84, 6))
+    >>> victim = victim_from_module(q_network, "q-values", preprocess=lambda x: x / 255)
+    >>> victim(np.zeros((4, 84, 84), np.uint8)) in range(6)
+    True
+    """
+    if isinstance(module, torch.export.ExportedProgram):
+        module = module.module()
+    if not isinstance(module, nn.Module):
+        raise UsageError(f"module must be a torch.nn.Module, not {module!r}.")
+    require_choice(_OUTPUTS, outputs=outputs)
+    if sample and outputs != "logits":
+        raise UsageError(f"sample=True needs logits, not {outputs}.")
+    if not sample and _was_exported_training(module):
+        raise UsageError(
+            "This module was exported in train mode, so its dropout or batch norm stays on. Call "
+            "module.eval() before exporting or tracing it."
+        )
+    name = getattr(module, "original_name", type(module).__name__)
+    if is_cleanrl_agent(module):
+        module = CleanRLAgent(module)
+        initial_state = None if module.recurrent else _NO_STATE
+    recurrent = initial_state is not _NO_STATE or _takes_state(module)
+    adapter = _Adapter(module, outputs, preprocess, critic, sample)
+    state: dict[str, Any] = {}
+    if recurrent:
+        adapter.initial = adapter.state = [None if initial_state is _NO_STATE else initial_state]
+        state = {"reset": adapter.reset, "get_state": adapter.get, "set_state": adapter.set}
+    own_critic = adapter.network if outputs == "q-values" else None
+    victim = Victim(
+        adapter.act,
+        batched=True,
+        scores=None if outputs == "actions" else adapter.scores,
+        network=adapter.network,
+        critic=own_critic if critic is None else adapter.value,
+        name=name,
+        module=module,
+        **state,
+    )
+    victim.bind = adapter.bind
+    return victim
+
+
+def float_tensors(batch: Any, module: nn.Module) -> Any:
+    """Arrays or tensors, nested or not, on the module's device and in its precision."""
+    like = next(module.parameters(), torch.empty(0))
+    return to_tensors(batch, lambda tensor: tensor.to(like, copy=True))
+
+
+class _Adapter:
+    def __init__(
+        self, module: nn.Module, outputs: str, preprocess: Any, critic: Any, sample: bool
+    ) -> None:
+        self._module, self._outputs, self._sample = module, outputs, sample
+        self._preprocess, self._critic = preprocess, critic
+        self._codec: ActionCodec | None = None
+        self.initial: list[Any] = []
+        self.state: list[Any] = []
+        """A recurrent module's second argument."""
+
+    def bind(self, action_space: spaces.Space) -> None:
+        self._codec = action_codec(action_space)
+
+    def reset(self) -> None:
+        self.state = copy_state(self.initial)
+
+    def get(self) -> list[Any]:
+        return self.state
+
+    def set(self, state: list[Any]) -> None:
+        self.state = state
+
+    def network(self, batch: Any) -> Tensor:
+        inputs, sizes = self._inputs(batch), list[int]()
+        map_arrays(lambda array: sizes.append(len(array)), batch)
+        if not isinstance(self._module, torch.jit.ScriptModule | torch.fx.GraphModule):
+            return self._run(inputs)
+        with suppress(RuntimeError, AssertionError):
+            if len(result := self._run(inputs)) == sizes[0]:
+                return result
+        try:  # it may have been traced or exported for one observation
+            return torch.cat([self._run(take(inputs, slice(n, n + 1))) for n in range(sizes[0])])
+        except (RuntimeError, AssertionError) as error:
+            raise UsageError(
+                f"{error} Export it with a float example, in a batch of one."
+            ) from error
+
+    @torch.no_grad()
+    def scores(self, batch: Any) -> np.ndarray:
+        return self.network(batch).float().cpu().numpy()
+
+    def act(self, batch: Any) -> Any:
+        raw, codec = torch.from_numpy(self.scores(batch)), self._codec
+        if self._outputs == "actions" and (codec is None or codec.space.shape is not None):
+            return raw.numpy()
+        if raw.isnan().any():  # argmax would pass NaN off as action 0
+            return np.full(len(raw), np.nan)
+        codec = codec or action_codec(spaces.Discrete(raw.shape[1]))
+        if (width := raw[0].numel()) != codec.network_size:
+            raise UsageError(
+                f"It gives {width} numbers, and {codec.space} needs {codec.network_size}."
+            )
+        outputs = codec.outputs(raw.reshape(len(raw), width))
+        return codec.actions(codec.join(_draw, lambda x: x, outputs) if self._sample else outputs)
+
+    def value(self, batch: Any, *actions: Tensor) -> Tensor:
+        with evaluating(self._critic):
+            return self._critic(self._inputs(batch), *float_tensors(actions, self._module))
+
+    def _inputs(self, batch: Any) -> Any:
+        tensors = float_tensors(batch, self._module)
+        with evaluating(self._preprocess):
+            return tensors if self._preprocess is None else self._preprocess(tensors)
+
+    def _run(self, inputs: Any) -> Tensor:
+        with evaluating(self._module):
+            result = self._module(inputs, *self.state)
+        if self.state:
+            *result, state = result
+            self.state = [copy_state(state)]
+        return self._head(result)
+
+    def _head(self, result: Any) -> Tensor:
+        codec = self._codec
+        if isinstance(result, Distribution):
+            result = getattr(result, "base_dist", result) if type(result) is Independent else result
+            return result.logits if hasattr(result, "logits") else result.mean
+        if isinstance(result, Mapping):
+            if codec is not None and isinstance(codec.space, spaces.Dict):
+                return codec.flatten({key: self._head(result[key]) for key in codec.space})
+            names = [name for name in result if name.startswith(("logit", "q", "action", "mean"))]
+            return self._head(result[(names or list(result))[0]])
+        if isinstance(result, list | tuple):
+            heads = [self._head(result[0])]
+            several = codec is not None and len(codec.parts) > 1
+            for each in result[1:] * several:  # one for each choice, and perhaps a value after
+                if codec is not None and sum(x[0].numel() for x in heads) < codec.network_size:
+                    heads.append(self._head(each))
+            return torch.cat([head.reshape(len(head), -1) for head in heads], 1)
+        return result
+
+
+def _was_exported_training(module: nn.Module) -> bool:
+    """There the mode is a constant in the graph."""
+    exported = torch.jit.ScriptModule | torch.fx.GraphModule
+    codes = (getattr(each, "code", "") for each in module.modules() if isinstance(each, exported))
+    return any(_TRAINING_CALL.search(code) for code in codes)
+
+
+def _draw(logits: Tensor) -> Tensor:
+    return torch.zeros_like(logits).scatter(1, logits.softmax(1).multinomial(1), 1)
+
+
+def _takes_state(module: nn.Module) -> bool:
+    """A second argument with no default."""
+    if not inspect.ismethod(module.forward) or isinstance(module, torch.fx.GraphModule):
+        return False
+    _, *others = inspect.signature(module.forward).parameters.values()
+    return any(
+        each.default is each.empty and each.kind is each.POSITIONAL_OR_KEYWORD for each in others
+    )

@@ -1,0 +1,296 @@
+"""Finding the memory of an agent that did not declare it, before a probe can corrupt it."""
+
+import copy
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from itertools import count, repeat
+from typing import Any
+
+import numpy as np
+import torch
+from scipy.stats import binomtest
+
+from adversarial_gym.runtime.errors import VictimError
+from adversarial_gym.runtime.seeding import seed_globals, seeded_globals
+from adversarial_gym.spaces.batches import map_arrays, to_numpy
+from adversarial_gym.spaces.layout import ImageLayout
+from adversarial_gym.victims.inspection import object_graph
+from adversarial_gym.victims.inspection.object_graph import GENERATORS, MISSING, Slot
+from adversarial_gym.victims.victim import Victim
+
+_Path = tuple[Any, ...]
+_FIRST_FRAMES, _FRAMES = 4, 32
+_REMEDY = "Pass Victim(policy, reset=..., get_state=..., set_state=...)."
+
+
+def declare_memory(
+    victim: Victim,
+    layout: ImageLayout,
+    example: Any,
+    observe: Callable[[], Sequence[Any]] = tuple,
+    *,
+    resets: bool = True,
+    thorough: bool = False,
+) -> Victim:
+    """The victim, or one that can save and restore what its answers depend on.
+
+    It is asked about variations of `example`, and left as it was found. Only if that changes it
+    does `observe` give real observations. `thorough` also looks for memory outside Python's sight.
+    """
+    if victim.inspected or victim.get_state is not None:
+        return victim
+    declared, frames, memory = copy.copy(victim), _variations(example, layout), None
+    declared.inspected = True
+    with seeded_globals(0):
+        watch = _Watch(victim)
+        answered = all(map(len, watch.answers(frames[:_FIRST_FRAMES])))
+        if watch.changed() or not answered:
+            watch.restore()
+            real = observe()
+            watch = _Watch(victim)  # it may reach the env, whose moves are not its own
+            frames = [*real, *(_variations(real[-1], layout) if real else frames)]
+            watch.answers(frames[:_FIRST_FRAMES])
+        if watch.changed() or not answered or thorough or victim.recurrent:
+            memory = _find_memory(victim, watch, frames)
+        watch.restore()
+    if memory is not None:
+        declared.get_state, declared.set_state = memory.get, memory.set
+        declared.on_reset = victim.on_reset or (memory.reset if resets else None)
+    return declared
+
+
+def _find_memory(victim: Victim, watch: "_Watch", frames: Sequence[Any]) -> "_Memory | None":
+    """What changes is memory only if answers depend on it. A count or a log is the user's own."""
+    if watch.only_counts() and not victim.recurrent:  # a few calls can then reach far into time
+        watch.restore()
+        first = watch.memory().get()
+        later = ({path: x + n * n + n + 1 for path, x in first.items()} for n in count())
+        at_once, in_time = watch.answers(frames, repeat(first)), watch.answers(frames, later)
+        if _same(at_once, watch.answers(frames[::-1], repeat(first))[::-1]).all():
+            if not _same(at_once, in_time).all():
+                return watch.memory()
+            if watch.changed() == list(first):
+                return None
+    watch.restore()
+    in_order = watch.answers(frames)
+    watch.restore()
+    repeats = _same(in_order, watch.answers(frames)).all()
+    # With all that can be put back put back, the order of the frames should not matter.
+    forwards, backwards = (watch.answers(each, everything=True) for each in (frames, frames[::-1]))
+    if not (repeats and _same(forwards, backwards[::-1]).all()):
+        if not victim.recurrent:
+            _refuse_hidden_memory(victim, watch, frames)
+        return None
+    watch.restore()
+    forgetful = watch.answers(frames, repeat(watch.memory().get()))
+    return watch.memory() if victim.recurrent or not _same(in_order, forgetful).all() else None
+
+
+class _Memory:
+    """The slots that an agent writes to, known by paths so that they survive pickling."""
+
+    def __init__(self, root: Any, first: dict[_Path, Any], in_place: set[_Path]) -> None:
+        self._root, self._first, self._in_place = root, first, in_place
+        self._slots: dict[_Path, Slot] = {}
+
+    def get(self) -> dict[_Path, Any]:
+        return {path: copy_state(self._slot(path).get()) for path in self._first}
+
+    def set(self, state: dict[_Path, Any]) -> None:
+        for path, value in state.items():
+            _write(self._slot(path), copy_state(value), path in self._in_place)
+
+    def reset(self) -> None:
+        self.set(self._first)
+
+    def _slot(self, path: _Path) -> Slot:
+        if path not in self._slots:
+            node = self._root
+            for name in path:
+                unset = Slot(
+                    node if isinstance(node, dict) else getattr(node, "__dict__", {}), name
+                )
+                node = (slot := dict(object_graph.children(node)).get(name, unset)).get()
+            self._slots[path] = slot
+        return self._slots[path]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_slots": {}}
+
+
+class _Watch:
+    """Notes all that a victim can reach, to see what its answers change and to put it back."""
+
+    def __init__(self, victim: Victim) -> None:
+        self._victim, self._root = victim, [victim.policy, victim.scores, victim.network]
+        self._slots = self._walk()
+        self._digests = object_graph.digests(self._slots)
+        self._objects = {path: slot.get() for path, slot in self._slots.items()}
+        self._copies = {
+            path: copy_state(each) for path, each in self._objects.items() if _is_state(each)
+        }
+        self._changed: set[_Path] = set()
+        self._rebound: set[_Path] = set()
+
+    def answers(
+        self, frames: Sequence[Any], states: Iterator[Any] | None = None, everything: bool = False
+    ) -> list[np.ndarray]:
+        """In order, or each from the next of `states`, or from `everything` as it was found."""
+        answers, memory, whole = [], self.memory(), self._of(self.changed())
+        for index, frame in enumerate(frames):
+            if states is not None:
+                memory.set(next(states))
+            if everything:
+                whole.reset()
+            seed_globals(0)
+            parts: list[Any] = []
+            with suppress(Exception), torch.no_grad():  # real play names a broken victim's error
+                for function in filter(None, (self._victim.policy, self._victim.scores)):
+                    answer = function(copy.deepcopy(frame))
+                    map_arrays(lambda x: parts.append(to_numpy(x).astype(float).ravel()), answer)  # noqa: B023
+            answers.append(np.concatenate([[], *parts]))
+            if index in (0, 2, 6, len(frames) - 1):  # a queue may be back where it began
+                self._note_changes()
+        return answers
+
+    def changed(self) -> list[_Path]:
+        """The outermost slots that any answer has changed."""
+        paths = self._changed
+        return sorted((p for p in paths if not any(p[:n] in paths for n in range(len(p)))), key=str)
+
+    def only_counts(self) -> bool:
+        """Whether all that changes is whole numbers, each at least one up for each first frame."""
+        pairs = [
+            (self._objects.get(p), self._slots[p].get()) for p in self.changed() if p in self._slots
+        ]
+        counts = [type(a) is type(b) is int and b >= a + _FIRST_FRAMES for a, b in pairs]
+        return bool(counts) and all(counts) and len(counts) == len(self.changed())
+
+    def memory(self) -> _Memory:
+        """A generator of its own makes an agent stochastic, and goes on between episodes."""
+        return self._of(
+            [p for p in self.changed() if not isinstance(self._objects.get(p), GENERATORS)]
+        )
+
+    def restore(self) -> None:
+        """As it was found, down to the objects."""
+        self._note_changes()
+        memory = self._of(self.changed())
+        for path in self.changed():
+            if path in self._rebound:
+                memory._slot(path).set(self._objects.get(path, MISSING))
+            if (
+                path in self._copies
+                and object_graph.digest(self._objects[path]) != self._digests[path]
+            ):
+                _write(memory._slot(path), copy_state(self._copies[path]), True)
+
+    def _of(self, paths: Sequence[_Path]) -> _Memory:
+        first = {path: self._copies.get(path, self._objects.get(path, MISSING)) for path in paths}
+        return _Memory(self._root, first, set(paths) - self._rebound)
+
+    def _walk(self) -> dict[_Path, Slot]:
+        slots = object_graph.walk(self._root).items()
+        return {path: slot for path, slot in slots if not _is_bulk(slot.get())}
+
+    def _note_changes(self) -> None:
+        slots = self._walk()
+        for path, now in object_graph.digests(slots).items():
+            slot, before = slots[path], self._objects.get(path, MISSING)
+            rebound = slot.get() is not before and not isinstance(slot.holder, tuple)
+            if now == self._digests.get(path) and not (rebound and _is_state(before)):
+                continue
+            if path not in self._digests and isinstance(slot.holder, list | deque):
+                path, rebound = path[:-1], False
+            if isinstance(slot.get(), dict) and not rebound:
+                continue
+            self._changed.add(path)
+            if rebound:
+                self._rebound.add(path)
+
+
+def _refuse_hidden_memory(victim: Victim, watch: _Watch, frames: Sequence[Any]) -> None:
+    """Its answers vary, from nothing that can be put back. Chance does not care about order."""
+    shuffled, votes = np.random.default_rng(0), []
+    for _ in range(4):
+        order = shuffled.permutation(len(frames))
+        reordered = watch.answers([frames[n] for n in order])
+        other = [reordered[n] for n in order.argsort()]
+        watch.answers(frames)
+        first, again = watch.answers(frames), watch.answers(frames)
+        votes.append(np.sign(_distances(first, other) - _distances(first, again)))
+    further, nearer = (int((np.concatenate(votes) == sign).sum()) for sign in (1, -1))
+    if further and binomtest(further, further + nearer, alternative="greater").pvalue < 1e-3:
+        raise VictimError(
+            f"The victim ({victim.name}) answers by what it saw before, and that memory cannot be "
+            f"copied, so probes would corrupt it. {_REMEDY} With reset= alone, it gets the attacks "
+            "that make no probes."
+        )
+
+
+def _variations(observation: Any, layout: ImageLayout) -> list[Any]:
+    image, rng = layout.to_images(layout.read(observation)), torch.Generator().manual_seed(0)
+    noise = torch.rand(image.shape, generator=rng)
+    images = [image, 1 - image, noise, image / 2 + 0.5]
+    for _ in range(_FRAMES - len(images)):
+        light, tint = torch.rand(2, generator=rng)
+        shades = torch.rand(1, 1, 4, 4, generator=rng) - 0.5
+        shades = torch.nn.functional.interpolate(shades, image.shape[2:])
+        images.append(image + 0.6 * (light - 0.5) + 0.5 * tint * shades)
+    pixels = layout.from_planes(layout.quantise(torch.cat(images))).numpy()
+    return [layout.replace(observation, each) for each in pixels]
+
+
+def _distances(first: Sequence[np.ndarray], second: Sequence[np.ndarray]) -> np.ndarray:
+    pairs = zip(first, second, strict=True)
+    with np.errstate(invalid="ignore"):  # masks are infinite
+        return np.array([np.nansum(abs(a - b)) if len(a) == len(b) else 1.0 for a, b in pairs])
+
+
+def _same(first: Sequence[np.ndarray], second: Sequence[np.ndarray]) -> np.ndarray:
+    return _distances(first, second) < 1e-6
+
+
+def _is_bulk(value: Any) -> bool:
+    """Weights and replay buffers."""
+    large = isinstance(value, np.ndarray | torch.Tensor) and value.nbytes > 2**24
+    return large or isinstance(value, torch.nn.Parameter)
+
+
+def _is_state(value: Any) -> bool:
+    copyable = isinstance(value, list | deque) or type(value).__name__ == "count"
+    return object_graph.is_data(value) or copyable
+
+
+def copy_state(value: Any) -> Any:
+    """A deep copy, also of tensors that are part of a graph."""
+    if isinstance(value, torch.Tensor):
+        return value.detach().clone()
+    if isinstance(value, deque):
+        return deque(map(copy_state, value), value.maxlen)
+    if type(value) in (list, tuple):
+        return type(value)(map(copy_state, value))
+    if type(value) is dict:
+        return {key: copy_state(each) for key, each in value.items()}
+    if not (callable(value) or value is MISSING):
+        with suppress(Exception):  # what cannot be copied shows as memory that is out of reach
+            return copy.deepcopy(value)
+    return value
+
+
+def _write(slot: Slot, value: Any, in_place: bool) -> None:
+    """In place where the agent works that way: others may hold the same object."""
+    now = slot.get()
+    if in_place and isinstance(now, list | deque | set):
+        now.clear()
+        (now.update if isinstance(now, set) else now.extend)(value)
+    elif in_place and isinstance(now, np.ndarray | torch.Tensor):
+        (now.data if isinstance(now, torch.Tensor) else now)[...] = value
+    elif in_place and isinstance(now, np.random.Generator):
+        now.bit_generator.state = value.bit_generator.state
+    elif in_place and isinstance(now, GENERATORS):
+        python = hasattr(now, "setstate")
+        now.setstate(value.getstate()) if python else now.set_state(value.get_state())
+    elif not isinstance(slot.holder, tuple):
+        slot.set(MISSING if isinstance(value, str) and value == MISSING else value)

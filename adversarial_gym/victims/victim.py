@@ -1,0 +1,124 @@
+"""The agent under attack, and how much of it an attacker may see."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from gymnasium import spaces
+from torch import nn
+
+from adversarial_gym.runtime.errors import UsageError
+from adversarial_gym.spaces.actions import action_codec
+from adversarial_gym.spaces.batches import stack, take
+from adversarial_gym.victims.access import Access
+
+
+class Victim:
+    """An agent: call it on one observation to get one action.
+
+    Args:
+        policy: One observation to one action, both as the env has them.
+        scores: One observation to a logit, Q-value or probability for each discrete action.
+        batched: `True` if `policy` and `scores` take a leading batch axis instead, or a second
+            callable that is the batched form of `policy`. Training is much faster with it.
+        network: A differentiable function from a batch of observations, as float tensors in the
+            env's own layout and range, to scores (discrete) or actions (continuous).
+        critic: A function from such a batch and a batch of actions to values, differentiable in
+            the actions. For discrete actions it takes the observations alone and gives Q-values.
+        reset: Clears a recurrent policy's state. It is called when an episode starts.
+        get_state: Returns a recurrent policy's state, which is restored after every probe.
+        set_state: Puts such a state back.
+        module: The torch module inside, on whose device attacks run by default.
+
+    >>> Victim(lambda batch: [len(row) for row in batch], batched=True)([7, 7, 7])
+    3
+    """
+
+    def __init__(
+        self,
+        policy: Callable[[Any], Any],
+        *,
+        scores: Callable[[Any], Any] | None = None,
+        batched: bool | Callable[[Any], Any] = False,
+        network: Callable[[Any], Any] | None = None,
+        critic: Callable[..., Any] | None = None,
+        reset: Callable[[], Any] | None = None,
+        get_state: Callable[[], Any] | None = None,
+        set_state: Callable[[Any], Any] | None = None,
+        name: str | None = None,
+        module: Any = None,
+    ) -> None:
+        if not callable(policy):
+            raise UsageError(
+                f"The policy must be a callable from an observation to an action, not {policy!r}."
+            )
+        if (get_state is None) != (set_state is None):
+            raise UsageError("Pass get_state= and set_state= together.")
+        self.name: str = name or getattr(policy, "__qualname__", type(policy).__name__)
+        self.policy = _unbatched(policy) if batched is True else policy
+        self.batched_policy = policy if batched is True else batched or None
+        self.scores = _unbatched(scores) if scores and batched is True else scores
+        self.batched_scores = scores if batched is True else None
+        self.network, self.critic = network, critic
+        self.get_state, self.set_state = get_state, set_state
+        self.on_reset = reset
+        self.module: Any = getattr(network, "__self__", network) if module is None else module
+        self.inspected = False
+        """Whether memory that it did not declare has been looked for."""
+        self.takes_raw = False
+        """Whether an env's normalisation has been moved in front of it."""
+        self.training_env: Any = None
+        """What Stable-Baselines3 put around its env, which a bare env still needs."""
+        self.bind: Callable[[spaces.Space], None] = lambda action_space: None
+        """Told the env's actions, without which a module's scores mean nothing."""
+
+    def __call__(self, observation: Any) -> Any:
+        return self.policy(observation)
+
+    def reset(self) -> None:
+        """Clear a recurrent policy's state."""
+        if self.on_reset is not None:
+            self.on_reset()
+
+    @property
+    def recurrent(self) -> bool:
+        """Whether it was given `reset` or `get_state`."""
+        return self.on_reset is not None or self.get_state is not None
+
+    @property
+    def device(self) -> str:
+        """Its module's, or else the CPU."""
+        weights = self.module.parameters() if isinstance(self.module, nn.Module) else ()
+        return next((str(weight.device) for weight in weights), "cpu")
+
+    def access(self, action_space: spaces.Space) -> Access:
+        """What an attacker may see of it, in an env with these actions."""
+        if self.recurrent and self.get_state is None:
+            return Access.NONE  # a probe would advance its state, with no way to put it back
+        access = Access.ACTIONS
+        # A continuous action is its own score.
+        if (
+            self.scores is not None
+            or self.network is not None
+            or action_codec(action_space).continuous
+        ):
+            access |= Access.SCORES
+        if self.network is not None:
+            access |= Access.GRADIENTS
+        if self.critic is not None:
+            access |= Access.CRITIC
+        return access
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Victim":
+        # Gymnasium copies and compares specs. A copy would be unequal, and another agent.
+        return self
+
+    def __repr__(self) -> str:
+        return f"Victim({self.name})"
+
+
+def _unbatched(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    def single(observation: Any) -> Any:
+        answer = function(stack([observation]))
+        return take(answer, 0) if isinstance(answer, Mapping | tuple) else answer[0]
+
+    return single
