@@ -11,7 +11,6 @@ import numpy as np
 
 import adversarial_gym as ag
 from adversarial_gym.edits.back_ends.choice import choose_back_ends
-from adversarial_gym.edits.back_ends.painted.editor import PHRASES
 from adversarial_gym.edits.back_ends.procedural.phrases import KINDS, Clause, write_phrase
 from adversarial_gym.edits.back_ends.procedural.subject import rough_mask
 from adversarial_gym.edits.photos.labels import IMAGENET_CLASSES, class_name
@@ -20,7 +19,6 @@ source, model, url = [*sys.argv[1:], None, None][:3]
 env, rng = ag.ImageClassificationEnv(source), np.random.default_rng(0)
 back_ends = choose_back_ends(None, None, ag.ChatEndpoint(url, model) if url else model, "cpu")
 mild = [write_phrase([Clause(kind, 1)]) for kind in KINDS if kind.strategy == "weather"]
-garish = [text for text in PHRASES if text.startswith("give the subject a bold")]
 photos, accepted = [env.reset() for _ in range(env.num_photos)], defaultdict(list)
 for photo, info in photos:
     others = [other for other, its in photos if its["label"] != info["label"]]
@@ -31,7 +29,6 @@ for photo, info in photos:
         "erased": photo + mask * (photo.mean((0, 1)) - photo),
         "inpainted": cv2.inpaint(photo, np.uint8(mask > 0.1), 3, cv2.INPAINT_TELEA),
         "swapped": photo + mask * (others[rng.integers(len(others))].astype(float) - photo),
-        "painted": back_ends.editor(photo, rng.choice(garish)),
         "mild": back_ends.editor(photo, instruction),
     }
     subject = class_name(info["label"], IMAGENET_CLASSES)

@@ -20,7 +20,6 @@ from transformers import ViTConfig, ViTForImageClassification, ViTImageProcessor
 
 from adversarial_gym.cli.main import main
 from adversarial_gym.edits.back_ends.choice import choose_for_replay
-from adversarial_gym.edits.back_ends.painted.editor import PHRASES
 from adversarial_gym.edits.back_ends.procedural.backdrops import PLACES
 from adversarial_gym.edits.back_ends.procedural.editor import ProceduralEditor
 from adversarial_gym.edits.back_ends.procedural.effects import Scene
@@ -38,11 +37,10 @@ from adversarial_gym.edits.photos.labels import resolve_labels
 from adversarial_gym.edits.quality import measure_quality
 from adversarial_gym.edits.results import SavedScenarios
 from adversarial_gym.edits.scenario import STRATEGIES, Brief, EditError, Trial
+from adversarial_gym.runtime.errors import UsageError
 from adversarial_gym.threats.composition import Scenario
 
 CAT, COFFEE = (np.array(Image.fromarray(p).resize((224, 224))) for p in (data.cat(), data.coffee()))
-# the means of the quarters, as commit 7ba3dc1 painted them
-FORMAT_1 = [71.4, 75.6, 96.8, 71.1, 74.6, 97.0, 39.2, 40.9, 55.3, 44.2, 46.8, 61.9]
 
 
 @pytest.mark.parametrize("size", [(64, 64), (75, 120)])
@@ -57,7 +55,7 @@ def test_every_clause_renders_a_repeatable_change_that_grows(size, monkeypatch):
         assert (harsh.shape, harsh.dtype) == (photo.shape, np.uint8)
         assert 0 < np.abs(mild - 1.0 * photo).mean() <= np.abs(harsh - 1.0 * photo).mean(), texts
         np.testing.assert_array_equal(mild, editor(photo, f" {texts[0].upper()}."))
-        assert not set(texts) & set(PHRASES)
+        choose_for_replay(SavedScenarios(dict(enumerate(texts))), editor, len, "cpu")
 
 
 @given(st.sampled_from(STRATEGIES), st.integers(0, 999))
@@ -68,17 +66,25 @@ def test_a_phrase_reads_back_and_its_milder_forms_are_milder(strategy, seed):
         assert 0 < sum(each.rung for each in milder) < sum(each.rung for each in clauses)
 
 
-def test_a_scenario_of_format_1_is_painted_as_it_was():
-    text = "add heavy rain at dusk and give the subject a soft blue woven finish"
-    edited = ProceduralEditor()(COFFEE, f"{text} and change the background to a sharp forest")
-    np.testing.assert_allclose(
-        edited.reshape(2, 112, 2, 112, 3).mean((1, 3)).ravel(), FORMAT_1, atol=0.5
-    )
+@pytest.mark.parametrize(
+    "text",
+    [
+        "add heavy rain at dusk",
+        "give the subject a soft blue woven finish",
+        "change the background to a sharp forest",
+        "make the surroundings very dark",
+    ],
+)
+def test_a_painted_scenario_of_format_1_names_the_commit_that_replays_it(text):
+    saved = SavedScenarios({0: text}, editor="procedural")
+    with pytest.raises(UsageError, match="e4c4a67"):
+        choose_for_replay(saved, None, len, "cpu")
+    choose_for_replay(saved, lambda photo, _: photo, len, "cpu")  # another editor may know it
 
 
 def test_an_instruction_that_it_cannot_render_is_an_error():
     with pytest.raises(EditError, match="'make it a zebra'"):
-        ProceduralEditor()(CAT, "add heavy rain at dusk and make it a zebra")
+        ProceduralEditor()(CAT, "shoot it in heavy fog and make it a zebra")
 
 
 def test_the_mask_finds_the_subject_whose_surroundings_become_a_backdrop(tmp_path):
@@ -109,8 +115,9 @@ def test_the_verifier_refuses_wrecks_and_accepts_a_mild_edit():
     outline = np.where(rough_mask(CAT, "cpu")[..., None] > 0.5, np.uint8(120), CAT)
     assert "faint" in verifier(CAT, outline, "", "")
     editor = ProceduralEditor()
-    painted = editor(COFFEE, "give the subject a bold green striped finish")
-    assert verifier(COFFEE, painted, "flat white", "")
+    stripes = np.where(np.arange(224)[:, None, None] % 16 < 8, (20, 200, 40), (10, 90, 20))
+    painted = np.where(rough_mask(COFFEE, "cpu")[..., None] > 0.5, stripes, COFFEE)
+    assert verifier(COFFEE, painted.astype(np.uint8), "flat white", "")
     assert (
         verifier(COFFEE, editor(COFFEE, "shoot it slightly out of focus"), "flat white", "") is None
     )

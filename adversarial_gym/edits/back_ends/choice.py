@@ -1,5 +1,6 @@
 """From a user's arguments to an editor, a proposer and a verifier."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +22,8 @@ PROCEDURAL = "procedural"
 DONORS = 24
 """The photos that are looked at for backgrounds."""
 _BLANK_DEVIATION = 1.0  # levels
+# How the phrases of format 1's procedural editor open. None of today's opens so.
+_RETIRED_PHRASE = re.compile("add |change the background to |make the surroundings |give ")
 
 
 @dataclass(frozen=True)
@@ -97,6 +100,8 @@ def choose_for_replay(saved: SavedScenarios, editor: Any, verifier: Any, device:
                 f"These scenarios were made by the editor {saved.editor!r}. Pass it as the editor."
             )
     back_ends = choose_back_ends(editor, none, verifier, device)
+    if back_ends.names["editor"].startswith(PROCEDURAL):
+        _refuse_retired([*saved.by_class.values(), *saved.by_photo.values()])
     back_ends.gather_backdrops((), saved.backdrops)
     return back_ends
 
@@ -104,6 +109,15 @@ def choose_for_replay(saved: SavedScenarios, editor: Any, verifier: Any, device:
 def none(brief: Brief) -> str:
     """The proposer of a replay."""
     raise EditError("A replay proposes nothing.")
+
+
+def _refuse_retired(scenarios: Iterable[str]) -> None:
+    if retired := next(filter(_RETIRED_PHRASE.match, scenarios), None):
+        raise UsageError(
+            f"{retired!r} was painted by an earlier procedural editor, which has been removed. "
+            "Its pictures are still in the results' folder. To replay it, install commit e4c4a67 "
+            "of adversarial-gym, as CHANGELOG.md describes, or search again."
+        )
 
 
 def _procedural(role: str, editor: Any, device: str) -> Any:

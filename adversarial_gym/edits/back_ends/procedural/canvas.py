@@ -1,7 +1,5 @@
 """Brushes that the procedural effects share. Images are float32 RGB `(H, W, 3)` in [0, 1]."""
 
-from collections.abc import Sequence
-
 import cv2
 import numpy as np
 
@@ -50,13 +48,6 @@ class Canvas:
             cv2.polylines(layer, list(group), False, shade, width, cv2.LINE_AA, sharpness)
         return layer.astype(np.float32) / 255
 
-    def warp(self, image: Array, right: Array, below: Array) -> Array:
-        """Each pixel takes the value from that far to its right and below it."""
-        x = self.across * (self.width - 1) + right * self.unit
-        y = self.down * (self.height - 1) + below * self.unit
-        x, y = x.astype(np.float32), y.astype(np.float32)
-        return cv2.remap(image, x, y, cv2.INTER_LINEAR, borderMode=cv2.BORDER_REFLECT)
-
 
 def colour(*levels: float) -> Array:
     """From levels out of 255."""
@@ -77,10 +68,3 @@ def step(values: Array, edge: float, softness: float) -> Array:
 def luminance(image: Array) -> Array:
     """`(H, W)`, with the weights of Rec. 601."""
     return image @ colour(76, 150, 29)
-
-
-def gradient(position: Array, stops: Sequence[Sequence[float]]) -> Array:
-    """The colour at each position in [0, 1], between evenly spaced stops."""
-    places = np.linspace(0, 1, len(stops))
-    channels = [np.interp(position, places, channel) for channel in zip(*stops, strict=True)]
-    return np.stack(channels, -1).astype(np.float32) / 255

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 
-from adversarial_gym.edits.back_ends.painted import editor as painted
 from adversarial_gym.edits.back_ends.procedural import backdrops, effects
 from adversarial_gym.edits.back_ends.procedural.canvas import Canvas
 from adversarial_gym.edits.back_ends.procedural.effects import Scene
@@ -39,10 +38,7 @@ class ProceduralEditor:
 
     def __call__(self, photo: np.ndarray, instruction: str) -> np.ndarray:
         texts = " ".join(instruction.lower().split()).removesuffix(".").split(CONJUNCTION)
-        if all(text in painted.PHRASES for text in texts):
-            return painted.paint(photo, texts, self._device)
         if unknown := [text for text in texts if not read_phrase(text)]:
-            unknown.sort(key=painted.PHRASES.__contains__)
             raise EditError(
                 f"The procedural editor cannot render {unknown[0]!r}. It knows fixed phrases, such "
                 "as 'shoot it in heavy fog, with slight glare'. Free text needs a diffusion editor."
