@@ -1,6 +1,7 @@
 """Adversarial attacks on pixel-based RL agents, as Gymnasium wrappers.
 
-Importing this registers the env ids. The names in `__init__.pyi`, and torch, load on first use.
+Importing this registers the env ids and, without a screen, chooses MuJoCo's OpenGL backend. The
+names in `__init__.pyi`, and torch, load on first use.
 """
 
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import lazy_loader
 
 from adversarial_gym.envs.registration import register_envs
+from adversarial_gym.envs.rendering import choose_backend
 from adversarial_gym.runtime.native import load_triton_safely
 
 __version__ = "0.1.0"
@@ -21,3 +23,4 @@ def __getattr__(name: str) -> Any:
 
 
 register_envs()
+choose_backend()

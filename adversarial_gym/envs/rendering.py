@@ -1,4 +1,4 @@
-"""Importing dm_control with an OpenGL backend that works."""
+"""Giving MuJoCo an OpenGL backend that works."""
 
 import ctypes.util
 import importlib
@@ -20,32 +20,44 @@ def is_headless() -> bool:
     return sys.platform == "linux" and not has_screen
 
 
+def choose_backend() -> None:
+    """Have MuJoCo draw with EGL where there is no screen, unless the user chose a backend."""
+    chosen = "MUJOCO_GL" in os.environ or os.environ.get("PYOPENGL_PLATFORM", "egl") != "egl"
+    if chosen or not is_headless() or importlib.util.find_spec("mujoco") is None:
+        return
+    if ctypes.util.find_library("EGL") is None:
+        return
+    _prepare_for_mesa()
+    os.environ["MUJOCO_GL"] = "egl"
+
+
 def import_suite() -> ModuleType:
-    """Return `dm_control.suite`, choosing EGL on headless Linux unless the user chose a backend."""
+    """Return `dm_control.suite`, ready to render."""
     if importlib.util.find_spec("dm_control") is None:
         raise MissingDependencyError(
             "The DMC tasks need dm_control, which pip cannot install whole from Python 3.13 on. In "
             'a clone of adversarial-gym, run: pip install ".[dmc]" && '
             "pip install --no-deps dm_control"
         )
+    _prepare_for_mesa()
+    choose_backend()
+    if is_headless() and "MUJOCO_GL" not in os.environ:
+        raise MissingDependencyError(
+            "Rendering without a screen needs EGL, or another backend in MUJOCO_GL. On Debian or "
+            f"Ubuntu, run: {INSTALL_EGL}"
+        )
+    # dm_control reads MUJOCO_GL once. Imported earlier, it has picked GLFW, which needs a screen.
+    renderer = sys.modules.get("dm_control._render")
+    if renderer and os.environ.get("MUJOCO_GL") == "egl" and renderer.BACKEND != "egl":
+        importlib.reload(renderer)
+    return importlib.import_module("dm_control.suite")
+
+
+def _prepare_for_mesa() -> None:
     load_triton_safely()
     if not mesa_is_loaded():
         # Mesa's worker threads gain little on frames this small, and do not survive a fork.
         os.environ.setdefault("LP_NUM_THREADS", "0")
-    if is_headless() and "MUJOCO_GL" not in os.environ:
-        if ctypes.util.find_library("EGL") is None:
-            raise MissingDependencyError(
-                f"Rendering without a screen needs EGL. On Debian or Ubuntu, run: {INSTALL_EGL}"
-            )
-        os.environ["MUJOCO_GL"] = "egl"
-        _switch_imported_renderer_to_egl()
-    return importlib.import_module("dm_control.suite")
-
-
-def _switch_imported_renderer_to_egl() -> None:
-    # dm_control reads MUJOCO_GL once. Imported earlier, it has picked GLFW, which needs a screen.
-    if (renderer := sys.modules.get("dm_control._render")) is not None:
-        importlib.reload(renderer)
 
 
 def refuse_to_hang() -> None:
