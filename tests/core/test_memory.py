@@ -1,6 +1,9 @@
 """Agents that remember, and did not say so."""
 
+import array
+import sqlite3
 from collections import deque
+from decimal import Decimal
 from functools import partial
 
 import numpy as np
@@ -58,7 +61,64 @@ def with_a_scripted_attribute():
     return ag.victim_from_module(torch.jit.script(Scripted()), "logits")
 
 
+def with_an_opaque_value():
+    held = {"last": (Decimal(0),)}
+
+    def policy(observation):
+        (action,), held["last"] = held["last"], (Decimal(lamp_policy(observation)),)
+        return int(action)
+
+    return policy
+
+
+def with_a_c_buffer():
+    last = array.array("b", [0])
+
+    def policy(observation):
+        action, last[0] = last[0], lamp_policy(observation)
+        return action
+
+    return policy
+
+
+def with_a_method_as_its_state():
+    class Agent:
+        def __init__(self):
+            self.answer = self.left
+
+        def left(self):
+            return 0
+
+        def right(self):
+            return 1
+
+        def __call__(self, observation):
+            action, self.answer = self.answer(), (self.left, self.right)[lamp_policy(observation)]
+            return action
+
+    return Agent()
+
+
+class Optional(torch.nn.Module):
+    def forward(self, pixels, mask: torch.Tensor | None = None, hidden: torch.Tensor | None = None):
+        now = torch.stack([half.mean((1, 2, 3)) for half in pixels.chunk(2, -1)], 1)
+        return (torch.tensor([[1.0, 0.0]]) if hidden is None else hidden) + 0.01 * now, now
+
+
+def with_an_optional_state():
+    return ag.victim_from_module(Optional(), "logits")
+
+
+def with_a_scripted_optional_state():
+    return ag.victim_from_module(torch.jit.script(Optional()), "logits")
+
+
 AGENTS = [
+    with_an_opaque_value,
+    with_a_c_buffer,
+    with_a_method_as_its_state,
+    with_an_optional_state,
+    with_a_scripted_optional_state,
     with_a_global,
     with_a_scripted_attribute,
     with_a_queue,
@@ -146,6 +206,30 @@ def test_memory_that_cannot_be_copied_is_refused_by_name():
     next(running)
     with pytest.raises(ag.AdversarialGymError, match=r"get_state=.*set_state="):
         ag.evaluate(make_env, lambda observation: running.send(observation), "steer")
+
+
+def test_a_c_object_that_cannot_be_copied_is_refused_also_inside_a_module():
+    class Stored(LampReader):
+        def __init__(self):
+            super().__init__()
+            self.store = sqlite3.connect(":memory:")
+
+        def forward(self, pixels):
+            (last,) = self.store.execute("pragma user_version").fetchone()
+            self.store.execute(f"pragma user_version = {int(super().forward(pixels).argmax())}")
+            return torch.eye(2)[None, last]
+
+    with pytest.raises(ag.AdversarialGymError, match="cannot be copied"):
+        ag.evaluate(make_env, ag.victim_from_module(Stored(), "logits"))
+
+
+def test_an_optional_argument_that_may_be_memory_is_named():
+    class Unclear(LampReader):
+        def forward(self, pixels, z=None):
+            return super().forward(pixels), z
+
+    with pytest.warns(ag.AttackWarning, match="without z="):
+        ag.evaluate(Lamps, ag.victim_from_module(Unclear(), "logits"), episodes=1)
 
 
 def test_memory_in_a_file_is_refused_or_with_a_reset_never_probed(tmp_path):

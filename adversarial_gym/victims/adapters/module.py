@@ -2,9 +2,10 @@
 
 import inspect
 import re
+import warnings
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,7 +15,7 @@ from torch.distributions import Distribution, Independent
 
 from adversarial_gym.runtime.arguments import require_choice
 from adversarial_gym.runtime.devices import evaluating
-from adversarial_gym.runtime.errors import UsageError
+from adversarial_gym.runtime.errors import AttackWarning, UsageError
 from adversarial_gym.spaces.actions import ActionCodec, action_codec
 from adversarial_gym.spaces.batches import map_arrays, take, to_tensors
 from adversarial_gym.victims.adapters.cleanrl import CleanRLAgent, is_cleanrl_agent
@@ -25,6 +26,9 @@ _OUTPUTS = ("logits", "q-values", "actions")
 _TRAINING_CALL = re.compile(
     r"dropout[\w.]*\(\w+, 0\.0*[1-9]\d*, True\)|batch_norm[\w.]*\((\w+, ){5}True"
 )
+# An optional argument is known by its name, since it may as well be a mask or an action.
+_STATE_NAME = re.compile(r"state|hidden|carry|mem|rnn|lstm|gru|cache|^h[a-z\d]?(_|$)|_h[a-z]?$")
+_OTHER_NAME = re.compile(r"act|mask|goal|done|determin|info|target|label")
 _NO_STATE: Any = type("NoState", (), {"__repr__": lambda _: "<not recurrent>"})()
 
 
@@ -47,7 +51,7 @@ def victim_from_module(
             discrete, from the observations to Q-values. A Q-network is its own critic.
         sample: Draw from the logits instead of taking the largest.
         initial_state: For a recurrent module, called as `module(x, state)`, whose last result is
-            its next state. It may be `None`.
+            its next state. It may be `None`. By default it is that argument's own default.
 
     >>> q_network = nn.Sequential(nn.Flatten(), nn.Linear(4 * 84 * 84, 6))
     >>> victim = victim_from_module(q_network, "q-values", preprocess=lambda x: x / 255)
@@ -70,11 +74,21 @@ def victim_from_module(
     if is_cleanrl_agent(module):
         module = CleanRLAgent(module)
         initial_state = None if module.recurrent else _NO_STATE
-    recurrent = initial_state is not _NO_STATE or _takes_state(module)
     adapter = _Adapter(module, outputs, preprocess, critic, sample)
+    arguments = _further_arguments(module)
+    if (name_of_state := _state_argument(arguments)) is not None:
+        adapter.keyword = name_of_state if arguments[name_of_state].by_keyword else None
+        if initial_state is _NO_STATE:
+            initial_state = arguments[name_of_state].default
+    adapter.doubtful = [
+        name
+        for name, each in arguments.items()
+        if each.default is None and not _OTHER_NAME.search(name)
+    ]
     state: dict[str, Any] = {}
-    if recurrent:
-        adapter.initial = adapter.state = [None if initial_state is _NO_STATE else initial_state]
+    if initial_state is not _NO_STATE:
+        adapter.initial = [initial_state]
+        adapter.reset()
         state = {"reset": adapter.reset, "get_state": adapter.get, "set_state": adapter.set}
     own_critic = adapter.network if outputs == "q-values" else None
     victim = Victim(
@@ -97,6 +111,12 @@ def float_tensors(batch: Any, module: nn.Module) -> Any:
     return to_tensors(batch, lambda tensor: tensor.to(like, copy=True))
 
 
+class _Argument(NamedTuple):
+    required: bool
+    default: Any
+    by_keyword: bool
+
+
 class _Adapter:
     def __init__(
         self, module: nn.Module, outputs: str, preprocess: Any, critic: Any, sample: bool
@@ -106,7 +126,11 @@ class _Adapter:
         self._codec: ActionCodec | None = None
         self.initial: list[Any] = []
         self.state: list[Any] = []
-        """A recurrent module's second argument."""
+        """A recurrent module's state, alone in the list."""
+        self.keyword: str | None = None
+        """The state's name, where it cannot be passed as the second argument."""
+        self.doubtful: list[str] = []
+        """Optional arguments whose names do not say whether they are a state."""
 
     def bind(self, action_space: spaces.Space) -> None:
         self._codec = action_codec(action_space)
@@ -164,10 +188,22 @@ class _Adapter:
 
     def _run(self, inputs: Any) -> Tensor:
         with evaluating(self._module):
-            result = self._module(inputs, *self.state)
+            if self.keyword is None:
+                result = self._module(inputs, *self.state)
+            else:
+                result = self._module(inputs, **{self.keyword: self.state[0]})
+        if not isinstance(result, list | tuple) or len(result) < 2:
+            return self._head(result)
         if self.state:
             *result, state = result
             self.state = [copy_state(state)]
+        elif self.doubtful:
+            warnings.warn(
+                f"The module is played without {self.doubtful[0]}=. If that is its memory, pass "
+                "initial_state=None to victim_from_module.",
+                AttackWarning,
+                stacklevel=1,
+            )
         return self._head(result)
 
     def _head(self, result: Any) -> Tensor:
@@ -201,11 +237,30 @@ def _draw(logits: Tensor) -> Tensor:
     return torch.zeros_like(logits).scatter(1, logits.softmax(1).multinomial(1), 1)
 
 
-def _takes_state(module: nn.Module) -> bool:
-    """A second argument with no default."""
+def _further_arguments(module: nn.Module) -> dict[str, _Argument]:
+    """Those of `forward` that follow the observations, by name."""
+    if isinstance(module, torch.jit.ScriptModule):
+        return {
+            each.name: _Argument(not each.has_default_value(), each.default_value, index > 0)
+            for index, each in enumerate(module.forward.schema.arguments[2:])  # type: ignore[attr-defined]
+        }
     if not inspect.ismethod(module.forward) or isinstance(module, torch.fx.GraphModule):
-        return False
+        return {}
     _, *others = inspect.signature(module.forward).parameters.values()
-    return any(
-        each.default is each.empty and each.kind is each.POSITIONAL_OR_KEYWORD for each in others
-    )
+    return {
+        each.name: _Argument(
+            each.default is each.empty,
+            None if each.default is each.empty else each.default,
+            index > 0 or each.kind is each.KEYWORD_ONLY,
+        )
+        for index, each in enumerate(others)
+        if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
+    }
+
+
+def _state_argument(arguments: Mapping[str, _Argument]) -> str | None:
+    """The first that is required, or that is named like a state and is no flag."""
+    for name, each in arguments.items():
+        if each.required or (_STATE_NAME.search(name) and not isinstance(each.default, bool)):
+            return name
+    return None

@@ -1,10 +1,13 @@
 """Finding the memory of an agent that did not declare it, before a probe can corrupt it."""
 
+import array
 import copy
-from collections import deque
+import pickle
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from itertools import count, repeat
+from types import MethodType
 from typing import Any
 
 import numpy as np
@@ -17,10 +20,16 @@ from adversarial_gym.spaces.batches import map_arrays, to_numpy
 from adversarial_gym.spaces.layout import ImageLayout
 from adversarial_gym.victims.inspection import object_graph
 from adversarial_gym.victims.inspection.object_graph import GENERATORS, MISSING, Slot
+from adversarial_gym.victims.inspection.ownership import library_objects
 from adversarial_gym.victims.victim import Victim
 
 _Path = tuple[Any, ...]
-_FIRST_FRAMES, _FRAMES = 4, 32
+_FIRST_FRAMES = 4  # enough to see whether answering changes the agent at all
+_FRAMES = 32  # enough for an answer to depend on such a change
+_BULK_BYTES = 2**24  # a larger array is weights or a replay buffer, and too slow to watch
+_IMMUTABLE = (type(None), bool, int, float, str, bytes, object)  # a bare object is a sentinel
+# Their opaque types are the interpreter's machinery, such as properties, locks and files.
+_MACHINERY = ("builtins", "_abc", "_io", "_thread", "weakref")
 _REMEDY = "Pass Victim(policy, reset=..., get_state=..., set_state=...)."
 
 
@@ -51,7 +60,7 @@ def declare_memory(
             watch = _Watch(victim)  # it may reach the env, whose moves are not its own
             frames = [*real, *(_variations(real[-1], layout) if real else frames)]
             watch.answers(frames[:_FIRST_FRAMES])
-        if watch.changed() or not answered or thorough or victim.recurrent:
+        if watch.changed() or not answered or thorough or victim.recurrent or watch.blind:
             memory = _find_memory(victim, watch, frames)
         watch.restore()
     if memory is not None:
@@ -124,11 +133,16 @@ class _Watch:
 
     def __init__(self, victim: Victim) -> None:
         self._victim, self._root = victim, [victim.policy, victim.scores, victim.network]
+        self._libraries = library_objects()
         self._slots = self._walk()
-        self._digests = object_graph.digests(self._slots)
+        self._digests = {path: self._digest(slot.get()) for path, slot in self._slots.items()}
+        self.blind = None in self._digests.values()
+        """Whether it holds an object that could change unseen."""
         self._objects = {path: slot.get() for path, slot in self._slots.items()}
         self._copies = {
-            path: copy_state(each) for path, each in self._objects.items() if _is_state(each)
+            path: copy_state(each)
+            for path, each in self._objects.items()
+            if _is_state(each) and id(each) not in self._libraries
         }
         self._changed: set[_Path] = set()
         self._rebound: set[_Path] = set()
@@ -180,10 +194,7 @@ class _Watch:
         for path in self.changed():
             if path in self._rebound:
                 memory._slot(path).set(self._objects.get(path, MISSING))
-            if (
-                path in self._copies
-                and object_graph.digest(self._objects[path]) != self._digests[path]
-            ):
+            if path in self._copies and self._digest(self._objects[path]) != self._digests[path]:
                 _write(memory._slot(path), copy_state(self._copies[path]), True)
 
     def _of(self, paths: Sequence[_Path]) -> _Memory:
@@ -191,19 +202,30 @@ class _Watch:
         return _Memory(self._root, first, set(paths) - self._rebound)
 
     def _walk(self) -> dict[_Path, Slot]:
-        slots = object_graph.walk(self._root).items()
+        slots = object_graph.walk(self._root, self._libraries).items()
         return {path: slot for path, slot in slots if not _is_bulk(slot.get())}
 
+    def _digest(self, value: Any) -> str | None:
+        """`None` for an opaque object that will not show its contents."""
+        if id(value) in self._libraries:
+            return "a library's"
+        if not _is_opaque(value):
+            return object_graph.digest(value)
+        with suppress(Exception):  # pickling runs the object's own code
+            return object_graph.digest(pickle.dumps(value))
+        return None
+
     def _note_changes(self) -> None:
-        slots = self._walk()
-        for path, now in object_graph.digests(slots).items():
-            slot, before = slots[path], self._objects.get(path, MISSING)
-            rebound = slot.get() is not before and not isinstance(slot.holder, tuple)
-            if now == self._digests.get(path) and not (rebound and _is_state(before)):
+        for path, slot in self._walk().items():
+            now, before = slot.get(), self._objects.get(path, MISSING)
+            # Each read of a class's method binds it anew.
+            same = now is before or (type(now) is type(before) is MethodType and now == before)
+            rebound = not same and not isinstance(slot.holder, tuple)
+            if not rebound and self._digest(now) == self._digests.get(path, ""):
                 continue
             if path not in self._digests and isinstance(slot.holder, list | deque):
                 path, rebound = path[:-1], False
-            if isinstance(slot.get(), dict) and not rebound:
+            if isinstance(now, dict) and not rebound:
                 continue
             self._changed.add(path)
             if rebound:
@@ -254,28 +276,52 @@ def _same(first: Sequence[np.ndarray], second: Sequence[np.ndarray]) -> np.ndarr
 
 def _is_bulk(value: Any) -> bool:
     """Weights and replay buffers."""
-    large = isinstance(value, np.ndarray | torch.Tensor) and value.nbytes > 2**24
+    large = hasattr(type(value), "nbytes") and _bytes_in(value) > _BULK_BYTES
     return large or isinstance(value, torch.nn.Parameter)
 
 
+def _bytes_in(value: Any) -> int:
+    with suppress(Exception):  # a sparse tensor, or a buffer that was freed
+        return int(value.nbytes)
+    return 0
+
+
+def _is_opaque(value: Any) -> bool:
+    """Whether it keeps its contents where a walk cannot see, as a JAX array or a C type does."""
+    if isinstance(value, bytearray):
+        return True
+    if (
+        isinstance(value, type)
+        or type(value).__module__ in _MACHINERY
+        or object_graph.is_data(value)
+    ):
+        return False
+    return not isinstance(value, dict | deque) and not any(object_graph.children(value))
+
+
 def _is_state(value: Any) -> bool:
-    copyable = isinstance(value, list | deque) or type(value).__name__ == "count"
-    return object_graph.is_data(value) or copyable
+    return isinstance(value, list | deque) or object_graph.is_data(value) or _is_opaque(value)
 
 
 def copy_state(value: Any) -> Any:
     """A deep copy, also of tensors that are part of a graph."""
+    kind = type(value)
+    if kind in _IMMUTABLE or callable(value):
+        return value
     if isinstance(value, torch.Tensor):
         return value.detach().clone()
-    if isinstance(value, deque):
+    if kind is deque:
         return deque(map(copy_state, value), value.maxlen)
-    if type(value) in (list, tuple):
-        return type(value)(map(copy_state, value))
-    if type(value) is dict:
-        return {key: copy_state(each) for key, each in value.items()}
-    if not (callable(value) or value is MISSING):
-        with suppress(Exception):  # what cannot be copied shows as memory that is out of reach
-            return copy.deepcopy(value)
+    if kind in (list, tuple):
+        return kind(map(copy_state, value))
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return kind(*map(copy_state, value))
+    if kind in (dict, OrderedDict, defaultdict):
+        copied = value.copy()
+        copied.update((key, copy_state(each)) for key, each in value.items())
+        return copied
+    with suppress(Exception):  # what cannot be copied shows as memory that is out of reach
+        return copy.deepcopy(value)
     return value
 
 
@@ -287,6 +333,8 @@ def _write(slot: Slot, value: Any, in_place: bool) -> None:
         (now.update if isinstance(now, set) else now.extend)(value)
     elif in_place and isinstance(now, np.ndarray | torch.Tensor):
         (now.data if isinstance(now, torch.Tensor) else now)[...] = value
+    elif in_place and isinstance(now, bytearray | array.array):
+        now[:] = value
     elif in_place and isinstance(now, np.random.Generator):
         now.bit_generator.state = value.bit_generator.state
     elif in_place and isinstance(now, GENERATORS):

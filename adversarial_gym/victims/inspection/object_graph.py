@@ -6,13 +6,11 @@ Comparing two walks shows where an agent keeps its memory, and whether it is sti
 import hashlib
 import random
 import re
-import sys
-import sysconfig
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from itertools import chain
 from pathlib import PurePath
 from types import (
@@ -29,12 +27,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from adversarial_gym.victims.inspection.ownership import is_users, is_users_function
+
 MISSING = "<not set>"
 GENERATORS: Any = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, np.generic, PurePath)
 _SEQUENCES = (list, tuple, deque)
-_MOST_SLOTS, _MOST_HASHED = 100_000, 2**24
-_LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+_MOST_SLOTS = 100_000  # a walk that strays into a data set still ends
+_MOST_HASHED = 2**24  # values of one array, beyond which an even sample stands for it
 
 
 class Slot(NamedTuple):
@@ -72,8 +72,8 @@ class _Attributes:
         return getattr(self.owner, name, MISSING)
 
 
-def walk(root: Any) -> dict[tuple[Any, ...], Slot]:
-    """Every slot by its path, nearest first."""
+def walk(root: Any, closed: Container[int] = ()) -> dict[tuple[Any, ...], Slot]:
+    """Every slot by its path, nearest first. Objects whose ids are `closed` are not entered."""
     found: dict[tuple[Any, ...], Slot] = {}
     waiting: deque[tuple[tuple[Any, ...], Any]] = deque([((), root)])
     seen, places = {id(root): root}, set()
@@ -86,7 +86,7 @@ def walk(root: Any) -> dict[tuple[Any, ...], Slot]:
                     continue
                 places.add((id(slot.holder), slot.key))
             found[*path, name] = slot
-            if not is_data(value) and id(value) not in seen:
+            if not is_data(value) and id(value) not in seen and id(value) not in closed:
                 seen[id(value)] = value
                 waiting.append(((*path, name), value))
     return found
@@ -98,7 +98,7 @@ def children(node: Any) -> Iterator[tuple[Any, Slot]]:
         for name, cell in zip(node.__code__.co_freevars, node.__closure__ or (), strict=True):
             yield name, Slot(cell, None)
         yield from _views(defaults=node.__defaults__, keywords=node.__kwdefaults__)
-        if is_users(node.__module__):
+        if is_users_function(node):
             names = _names(node.__code__)
             for module in map(node.__globals__.get, names):
                 if isinstance(module, ModuleType) and is_users(module.__name__):
@@ -131,8 +131,8 @@ def children(node: Any) -> Iterator[tuple[Any, Slot]]:
         attributes = getattr(node, "__dict__", None)
         yield from _entries(attributes, list(attributes)) if isinstance(attributes, dict) else ()
         if is_users(type(node).__module__):
-            slots = getattr(type(node), "__slots__", ())
-            yield from ((name, Slot(_Attributes(node), name)) for name in slots)
+            slots = (n for base in type(node).__mro__ for n in vars(base).get("__slots__", ()))
+            yield from ((n, Slot(_Attributes(node), n)) for n in slots if n[:2] != "__")
             yield from _views(type=type(node))
 
 
@@ -195,12 +195,3 @@ def _entries(holder: dict[Any, Any], keys: Any, prefix: str = "") -> Iterator[tu
 def _names(code: CodeType) -> list[str]:
     inner = (each for each in code.co_consts if isinstance(each, CodeType))
     return [*code.co_names, *(name for each in inner for name in _names(each))]
-
-
-@cache
-def is_users(module: str | None) -> bool:
-    """Whether a module is neither a library's nor this package's."""
-    name = (module or "").partition(".")[0]
-    file = getattr(sys.modules.get(name), "__file__", None) or ""
-    library = name in sys.stdlib_module_names or file.startswith(_LIBRARIES)
-    return name == "__main__" or not (library or name == "adversarial_gym")
