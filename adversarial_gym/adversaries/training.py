@@ -3,7 +3,7 @@
 import warnings
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing, nullcontext
+from contextlib import closing
 from dataclasses import asdict, dataclass
 from typing import Any, TypeVar
 
@@ -20,8 +20,8 @@ from adversarial_gym.adversaries.collection import (
     collect_to_an_end,
     unchanged,
 )
-from adversarial_gym.adversaries.fingerprint import digest_env, find_difference, take_fingerprint
 from adversarial_gym.adversaries.problem import AttackProblem
+from adversarial_gym.adversaries.sameness import require_the_same
 from adversarial_gym.attacks.registry import require_access
 from adversarial_gym.attacks.trained import TrainedAttack
 from adversarial_gym.learning.budget import LONGEST_ROUND, Budget
@@ -29,7 +29,7 @@ from adversarial_gym.learning.loop import Metrics, RunOptions, Trainer
 from adversarial_gym.learning.replay import Batch
 from adversarial_gym.playing.rollout import Testbed, build_env
 from adversarial_gym.runtime.devices import resolve_device
-from adversarial_gym.runtime.errors import AttackWarning, CheckpointError, UsageError
+from adversarial_gym.runtime.errors import AttackWarning, UsageError
 from adversarial_gym.runtime.run_directory import RunDirectory
 from adversarial_gym.runtime.seeding import derive_seed, seeded_globals
 from adversarial_gym.spaces.layout import ImageLayout
@@ -37,6 +37,7 @@ from adversarial_gym.threats.camera import make_threat
 from adversarial_gym.threats.linf import DEFAULT_EPSILON
 from adversarial_gym.victims.access import Access
 from adversarial_gym.victims.counting import CountedEnv
+from adversarial_gym.victims.inspection.identity import identify
 from adversarial_gym.victims.policy import CountedVictim
 
 USUAL: dict[str, Any] = {"epsilon": DEFAULT_EPSILON, "seed": 0, "threat": "observation"}
@@ -54,7 +55,7 @@ class TrainingRun:
     folder: RunDirectory
     seed: int
     device: torch.device
-    env_digest: str
+    identity: dict[str, str]
 
 
 class AttackTrainer(Trainer):
@@ -67,7 +68,6 @@ class AttackTrainer(Trainer):
     def __init__(self, run: TrainingRun) -> None:
         super().__init__(run.folder, run.seed, run.budget.rounds + 1)
         self.run = run
-        self._fingerprint: dict[str, Any] = {}
         self.best = BestCheckpoint(clean_return=0.0)
 
     @abstractmethod
@@ -106,10 +106,6 @@ class AttackTrainer(Trainer):
             judged = self._judge(index)
             metrics = {"return": self.score(judged)}
         if index + 1 < self.total:
-            if index == 0:
-                self._fingerprint = take_fingerprint(
-                    self.run.problem, judged.rows, self.run.env_digest
-                )
             metrics |= self.improve(index, judged)
         return {"round": index, **budget.spent, **metrics}
 
@@ -121,7 +117,7 @@ class AttackTrainer(Trainer):
         budget = self.run.budget
         more |= {"finished": self.done >= self.total, "spent": budget.spent}
         more["windows"] = [budget.rounds, budget.window]
-        super().save(champion=asdict(self.best), fingerprint=self._fingerprint, **more)
+        super().save(champion=asdict(self.best), identity=self.run.identity, **more)
 
     def restore(self, state: dict[str, Any]) -> None:
         budget = self.run.budget
@@ -130,11 +126,11 @@ class AttackTrainer(Trainer):
         if state["finished"]:
             self.total, self.replay = state["round"], None
         super().restore(state)
-        self.best, self._fingerprint = BestCheckpoint(**state["champion"]), state["fingerprint"]
+        self.best = BestCheckpoint(**state["champion"])
         counters = budget.steps, budget.queries
         for counter, spent in zip(counters, state["spent"].values(), strict=True):
             counter.spent = max(counter.spent, spent)  # the ledger also holds lost work
-        self._check_sameness()
+        require_the_same(self.folder, state, self.run.identity, self.run.problem)
 
     def _judge(self, index: int) -> Rollout:
         """From starts that it has not trained on, or it would learn them by heart.
@@ -169,22 +165,6 @@ class AttackTrainer(Trainer):
         (rollout,) = collect(run.env, run.problem, unchanged, budget.window, seed)
         return rollout
 
-    def _check_sameness(self) -> None:
-        run, budget = self.run, self.run.budget
-        # The check teaches the attack nothing, so only a budget that is still strict pays for it.
-        charged = self.done < self.total and budget.counts_lost_work
-        with nullcontext() if charged else budget.paused():
-            other = find_difference(
-                run.problem,
-                run.env,
-                self._fingerprint,
-                run.env_digest,
-                derive_seed(run.seed, "judging", 0),
-                budget.affordable_steps,
-            )
-        if other:
-            raise CheckpointError(f"{self.folder.path} was trained {other}. Use a new folder.")
-
 
 @torch.inference_mode(False)
 def train_attack(
@@ -204,14 +184,14 @@ def train_attack(
         problem = AttackProblem(threat, CountedVictim(victim, env.action_space, budget.queries))
         require_access(f"Training {product.kind}", needs, victim, env.action_space)
         refuse_too_large(threat.layout, budget, method_settings.get("replay_gigabytes", 0))
-        problem.extras(example := env.reset(seed=derive_seed(seed, "example"))[0])
-        digest = digest_env(env, example)
+        problem.extras(env.reset(seed=derive_seed(seed, "example"))[0])
+        identity = identify(victim, env, testbed.make_env) if options.run_dir else {}
         limits = {"env_steps": budget.steps.limit, "victim_queries": budget.queries.limit}
         settings = {**limits, "seed": int(seed), **problem.describe(), **method_settings}
         with options.open(product.kind, settings) as folder, budget.recorded_in(folder.path):
             counted = CountedEnv(env, budget.steps)
             trainer = make_trainer(
-                TrainingRun(counted, problem, budget, folder, seed, device, digest)
+                TrainingRun(counted, problem, budget, folder, seed, device, identity)
             )
             trainer.train(product.kind, options.progress)
     _check_strength(best := trainer.best, budget)

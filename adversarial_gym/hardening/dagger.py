@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from adversarial_gym.adversaries.fingerprint import find_difference, take_fingerprint
 from adversarial_gym.adversaries.problem import AttackProblem
+from adversarial_gym.adversaries.sameness import require_the_same
 from adversarial_gym.hardening.learner import Learner
 from adversarial_gym.hardening.natural import ChangingWorld
 from adversarial_gym.hardening.student import Student
@@ -17,7 +17,7 @@ from adversarial_gym.learning.critics import STEP_KEYS, fit_critics
 from adversarial_gym.learning.loop import Metrics, Trainer, average
 from adversarial_gym.learning.replay import Batch, Replay, stack_rows
 from adversarial_gym.playing.rollout import Step, finite_reward, roll_out
-from adversarial_gym.runtime.errors import CheckpointError, UsageError
+from adversarial_gym.runtime.errors import UsageError
 from adversarial_gym.runtime.run_directory import RunDirectory
 from adversarial_gym.runtime.seeding import derive_seed, seeded_globals
 from adversarial_gym.spaces.batches import stack, take, to_tensors
@@ -44,19 +44,18 @@ class HardeningTrainer(Trainer):
         worlds: Sequence[ChangingWorld],
         settings: dict[str, Any],
         folder: RunDirectory,
-        env_digest: str,
+        identity: dict[str, str],
     ) -> None:
         steps, size = settings["env_steps"], problem.layout.space.low.nbytes
         rounds = max(min(_ROUNDS, steps // 100), math.ceil(steps * size / _ROUND_BYTES))
         super().__init__(folder, settings["seed"], rounds)
         self.networks, self._problem, self._worlds = learner, problem, worlds
-        self._settings, self._env_digest = settings, env_digest
+        self._settings, self._identity = settings, identity
         self._round_steps = max(1, steps // rounds // len(worlds)) * len(worlds)
         self.total = min(rounds, steps // self._round_steps)
         self.replay = Replay(min(steps, int(_REPLAY_BYTES / size)), folder)
         access = problem.counted.victim.access(problem.codec.space)
         self._scored = problem.codec.discrete and Access.SCORES in access
-        self._fingerprint: dict[str, Any] = {}
         self._steps: Iterator[Step] | None = None
 
     @property
@@ -109,20 +108,11 @@ class HardeningTrainer(Trainer):
         return student.half_precision()
 
     def save(self, **more: Any) -> None:
-        super().save(fingerprint=self._fingerprint, **more)
+        super().save(identity=self._identity, **more)
 
     def restore(self, state: dict[str, Any]) -> None:
         super().restore(state)
-        self._fingerprint, env = state["fingerprint"], self._worlds[0].env
-        if other := find_difference(
-            self._problem,
-            env,
-            self._fingerprint,
-            self._env_digest,
-            self._first_seed(0, 0),
-            lambda: 2**31,
-        ):
-            raise CheckpointError(f"{self.folder.path} was trained {other}. Use a new folder.")
+        require_the_same(self.folder, state, self._identity, self._problem)
 
     @property
     def _strength(self) -> float:
@@ -166,10 +156,6 @@ class HardeningTrainer(Trainer):
         }
         if self._scored:
             rows["scores"] = problem.counted.scores(clean, size)
-        if self.done == 0:
-            rows["flat"] = torch.stack(
-                [torch.from_numpy(problem.extras(take(clean, row))) for row in range(size)]
-            )
         outputs, agents_share = answers, 1 - self.done / self.total / _AGENT_PLAYS_UNTIL
         if agents_share < 1:
             # Every other env is played under the change, to reach the states that it leads to.
@@ -184,11 +170,8 @@ class HardeningTrainer(Trainer):
 
     def _calibrate(self, rows: Batch) -> None:
         problem, learner, device = self._problem, self.networks, self.networks.temperature.device
-        opening = {"clean": rows["image"], "extras": rows["flat"]}
-        opening |= {"action": rows["action"], "reward": rows["reward"]}
-        opening["done"] = rows["terminated"] | rows["truncated"]
-        self._fingerprint = take_fingerprint(problem, opening, self._env_digest)
-        images, extras = problem.sample_images(opening).to(device), rows["extras"].to(device)
+        images = problem.sample_images({"clean": rows["image"]}).to(device)
+        extras = rows["extras"].to(device)
         learner.calibrate(images, extras, rows["answer"].to(device), rows.get("scores"))
 
 

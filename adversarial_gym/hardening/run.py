@@ -11,7 +11,6 @@ from typing import Any
 import gymnasium as gym
 import torch
 
-from adversarial_gym.adversaries.fingerprint import digest_env
 from adversarial_gym.adversaries.problem import AttackProblem
 from adversarial_gym.hardening import natural
 from adversarial_gym.hardening.convolutions import NETWORKS, network_for
@@ -37,6 +36,7 @@ from adversarial_gym.threats.linf import DEFAULT_EPSILON, LinfBall
 from adversarial_gym.threats.natural.factors import NATURAL
 from adversarial_gym.threats.natural.scene import Scene
 from adversarial_gym.victims.adapters import as_victim
+from adversarial_gym.victims.inspection.identity import identify
 from adversarial_gym.victims.policy import CountedVictim
 from adversarial_gym.victims.victim import Victim
 from adversarial_gym.wrappers.natural import BatchShift
@@ -121,7 +121,7 @@ def harden(
         envs = _more_envs(testbed, env, settings.get("batch"), opened)
         settings |= {"batch": len(envs), "spaces": spaces}
         changes = settings["changes"] or []
-        # Under natural changes, the ball only sizes the noise of the agent's fingerprint.
+        # Under natural changes, the ball only carries the layout.
         ball = LinfBall(image, settings["epsilon"] or 0.5)
         trained_under = natural.change_frames(changes, image) if changes else ball.reach
         twin = partial(build_env, testbed.make_env)
@@ -131,12 +131,11 @@ def harden(
         ]
         counted = CountedVictim(testbed.victim, env.action_space)
         problem = AttackProblem(ball, counted)
-        problem.extras(example := env.reset(seed=derive_seed(settings["seed"], "example"))[0])
+        problem.extras(env.reset(seed=derive_seed(settings["seed"], "example"))[0])
+        identity = identify(testbed.victim, env, make_env) if run_dir else {}
         folder = opened.enter_context(RunOptions(run_dir=run_dir).open(KIND, settings))
         learner = Learner(student, trained_under).to(testbed.device)
-        trainer = HardeningTrainer(
-            learner, problem, worlds, settings, folder, digest_env(env, example)
-        )
+        trainer = HardeningTrainer(learner, problem, worlds, settings, folder, identity)
         trainer.train(f"hardening a {settings['network']} student", progress)
         student = trainer.finish()
     del settings["spaces"]

@@ -84,18 +84,6 @@ class Budget:
         return range(due, min(spare, due + LONGEST_ROUND)) if due > 0 else range(0)
 
     @contextmanager
-    def paused(self) -> Iterator[None]:
-        """Nothing is refused in the block, or charged for."""
-        saved = [(counter, dict(vars(counter))) for counter in (self.steps, self.queries)]
-        for counter, _ in saved:
-            counter.limit, counter.record = 2**62, None
-        try:
-            yield
-        finally:
-            for counter, state in saved:
-                vars(counter).update(state)
-
-    @contextmanager
     def recorded_in(self, folder: Path | None) -> Iterator[None]:
         """Keep the totals on disk ahead of each call, so that a killed round is still charged."""
         if folder is None or not self.counts_lost_work:

@@ -148,17 +148,21 @@ def test_it_resumes_after_ctrl_c_within_the_same_budgets(tmp_path, interrupt_at)
 def test_it_resumes_after_a_kill_and_charges_the_lost_work(tmp_path):
     script = f"""
         import os, toys, adversarial_gym as ag
-        class Doomed(toys.Lamps):
-            def step(self, action):
-                if self.steps_taken == 229:
-                    os.kill(os.getpid(), 9)
-                return super().step(action)
-        ag.train_seba(Doomed, toys.lamp_policy, run_dir={str(tmp_path)!r}, **{QUICK})
+        step = toys.Lamps.step
+        def doomed(self, action):
+            if self.steps_taken == 229:
+                os.kill(os.getpid(), 9)
+            return step(self, action)
+        from adversarial_gym.learning.loop import Trainer
+        train = Trainer.train
+        # Only once the run has identified its env, which must stay the same.
+        Trainer.train = lambda *x: (setattr(toys.Lamps, "step", doomed), train(*x))
+        ag.train_seba(toys.Lamps, toys.lamp_policy, run_dir={str(tmp_path)!r}, **{QUICK})
     """
     command = [sys.executable, "-c", textwrap.dedent(script)]
     assert subprocess.run(command, cwd=Path(__file__).parents[1]).returncode == -signal.SIGKILL
     spy = Spy()
-    attack = ag.train_seba(spy.make_env, spy.policy, run_dir=tmp_path, **QUICK)
+    attack = ag.train_seba(spy.make_env, lamp_policy, run_dir=tmp_path, **QUICK)
     assert attack.training["spent"]["env_steps"] == 230 + spy.steps <= 400
 
 

@@ -8,6 +8,7 @@ import photo_toys
 import pytest
 import torch
 from stored_kinds import KINDS, observe
+from toys import Lamps, lamp_policy
 
 import adversarial_gym as ag
 
@@ -50,6 +51,13 @@ def test_an_interrupted_training_goes_on_from_its_last_round(unpack, kind):
     if kind in ("seba", "optimal", "pa-ad"):
         spent, whole = (read(f"{out}/manifest.json")["training"] for out in ("out", "finished/out"))
         assert spent["spent"]["env_steps"] == whole["spent"]["env_steps"]
+
+
+def test_an_interrupted_training_refuses_an_agent_that_answers_otherwise(unpack):
+    unpack("seba")
+    config = ag.SEBAConfig(rounds=3, generator_width=4)
+    with pytest.raises(ag.AdversarialGymError, match="another agent"):
+        ag.train_seba(Lamps, lambda x: 1 - lamp_policy(x), config=config, run_dir="run")
 
 
 def test_an_interrupted_audit_reaches_its_report(unpack):
