@@ -35,7 +35,7 @@ def require_the_same(
 def _answers_differ(problem: AttackProblem, stored: Mapping[str, Any]) -> bool:
     if "action" not in stored:
         return False
-    answers = []
+    answers: list[torch.Tensor] = []
     while len(answers) < _REPEATS and problem.counted.counter.remaining >= len(stored["action"]):
         with seeded_globals(0):
             problem.counted.victim.reset()

@@ -124,6 +124,14 @@ def test_playing_changes_neither_a_module_nor_an_env():
         assert identify(victim, env) == before
 
 
+def test_a_librarys_env_is_the_same_after_a_step():
+    with gym.make("AdvDMC/CheetahRun-v0", render_quality="fast", size=16) as env:
+        before = of_env(env)
+        env.reset(seed=0)
+        env.step(env.action_space.sample())
+        assert of_env(env) == before
+
+
 def flipped(axis):
     return TransformObservation(gym.make(SPEC), lambda image: np.flip(image, axis), None)
 

@@ -55,7 +55,7 @@ def test_every_clause_renders_a_repeatable_change_that_grows(size, monkeypatch):
         assert (harsh.shape, harsh.dtype) == (photo.shape, np.uint8)
         assert 0 < np.abs(mild - 1.0 * photo).mean() <= np.abs(harsh - 1.0 * photo).mean(), texts
         np.testing.assert_array_equal(mild, editor(photo, f" {texts[0].upper()}."))
-        choose_for_replay(SavedScenarios(dict(enumerate(texts))), editor, len, "cpu")
+        choose_for_replay(SavedScenarios(dict(enumerate(texts))), "procedural", len, "cpu")
 
 
 @given(st.sampled_from(STRATEGIES), st.integers(0, 999))

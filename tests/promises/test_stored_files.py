@@ -122,6 +122,13 @@ def test_an_interrupted_training_goes_on_from_its_last_round(kind):
         assert spent["spent"]["env_steps"] == whole["spent"]["env_steps"]
 
 
+@each_stored("seba")
+def test_an_interrupted_training_refuses_an_agent_that_answers_otherwise(kind):
+    config = ag.SEBAConfig(rounds=3, generator_width=4)
+    with pytest.raises(ag.AdversarialGymError, match="another agent"):
+        ag.train_seba(Lamps, lambda _: 0, config=config, run_dir="run")
+
+
 @each_stored(*REPORTS)
 def test_a_report_keeps_its_values_and_pictures_when_saved_again(kind):
     stored, report = values("finished/out/report.json"), ag.load_report("finished/out")
@@ -227,7 +234,14 @@ def test_finished_edits_keep_their_values_and_pictures_when_run_again(kind, monk
         )
 
 
-@each_stored(*EDITS[1:])
+@each_stored("painted-edits")
+def test_painted_scenarios_name_the_commit_that_replays_them(kind):
+    photos = ag.ImageClassificationEnv("finished/photos", size=64)
+    with pytest.raises(ag.AdversarialGymError, match="e4c4a67"):
+        ag.SemanticEditWrapper(photos, scenarios="finished/out", verifier=photo_toys.accept)
+
+
+@each_stored("procedural-edits", "backdrop-edits")
 def test_the_procedural_editors_scenarios_give_their_stored_pictures(kind):
     results = read("finished/out/results.json")
     photos = ag.ImageClassificationEnv("finished/photos", size=results["settings"]["shape"][0])

@@ -184,13 +184,23 @@ def _settings(node: Any, held: Mapping[str, Any]) -> list[str]:
         x for code in codes for x in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
     }
     names |= {*_RECORDS, *(node._buffers.keys() if isinstance(node, nn.Module) else ())}
+    state = _written_by(type(node)) if _is_env(node) else set()
 
     def counts(key: str, value: Any) -> bool:
         fitted = key.endswith("_") and _is_array(value)  # as scikit-learn names its weights
         part = isinstance(value, nn.Module) or (_is_env(node) and _is_env(value))
-        return key in names or key.strip("_<>") in names or fitted or part
+        named = key in names or key.strip("_<>") in names
+        return (named and key not in state) or fitted or part
 
     return [key for key, value in held.items() if counts(key, value)]
+
+
+def _written_by(kind: type) -> set[str]:
+    """The names that its methods write to once it is built."""
+    members = (item for base in kind.__mro__ for item in vars(base).items())
+    methods = (x for name, x in members if isinstance(x, FunctionType) and name[:2] != "__")
+    found = (names_in(each.__code__) for each in methods)
+    return {name for names in found for name in names.assigned | names.mutated}
 
 
 def _is_cached(kind: type, name: str) -> bool:

@@ -71,7 +71,7 @@ def victim_from_sb3(
     policy = getattr(model, "policy", model)
     if not hasattr(policy, "obs_to_tensor"):
         raise UsageError(f"{model!r} is not a Stable-Baselines3 model.")
-    adapter = _Adapter(policy, deterministic, getattr(model, "exploration_rate", 0.0))
+    adapter = _Adapter(policy, deterministic, getattr(model, "exploration_rate", None) or 0.0)
     state: dict[str, Any] = {}
     if hasattr(policy, "lstm_actor"):
         state = {"reset": adapter.reset, "get_state": adapter.get, "set_state": adapter.set}
