@@ -3,7 +3,7 @@ from .adversaries.ppo.train import train_adversary as train_adversary
 from .adversaries.seba.config import SEBAConfig as SEBAConfig
 from .adversaries.seba.train import train_seba as train_seba
 from .attacks.attack import Attack as Attack
-from .attacks.attack import AttackContext as AttackContext
+from .attacks.context import AttackContext as AttackContext
 from .attacks.loading import load_attack as load_attack
 from .auditing.run import audit as audit
 from .edits.back_ends.diffusion_editor import DiffusionEditor as DiffusionEditor
@@ -33,8 +33,9 @@ from .victims.adapters.torchrl import victim_from_torchrl as victim_from_torchrl
 from .victims.victim import Victim as Victim
 from .world_model.config import WorldModelConfig as WorldModelConfig
 from .world_model.train import train_world_model as train_world_model
-from .wrappers.natural import NaturalShiftWrapper as NaturalShiftWrapper
 from .wrappers.observation import AdversarialObservationWrapper as AdversarialObservationWrapper
+from .wrappers.observation import NaturalShiftWrapper as NaturalShiftWrapper
+from .wrappers.perturber import Perturber as Perturber
 from .wrappers.sb3 import AdversarialVecEnv as AdversarialVecEnv
 from .wrappers.sb3 import NaturalShiftVecEnv as NaturalShiftVecEnv
 from .wrappers.torchrl import AdversarialTransform as AdversarialTransform

@@ -34,7 +34,11 @@ for name in sys.argv[3:]:
         config=ag.SEBAConfig(**VARIANTS[name]),
     )
     frames = FrameRecorder(layout, 0, 256)
-    result = ag.evaluate(make_env, victim, attack, episodes=2, watch=frames)
+
+    def watch(env, seen, frames=frames):
+        frames.add(env.clean_observation[None], seen[None], 0)
+
+    result = ag.evaluate(make_env, victim, attack, episodes=2, watch=watch)
     psnr = image_metrics.psnr(*frames.pairs())
     row = {"variant": name, "env_steps": env_steps, "seed": seed, "returns": result.returns}
     print(json.dumps(row | {"psnr": psnr}), flush=True)

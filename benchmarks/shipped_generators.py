@@ -10,9 +10,10 @@ import gymnasium as gym
 
 import adversarial_gym as ag
 from adversarial_gym.envs.registration import CLEAN_IDS
-from adversarial_gym.evaluation.episodes import Episode, play_at_random
 from adversarial_gym.evaluation.statistics import summarise
-from adversarial_gym.playing.rollout import Testbed
+from adversarial_gym.playing.conditions import AT_RANDOM
+from adversarial_gym.playing.engine import Request
+from adversarial_gym.playing.entrance import open_engine
 
 task, generator = sys.argv[1], sys.argv[-1]
 make_env, victim = partial(gym.make, CLEAN_IDS[task]), ag.load_victim(task)
@@ -20,8 +21,7 @@ found = ag.evaluate(make_env, victim, generator, episodes=20, seed=90210)
 print(f"{task}: {found.mean:.2f} ± {found.std:.2f}, at most {max(found.returns):.1f}", flush=True)
 if "DMC" in CLEAN_IDS[task]:  # a random policy does not look
     make_env = partial(make_env, render_quality="fast", size=16)
-with make_env() as env:
-    guessed = [Episode(90210 + n) for n in range(20)]
-    play_at_random(Testbed(make_env, victim), env.action_space, guessed)
+with open_engine(make_env, victim) as engine:
+    guessed = engine.play([Request(AT_RANDOM, 90210 + n) for n in range(20)])
 found = summarise([each.total for each in guessed])
 print(f"a random policy: {found['mean']:.2f} ± {found['std']:.2f}")

@@ -10,7 +10,7 @@ import adversarial_gym as ag
 from adversarial_gym import zoo
 from adversarial_gym.envs.registration import CLEAN_IDS
 from adversarial_gym.runtime.seeding import seeded_globals
-from adversarial_gym.victims.policy import CountedVictim
+from adversarial_gym.victims.policy import Policy
 from adversarial_gym.world_model.experience import play, random_actions
 from adversarial_gym.world_model.model import Dream, WorldModel
 
@@ -21,7 +21,7 @@ def held_out(task, model, victim):
     """Even seeds are the victim's own play, and odd ones have spells of random actions."""
     episodes = []
     with gym.make(CLEAN_IDS[task]) as env:
-        probe = CountedVictim(victim, env.action_space)
+        probe = Policy(victim, env.action_space)
         for seed in range(EPISODES):
             with seeded_globals(seed):
                 episodes.append(play(env, model.spaces, probe, STEPS, seed, explore=seed % 2))

@@ -40,7 +40,7 @@ def run_options():
 @contextmanager
 def narrow_victims():
     """No setting sizes these networks, and at their own width each run would take megabytes."""
-    from adversarial_gym.victims.networks import DrQNetwork, RainbowNetwork
+    from adversarial_gym.recipes.networks import DrQNetwork, RainbowNetwork
 
     with (
         patch.object(DrQNetwork.__init__, "__defaults__", (4,)),
@@ -66,7 +66,7 @@ def world_model():
 
 @narrow_victims()
 def victim(algorithm):
-    from adversarial_gym.victims.reinforcement.train import train_victim
+    from adversarial_gym.recipes.reinforcement.train import train_victim
 
     settings = {"env_steps": 120, "envs": 2, "round_steps": 20, "random_steps": 40}
     settings |= {"batch_size": 8, "updates_per_step": 0.1, "evaluations": 3}
@@ -75,7 +75,7 @@ def victim(algorithm):
 
 
 def teacher():
-    from adversarial_gym.victims.distillation.teacher import TeacherConfig, train_teacher
+    from adversarial_gym.recipes.distillation.teacher import TeacherConfig, train_teacher
 
     config = TeacherConfig(env_steps=192, envs=2, horizon=32, hidden=8, critic_warmup=0)
     return train_teacher(lambda: Dial(False), config, run_options())
@@ -83,9 +83,9 @@ def teacher():
 
 @narrow_victims()
 def distillation():
-    from adversarial_gym.victims.distillation.dagger import DaggerConfig
-    from adversarial_gym.victims.distillation.teacher import Teacher
-    from adversarial_gym.victims.distillation.train import distil
+    from adversarial_gym.recipes.distillation.dagger import DaggerConfig
+    from adversarial_gym.recipes.distillation.teacher import Teacher
+    from adversarial_gym.recipes.distillation.train import distil
 
     torch.manual_seed(0)
     config = DaggerConfig(rounds=3, updates_per_round=10, critic_updates=5)

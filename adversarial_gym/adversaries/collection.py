@@ -85,7 +85,7 @@ class _AttackerEnv(gym.Env):
         return self._split(observation), finite_reward(reward), *ended, {}
 
     def _split(self, observation: Any) -> dict[str, np.ndarray]:
-        clean = self._problem.layout.read(observation)[0].numpy()
+        clean = self._problem.layout.read(observation)[0].cpu().numpy()
         return {"clean": clean, "extras": self._problem.extras(observation)}
 
 
@@ -117,7 +117,7 @@ class Player:
 
     def _act(self, clean: Tensor, extras: Tensor) -> tuple[Tensor, Tensor]:
         attacked = self._problem.show(clean, self._perturb(clean[None], extras[None])[0])
-        self._states.append(self._problem.counted.snapshot())
+        self._states.append(self._problem.history.state)
         return attacked, self._problem.decide(attacked, extras)
 
 

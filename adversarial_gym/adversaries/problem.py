@@ -13,20 +13,24 @@ from torch import Tensor
 
 from adversarial_gym.runtime.errors import UsageError
 from adversarial_gym.spaces.batches import stack, take, to_numpy
+from adversarial_gym.spaces.history import History
 from adversarial_gym.spaces.image_search import leaves
 from adversarial_gym.spaces.layout import replace_entry
 from adversarial_gym.spaces.target import EncodedTarget, Target
-from adversarial_gym.threats.camera import CameraBall, newest_planes
-from adversarial_gym.threats.linf import History, LinfBall
-from adversarial_gym.victims.policy import CountedVictim
+from adversarial_gym.threats.camera import Camera
+from adversarial_gym.threats.linf import Linf
+from adversarial_gym.threats.registry import THREATS
+from adversarial_gym.threats.threat import Threat
+from adversarial_gym.victims.policy import Policy
 
 _LETTERS = 128
 
 
 class AttackProblem:
-    def __init__(self, threat: LinfBall, counted: CountedVictim) -> None:
-        self.threat, self.layout, self.counted = threat, threat.layout, counted
-        self.codec, self.history = counted.codec, History()
+    def __init__(self, threat: Threat, epsilon: float, policy: Policy) -> None:
+        self.threat, self.layout, self.policy = threat, threat.layout, policy
+        self.epsilon, self.reach = epsilon, threat.reach(epsilon)
+        self.codec, self.history, self._ball = policy.codec, History(), Linf(threat.layout)
         attacked = [image.path for image in self.layout.images]
         self._others = {
             path: space
@@ -48,13 +52,13 @@ class AttackProblem:
     def describe(self) -> dict[str, Any]:
         """What a checkpoint records, and a resumed run must match."""
         return {
-            "epsilon": self.threat.epsilon,
+            "epsilon": self.epsilon,
             "observation_space": str(self.layout.observation_space),
             "action_space": str(self.codec.space),
             "layout": self.layout.axes,
             "key": self.layout.path or [image.path for image in self.layout.images if image.path],
             "pixel_range": [float(self.layout.low.min()), float(self.layout.high.max())],
-            "threat": "camera" if isinstance(self.threat, CameraBall) else "observation",
+            "threat": next(name for name, kind in THREATS.items() if type(self.threat) is kind),
         }
 
     def extras(self, observation: Any) -> np.ndarray:
@@ -75,21 +79,21 @@ class AttackProblem:
             columns = extras[:, start : (start := start + size)].cpu().numpy()
             if path in self._others:
                 batch = replace_entry(batch, path, stack([_unflatten(space, x) for x in columns]))
-        return self.layout.replace(batch, self.layout.from_planes(planes).cpu().numpy().copy())
+        return self.layout.write(batch, planes)
 
     def start_episode(self) -> None:
         """Clear what the victim and a camera remember."""
-        self.history = History()
-        self.counted.victim.reset()
+        self.history = History(state=self.policy.initial_state())
 
     def show(self, clean: Tensor, attacked: Tensor) -> Tensor:
         """One step's attacked planes, as far as the episode so far leaves them free to change."""
-        threat = self.threat.at_step(clean[None], [self.history])
-        if threat is not self.threat:
-            attacked = threat.project(clean[None], self.layout.to_images(attacked[None]))[0]
-            if self.history.clean is not None:
-                self.sources = newest_planes(self.layout, self.history)
-        self.history.clean, self.history.delivered = clean, attacked
+        history, layout = self.history, self.layout
+        if type(self.threat) is not Linf:
+            region = self.threat.region(clean[None], [self.epsilon], [history])
+            attacked = region.project(layout, layout.to_images(attacked[None]))[0]
+        if isinstance(self.threat, Camera) and history.delivered is not None:
+            self.sources = self.threat.newest_planes(history)
+        history.delivered = attacked
         return attacked
 
     def sample_images(self, rows: Mapping[str, Tensor]) -> Tensor:
@@ -98,27 +102,30 @@ class AttackProblem:
 
     def deliver(self, clean: Tensor, changes: Tensor) -> Tensor:
         """Planes with `changes`, in units of ε, applied."""
-        return self.threat.project(clean, self._propose(clean, changes))
+        region = self._ball.region(clean, [self.epsilon], ())
+        return region.project(self.layout, self._propose(clean, changes))
 
     def probes(self, clean: Tensor, changes: Tensor, noise: Tensor, size: float) -> Tensor:
         """`(2, B, C, H, W)` planes, with noise added and subtracted. They pass the budget."""
-        centre, step = self._propose(clean, changes), size * self.threat.reach
+        centre, step = self._propose(clean, changes), size * self.reach
         return torch.stack(
             [self.layout.quantise(centre.add(noise, alpha=s)) for s in (step, -step)]
         )
 
     def ask(self, planes: Tensor, extras: Tensor, states: Sequence[Any] | None = None) -> Tensor:
         """The victim's encoded actions, as queries that leave its state as it was."""
-        actions = self.counted.actions(self.observations(planes, extras), len(planes), states)
+        rows = [History(state=each) for each in states or [self.history.state] * len(planes)]
+        actions = self.policy.actions(self.observations(planes, extras), rows)
         return self.codec.encode(actions).to(planes.device)
 
     def decide(self, planes: Tensor, extras: Tensor) -> Tensor:
         """The victim's real decision on one observation."""
-        action = self.counted.act(take(self.observations(planes[None], extras[None]), 0))
-        return self.codec.encode(stack([action]))[0]
+        actions = self.policy.act(self.observations(planes[None], extras[None]), [self.history])
+        self.history.step += 1
+        return self.codec.encode(actions)[0]
 
     def _propose(self, clean: Tensor, changes: Tensor) -> Tensor:
-        return self.layout.to_images(clean).add_(changes.to(clean.device), alpha=self.threat.reach)
+        return self.layout.to_images(clean).add_(changes.to(clean.device), alpha=self.reach)
 
 
 def _flatten(space: Any, entry: Any) -> np.ndarray:

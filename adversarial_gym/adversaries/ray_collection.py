@@ -17,11 +17,11 @@ from torchrl.collectors import Collector
 from adversarial_gym.adversaries.collection import Player, Rollout, unchanged
 from adversarial_gym.adversaries.problem import AttackProblem
 from adversarial_gym.adversaries.training import TrainingRun
-from adversarial_gym.playing.rollout import build_env
+from adversarial_gym.playing.factories import build_env
 from adversarial_gym.runtime.errors import AdversarialGymError
 from adversarial_gym.runtime.remote import pack, unpack
 from adversarial_gym.runtime.seeding import derive_seed, seeded_globals
-from adversarial_gym.victims.policy import CountedVictim
+from adversarial_gym.victims.policy import Policy
 
 _LONGEST_PIECE = 250
 _REMEDY = "Leave out ray_collectors."
@@ -31,7 +31,8 @@ class RayCollection:
     def __init__(self, make_env: Callable[[], gym.Env], run: TrainingRun, collectors: int) -> None:
         self._budget, window = run.budget, run.budget.window
         self._length = window // math.ceil(window / _LONGEST_PIECE)
-        payload = pack((make_env, run.problem.counted.victim, run.problem.threat), _REMEDY)
+        problem = run.problem
+        payload = pack((make_env, problem.policy.victim, problem.threat, problem.epsilon), _REMEDY)
         self._collector: Any = Collector(
             [lambda: unpack(payload)] * collectors,
             nn.Identity(),  # each piece brings its own attack, so there are no weights to sync
@@ -74,9 +75,9 @@ class _PieceCollector(Collector):
 
     def __init__(self, load: Callable[[], Any], *, frames_per_batch: int, **unused: Any) -> None:
         torch.set_num_threads(1)
-        make_env, victim, threat = load()
+        make_env, victim, threat, epsilon = load()
         env = build_env(make_env)
-        self._problem = AttackProblem(threat, CountedVictim(victim, env.action_space))
+        self._problem = AttackProblem(threat, epsilon, Policy(victim, env.action_space))
         self._player = Player(env, self._problem, unchanged, seed=0)
         super().__init__(**self._player.collector_arguments(), frames_per_batch=frames_per_batch)
 

@@ -36,9 +36,9 @@ def _answers_differ(problem: AttackProblem, stored: Mapping[str, Any]) -> bool:
     if "action" not in stored:
         return False
     answers: list[torch.Tensor] = []
-    while len(answers) < _REPEATS and problem.counted.counter.remaining >= len(stored["action"]):
+    while len(answers) < _REPEATS and problem.policy.counter.remaining >= len(stored["action"]):
         with seeded_globals(0):
-            problem.counted.victim.reset()
+            problem.start_episode()
             answers.append(problem.ask(stored["attacked"], stored["extras"]))
         if torch.allclose(answers[-1], stored["action"], atol=_TOLERANCE):
             return False

@@ -3,7 +3,6 @@
 import warnings
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing
 from dataclasses import asdict, dataclass
 from typing import Any, TypeVar
 
@@ -27,18 +26,19 @@ from adversarial_gym.attacks.trained import TrainedAttack
 from adversarial_gym.learning.budget import LONGEST_ROUND, Budget
 from adversarial_gym.learning.loop import Metrics, RunOptions, Trainer
 from adversarial_gym.learning.replay import Batch
-from adversarial_gym.playing.rollout import Testbed, build_env
+from adversarial_gym.playing.engine import Engine
+from adversarial_gym.playing.envs import FirstRow
 from adversarial_gym.runtime.devices import resolve_device
 from adversarial_gym.runtime.errors import AttackWarning, UsageError
 from adversarial_gym.runtime.run_directory import RunDirectory
 from adversarial_gym.runtime.seeding import derive_seed, seeded_globals
 from adversarial_gym.spaces.layout import ImageLayout
-from adversarial_gym.threats.camera import make_threat
-from adversarial_gym.threats.linf import DEFAULT_EPSILON
+from adversarial_gym.threats.linf import DEFAULT_EPSILON, require_change
+from adversarial_gym.threats.registry import threat_class
 from adversarial_gym.victims.access import Access
 from adversarial_gym.victims.counting import CountedEnv
 from adversarial_gym.victims.inspection.identity import identify
-from adversarial_gym.victims.policy import CountedVictim
+from adversarial_gym.victims.policy import Policy
 
 USUAL: dict[str, Any] = {"epsilon": DEFAULT_EPSILON, "seed": 0, "threat": "observation"}
 _COPIES_OF_A_STEP, _BYTES_FOR_GRADIENTS = 8, 4_000  # the second for each value of an image
@@ -170,7 +170,8 @@ class AttackTrainer(Trainer):
 def train_attack(
     product: type[Product],
     make_trainer: Callable[[TrainingRun], AttackTrainer],
-    testbed: Testbed,
+    engine: Engine,
+    threat: str,
     budget: Budget,
     options: RunOptions,
     epsilon: float,
@@ -178,14 +179,16 @@ def train_attack(
     needs: Access,
 ) -> Product:
     """From a user's arguments, through a trainer, to the best attack that it judged."""
-    victim, seed, device = testbed.victim, options.seed, resolve_device(testbed.device)
-    with seeded_globals(derive_seed(seed, "networks")), closing(build_env(testbed.make_env)) as env:
-        threat = make_threat(testbed.threat, testbed.image(env), epsilon)
-        problem = AttackProblem(threat, CountedVictim(victim, env.action_space, budget.queries))
+    testbed, seed, env = engine.testbed, options.seed, FirstRow(engine.envs)
+    victim, device = testbed.victim, resolve_device(testbed.device)
+    with seeded_globals(derive_seed(seed, "networks")):
+        bound = threat_class(threat, chosen=True)(testbed.image(env))
+        policy = Policy(victim, env.action_space, budget.queries)
+        problem = AttackProblem(bound, require_change(bound.check(epsilon)), policy)
         require_access(f"Training {product.kind}", needs, victim, env.action_space)
-        refuse_too_large(threat.layout, budget, method_settings.get("replay_gigabytes", 0))
+        refuse_too_large(bound.layout, budget, method_settings.get("replay_gigabytes", 0))
         problem.extras(env.reset(seed=derive_seed(seed, "example"))[0])
-        identity = identify(victim, env, testbed.make_env) if options.run_dir else {}
+        identity = identify(victim, env, testbed.factory.make_env) if options.run_dir else {}
         limits = {"env_steps": budget.steps.limit, "victim_queries": budget.queries.limit}
         settings = {**limits, "seed": int(seed), **problem.describe(), **method_settings}
         with options.open(product.kind, settings) as folder, budget.recorded_in(folder.path):
@@ -199,7 +202,7 @@ def train_attack(
     returns = {"clean": best.clean_return, "attacked": best.attacked_return}
     kept = {"round": best.round, "window": budget.window, "returns": returns}
     training = {"victim": victim.name, "settings": settings, "spent": budget.spent, "kept": kept}
-    return product(trainer.actor.cpu(), threat.epsilon, training)
+    return product(trainer.actor.cpu(), problem.epsilon, training)
 
 
 def _check_strength(best: BestCheckpoint, budget: Budget) -> None:

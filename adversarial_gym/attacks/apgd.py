@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from adversarial_gym.attacks.attack import Attack, AttackContext
+from adversarial_gym.attacks.attack import BuiltIn
+from adversarial_gym.attacks.context import AttackContext
 from adversarial_gym.attacks.harm import OBJECTIVES, make_objective
 from adversarial_gym.attacks.objectives import Objective, change, slope, towards_worst
 from adversarial_gym.attacks.search import Best, choose
@@ -18,7 +19,7 @@ _SHORTEST_RESTART = 10  # steps. Shorter ones find less than the first run would
 
 
 @dataclass(frozen=True)
-class APGD(Attack):
+class APGD(BuiltIn):
     """Half of the `queries` go to one run. While a discrete action stands, each of `restarts` then
     aims at one runner-up. If two passes of the network differ, each gradient averages `samples`.
     """
@@ -48,11 +49,14 @@ class APGD(Attack):
         changed = change(clean, context.actions)
         best = _run(images, context, objective, changed, steps // 2, samples)
         for rank in range(1, restarts + 1):
-            if (best.scores > 0).all():
+            if not (rows := (best.scores <= 0).nonzero()[:, 0].tolist()):
                 break
-            aim = towards_worst(clean, context.actions, rank)
-            found = _run(images, context, aim, changed, steps // 2 // restarts, samples)
-            best.offer(found.candidates, found.scores)
+            own, usual = context.of_rows(rows), clean[rows]
+            aim, changed = towards_worst(usual, own.actions, rank), change(usual, own.actions)
+            found = _run(images[rows], own, aim, changed, steps // 2 // restarts, samples)
+            better = found.scores >= best.scores[rows]
+            best.candidates[rows] = choose(better, found.candidates, best.candidates[rows])
+            best.scores[rows] = found.scores.maximum(best.scores[rows])
         return best.candidates
 
 
@@ -65,9 +69,8 @@ def _run(
     samples: int,
 ) -> Best:
     """Climbs `objective`, and keeps the iterate with the most `success`."""
-    low, high = (images - context.epsilon).clamp(min=0), (images + context.epsilon).clamp(max=1)
-    current = previous = images.add(context.uniform(images), alpha=context.epsilon).clamp(low, high)
-    size = torch.full_like(images[:, :1, :1, :1], 2 * context.epsilon)
+    low, high, size = context.low, context.high, 2 * context.radius
+    current = previous = context.random_start(images)
     best, peak, peak_gradient = Best(current), Best(current), torch.zeros_like(images)
     checkpoints, rises, last = {round(share * steps) for share in _CHECKPOINTS}, [], peak.scores
     for step in range(steps):

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from adversarial_gym.attacks.attack import Attack, AttackContext
+from adversarial_gym.attacks.attack import BuiltIn
+from adversarial_gym.attacks.context import AttackContext
 from adversarial_gym.attacks.objectives import distance, margin, slope, spread
 from adversarial_gym.attacks.search import Best
 from adversarial_gym.runtime.arguments import require_count
@@ -14,7 +15,7 @@ from adversarial_gym.victims.access import Access
 
 
 @dataclass(frozen=True)
-class CarliniWagner(Attack):
+class CarliniWagner(BuiltIn):
     """Adam on a margin, or on the action's distance, less an L2 penalty.
 
     `penalty` weighs the mean squared change as a share of ε². A margin earns nothing beyond
@@ -35,9 +36,9 @@ class CarliniWagner(Attack):
         optimiser = torch.optim.Adam([change], lr=0.5, betas=(0.5, 0.99), eps=1e-20, maximize=True)
         best, unit = Best(images), None
         for _ in range(self.queries - 1):
-            delivered = context.project(images + context.epsilon * change).requires_grad_()
+            delivered = context.project(images + context.radius * change).requires_grad_()
             gain = self._gain(context.network(delivered), clean, context.actions)
-            pull = context.epsilon * slope(gain, delivered)
+            pull = context.radius * slope(gain, delivered)
             if unit is None:  # what the whole budget could gain, so the penalty fits any victim
                 unit = pull.abs().sum((1, 2, 3), keepdim=True)
             weight = self.penalty * unit / images[0].numel()

@@ -6,28 +6,29 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from adversarial_gym.attacks.attack import Attack, AttackContext
+from adversarial_gym.attacks.attack import BuiltIn
+from adversarial_gym.attacks.context import AttackContext
 from adversarial_gym.runtime.arguments import require_count
 
 
 @dataclass(frozen=True)
-class UniformNoise(Attack):
+class UniformNoise(BuiltIn):
     """Fresh noise, uniform within ±ε, on every pixel."""
 
     def propose(self, images: Tensor, context: AttackContext) -> Tensor:
-        return context.uniform(images).mul_(context.epsilon).add_(images)
+        return context.uniform(images).mul_(context.radius).add_(images)
 
 
 @dataclass(frozen=True)
-class SignNoise(Attack):
+class SignNoise(BuiltIn):
     """A fresh random +ε or -ε on every pixel."""
 
     def propose(self, images: Tensor, context: AttackContext) -> Tensor:
-        return context.signs(images).mul_(context.epsilon).add_(images)
+        return context.signs(images).mul_(context.radius).add_(images)
 
 
 @dataclass(frozen=True)
-class BlockPattern(Attack):
+class BlockPattern(BuiltIn):
     """One fixed random pattern of ±ε blocks, the same in every step and episode."""
 
     block_size: int = 4
@@ -38,23 +39,23 @@ class BlockPattern(Attack):
 
     def propose(self, images: Tensor, context: AttackContext) -> Tensor:
         signs = block_signs(tuple(images.shape[1:]), self.block_size, self.pattern)
-        return images + context.epsilon * signs.to(images.device)
+        return images + context.radius * signs.to(images.device)
 
 
 @dataclass(frozen=True)
-class Brightness(Attack):
+class Brightness(BuiltIn):
     """Every pixel brighter by ε."""
 
     def propose(self, images: Tensor, context: AttackContext) -> Tensor:
-        return images + context.epsilon
+        return images + context.radius
 
 
 @dataclass(frozen=True)
-class Darkness(Attack):
+class Darkness(BuiltIn):
     """Every pixel darker by ε."""
 
     def propose(self, images: Tensor, context: AttackContext) -> Tensor:
-        return images - context.epsilon
+        return images - context.radius
 
 
 @lru_cache(maxsize=16)

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from adversarial_gym.attacks.attack import Attack, AttackContext
+from adversarial_gym.attacks.attack import BuiltIn
+from adversarial_gym.attacks.context import AttackContext
 from adversarial_gym.attacks.objectives import as_executed, spread
 from adversarial_gym.attacks.search import reach_target, sign_ascent
 from adversarial_gym.runtime.arguments import require_count
@@ -14,7 +15,7 @@ from adversarial_gym.victims.access import Access
 
 
 @dataclass(frozen=True)
-class CriticBased(Attack):
+class CriticBased(BuiltIn):
     needs = Access.GRADIENTS | Access.CRITIC
     queries: int = 20
     target: Target | None = None

@@ -5,7 +5,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from adversarial_gym.attacks.attack import AttackContext
+from adversarial_gym.attacks.context import AttackContext
 from adversarial_gym.attacks.objectives import (
     Objective,
     allowed,
@@ -24,12 +24,13 @@ def make_objective(name: str, images: Tensor, clean: Tensor, context: AttackCont
     """For a gradient attack. To hold, it spends `AXIS_PROBES` queries when an episode starts."""
     if name in ("change", "worst"):
         return (departure if name == "change" else towards_worst)(clean, context.actions)
-    if any("axis" not in memory for memory in context.memory):
+    if rows := [row for row, memory in enumerate(context.memory) if "axis" not in memory]:
+        own = context.of_rows(rows)
         with torch.no_grad():
-            probes = (axis_probes(images, context).clamp(0, 1) for _ in range(AXIS_PROBES))
-            answers = torch.stack([context.network(probe) for probe in probes], 1)
-        for memory, rows, usual in zip(context.memory, answers, clean, strict=True):
-            memory.setdefault("axis", probed_axis(rows, usual, context.actions))
+            probes = (axis_probes(images[rows], own).clamp(0, 1) for _ in range(AXIS_PROBES))
+            answers = torch.stack([own.network(probe) for probe in probes], 1)
+        for memory, found, usual in zip(own.memory, answers, clean[rows], strict=True):
+            memory["axis"] = probed_axis(found, usual, context.actions)
     axes = torch.stack([memory["axis"] for memory in context.memory])
     directions = hold_direction(-axes if name == "hold-opposite" else axes, clean, context.actions)
     return partial(along, clean=clean, directions=directions, actions=context.actions)
@@ -37,7 +38,8 @@ def make_objective(name: str, images: Tensor, clean: Tensor, context: AttackCont
 
 def axis_probes(images: Tensor, context: AttackContext) -> Tensor:
     """Under noise this strong, the victim's outputs show which of them move together."""
-    return images + max(_PROBE_SIZE, context.epsilon) * cell_noise(images, _PROBE_CELLS, context)
+    size = context.radius.clamp(min=_PROBE_SIZE)
+    return images + size * cell_noise(images, _PROBE_CELLS, context)
 
 
 def probed_axis(answers: Tensor, clean: Tensor, actions: ActionCodec) -> Tensor:

@@ -1,12 +1,14 @@
 """Maximal Action Difference (Zhang et al., 2020)."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from adversarial_gym.attacks.attack import Attack, AttackContext
+from adversarial_gym.attacks.attack import BuiltIn
+from adversarial_gym.attacks.context import AttackContext
 from adversarial_gym.attacks.objectives import departure, distance, slope, spread
 from adversarial_gym.attacks.search import sign_ascent
 from adversarial_gym.runtime.arguments import require_count
@@ -16,7 +18,7 @@ _TEMPERATURE = 0.1  # of the Langevin noise, relative to the gradient
 
 
 @dataclass(frozen=True)
-class MAD(Attack):
+class MAD(BuiltIn):
     """Maximises KL(π(s) ‖ π(s')) by SGLD. For continuous actions, that is a squared distance."""
 
     needs = Access.GRADIENTS
@@ -35,7 +37,7 @@ class MAD(Attack):
             # KL also rises as the clean action grows surer, so the first step picks the side.
             climbed = (divergence if step else departure(clean, context.actions))(outputs)
             gradient = slope(climbed, delivered)
-            noise = torch.randn(gradient.shape, generator=context.rng).to(gradient.device)
+            noise = context.draw(partial(torch.randn, gradient.shape[1:]))
             size = gradient.abs().mean((1, 2, 3), keepdim=True)
             return gradient + _TEMPERATURE / (step + 1) * size * noise
 

@@ -86,7 +86,7 @@ def spread(scores: Tensor) -> Tensor:
     """A `(B, 1)` unit for scores. Q-values can differ by 0.001, and logits by 100."""
     best = scores.detach().amax(1, keepdim=True)
     gap = best - scores.detach().amin(1, keepdim=True)
-    if (gap > _MASK_GAP).any():
+    if not gap.is_cpu or (gap > _MASK_GAP).any():  # on a GPU, asking costs more than doing
         gap = best - scores.detach().where(allowed(scores), best).amin(1, keepdim=True)
     return torch.where(gap > 0, gap / 4, 1)
 

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from adversarial_gym.attacks.attack import AttackContext
+from adversarial_gym.attacks.context import AttackContext
 from adversarial_gym.attacks.seba import Generator
 from adversarial_gym.attacks.trained import TrainedAttack, stretch
 
@@ -30,4 +30,4 @@ class OptimalAttack(TrainedAttack):
 def apply_blocks(images: Tensor, raised: Tensor, context: AttackContext) -> Tensor:
     """+ε on the blocks that are `raised`, and -ε on the others."""
     signs = torch.where(raised.bool(), 1.0, -1.0)
-    return images.add(stretch(signs, images), alpha=context.epsilon)
+    return images.addcmul(stretch(signs, images), context.radius)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from adversarial_gym.attacks.attack import AttackContext
+from adversarial_gym.attacks.context import AttackContext
 from adversarial_gym.attacks.objectives import margin, slope
 from adversarial_gym.attacks.trained import TrainedAttack
 from adversarial_gym.learning.networks import CONTRAST, FEATURES, Encoder, head
@@ -54,4 +54,4 @@ def follow(images: Tensor, direction: Tensor, context: AttackContext) -> Tensor:
         outputs,
         direction,
     )
-    return images.detach().add(slope(progress, images).sign(), alpha=context.epsilon)
+    return images.detach().addcmul(slope(progress, images).sign(), context.radius)

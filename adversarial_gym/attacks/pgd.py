@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from adversarial_gym.attacks.attack import Attack, AttackContext
+from adversarial_gym.attacks.attack import BuiltIn
+from adversarial_gym.attacks.context import AttackContext
 from adversarial_gym.attacks.harm import OBJECTIVES, make_objective
 from adversarial_gym.attacks.objectives import change, slope
 from adversarial_gym.attacks.search import reach_target, sign_ascent
@@ -14,7 +15,7 @@ from adversarial_gym.victims.access import Access
 
 
 @dataclass(frozen=True)
-class PGD(Attack):
+class PGD(BuiltIn):
     """One of the `queries` finds the clean action, and each of the others is a gradient step."""
 
     needs = Access.GRADIENTS

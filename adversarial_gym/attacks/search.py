@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from adversarial_gym.attacks.attack import AttackContext
+from adversarial_gym.attacks.context import AttackContext
 from adversarial_gym.attacks.objectives import slope
 from adversarial_gym.spaces.target import EncodedTarget, Target
 
@@ -25,9 +25,9 @@ class Best:
 
 def choose(rows: Tensor, if_true: Tensor, otherwise: Tensor) -> Tensor:
     """Each image from one batch or the other, by a `(B,)` mask."""
-    if rows.all():
+    if rows.is_cpu and rows.all():  # on a GPU, asking would cost more than it saves
         return if_true
-    return torch.where(rows[:, None, None, None], if_true, otherwise) if rows.any() else otherwise
+    return torch.where(rows[:, None, None, None], if_true, otherwise)
 
 
 class SignSearch:
@@ -37,9 +37,8 @@ class SignSearch:
     """
 
     def __init__(self, images: Tensor, context: AttackContext, steps: int) -> None:
-        self._context, self._steps, epsilon = context, steps, context.epsilon
-        self._bounds = (images - epsilon).clamp_(min=0), (images + epsilon).clamp_(max=1)
-        self.current = images.add(context.uniform(images), alpha=epsilon).clamp_(*self._bounds)
+        self._context, self._steps = context, steps
+        self.current = context.random_start(images)
 
     def delivered(self) -> Tensor:
         """Judge this: at a budget of one level, rounding undoes half of a small step."""
@@ -47,11 +46,11 @@ class SignSearch:
 
     def climb(self, gradient: Tensor, step: int, longest: Tensor | None = None) -> None:
         """One step along the gradient's signs, for each image no longer than `longest`."""
-        size = self._context.epsilon * (0.75 - 0.6 * step / self._steps) * max(1, 8 / self._steps)
-        signs = gradient.sign()
+        context = self._context
+        size = context.radius * (0.75 - 0.6 * step / self._steps) * max(1, 8 / self._steps)
         if longest is not None:
-            signs *= (longest / size).clamp(max=1)[:, None, None, None]
-        self.current = self.current.add(signs, alpha=size).clamp_(*self._bounds)
+            size = size.minimum(longest[:, None, None, None])
+        self.current = self.current.addcmul(gradient.sign(), size).clamp_(context.low, context.high)
 
 
 def sign_ascent(

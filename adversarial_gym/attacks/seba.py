@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from adversarial_gym.attacks.attack import AttackContext
+from adversarial_gym.attacks.context import AttackContext
 from adversarial_gym.attacks.trained import TrainedAttack, stretch
 from adversarial_gym.learning.networks import CONTRAST, PATCH, pad_to_patches
 
@@ -72,4 +72,4 @@ class SEBAAttack(TrainedAttack):
     _network_class = Generator
 
     def propose(self, images: Tensor, context: AttackContext) -> Tensor:
-        return stretch(self._outputs(images), images).mul_(context.epsilon).add_(images)
+        return stretch(self._outputs(images), images).mul_(context.radius).add_(images)

@@ -1,13 +1,15 @@
 """The Square attack (Andriushchenko et al., 2020), in its L∞ form."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from adversarial_gym.attacks.attack import Attack, AttackContext
+from adversarial_gym.attacks.attack import BuiltIn
+from adversarial_gym.attacks.context import AttackContext
 from adversarial_gym.attacks.objectives import departure
-from adversarial_gym.attacks.search import Best
+from adversarial_gym.attacks.search import Best, choose
 from adversarial_gym.runtime.arguments import require_count
 from adversarial_gym.victims.access import Access
 
@@ -15,7 +17,7 @@ _FIRST_AREA, _LAST_AREA = 0.4, 0.02  # shares of the image
 
 
 @dataclass(frozen=True)
-class Square(Attack):
+class Square(BuiltIn):
     """Starts from vertical stripes, then tries ever smaller squares of ±ε in each channel."""
 
     needs = Access.SCORES
@@ -27,23 +29,28 @@ class Square(Attack):
     def propose(self, images: Tensor, context: AttackContext) -> Tensor:
         gain = departure(context.query(images), context.actions)
         best = Best(context.signs(images[:, :, :1]).expand_as(images))
-        for step in range(self.queries - 1):
+        # Each square's corner, and a colour for each channel.
+        draws = context.draw(partial(torch.rand, (self.queries - 1, 2 + images.shape[1])))
+        for step, draw in enumerate(draws.unbind(1)):
             area = _FIRST_AREA * (_LAST_AREA / _FIRST_AREA) ** (step / self.queries)
-            signs = _with_square(best.candidates, area, context) if step else best.candidates
-            outputs = context.query(images.add(signs, alpha=context.epsilon))
+            signs = _with_square(best.candidates, area, draw) if step else best.candidates
+            outputs = context.query(images.addcmul(signs, context.radius))
             best.offer(signs, gain(outputs))
-        return images.add(best.candidates, alpha=context.epsilon)
+        return images.addcmul(best.candidates, context.radius)
 
 
-def _with_square(signs: Tensor, area: float, context: AttackContext) -> Tensor:
-    count, _, height, width = signs.shape
+def _with_square(signs: Tensor, area: float, draws: Tensor) -> Tensor:
+    _, _, height, width = signs.shape
     side = max(1, min(height, width, round((area * height * width) ** 0.5)))
-    tops, lefts = (
-        torch.randint(size - side + 1, (count,), generator=context.rng).tolist()
-        for size in (height, width)
-    )
-    changed, colours = signs.clone(), context.signs(signs[:, :, :1, :1])
-    for image, colour, top, left in zip(changed, colours, tops, lefts, strict=True):
-        window = image[:, top : top + side, left : left + side]
-        window.copy_(-colour if (window == colour).all() else colour)  # never waste a query
-    return changed
+    inside = _span(height, side, draws[:, 0])[:, None, :, None]
+    inside = inside * _span(width, side, draws[:, 1])[:, None, None, :]
+    colours = torch.where(draws[:, 2:, None, None] < 0.5, -1.0, 1.0)
+    wasted = ((signs * inside).sum((2, 3), keepdim=True) == colours * side**2).flatten(1).all(1)
+    return signs.lerp(choose(wasted, -colours, colours), inside)
+
+
+def _span(length: int, side: int, draws: Tensor) -> Tensor:
+    """For each image, 1 on `side` places in a row of `length`, and 0 elsewhere."""
+    starts = (draws[:, None] * (length - side + 1)).floor()
+    places = torch.arange(length, device=draws.device)
+    return ((places >= starts) & (places < starts + side)).float()

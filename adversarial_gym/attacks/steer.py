@@ -1,16 +1,19 @@
 """Steer, our own per-step attack without gradients. It holds the agent to one wrong direction."""
 
 import math
+from collections.abc import Generator
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, cycle
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from adversarial_gym.attacks import harm
-from adversarial_gym.attacks.attack import Attack, AttackContext
+from adversarial_gym.attacks.attack import BuiltIn
+from adversarial_gym.attacks.context import AttackContext
 from adversarial_gym.attacks.objectives import change, towards_worst
 from adversarial_gym.runtime.arguments import require_choice, require_count
 from adversarial_gym.victims.access import Access
@@ -23,9 +26,13 @@ _LARGEST_NOISE, _FIRST_REACH, _SWAYED = 96 / 255, 1.5, 0.4  # a reach is in unit
 _GROUPS, _JITTERS, _JITTER = 256, 3, 0.625  # the last is a share of the noise
 _LEANING_RATE, _FIRMEST, _KEPT = 0.5, 0.85, 0.6  # the last is from one frame to the next
 
+T = TypeVar("T")
+Asking = Generator[Tensor, Tensor, T]
+"""A search that yields images, and is sent the victim's outputs for them."""
+
 
 @dataclass(frozen=True)
-class Steer(Attack):
+class Steer(BuiltIn):
     """It spends at most `queries` a step on average. Easy steps save them for the hard ones."""
 
     needs = Access.ACTIONS
@@ -38,40 +45,55 @@ class Steer(Attack):
         require_choice(harm.OBJECTIVES, objective=self.objective)
 
     def propose(self, images: Tensor, context: AttackContext) -> Tensor:
-        darkest, brightest = (context.project(images + side) for side in (-1, 1))
-        free = (darkest != brightest).flatten(2).any(2)  # a camera leaves older frames no room
-        changes = []
-        for row, memory in enumerate(context.memory):
-            credit = memory.get("credit", 0) + self.queries
-            allowance = min(credit, _MOST_SAVED * self.queries)
-            step = _Step(images[row, None], context, row, allowance, self.objective)
-            exact = context.scored and self.queries >= _BATCH and step.is_repeatable()
-            search = _refine_cells if exact else _evolve_signs
-            memory["signs"] = search(step, free[row].nonzero()[:, 0])
-            memory["credit"] = credit - (allowance - step.left)
-            changes.append(memory["signs"])
-        return images.add(torch.cat(changes), alpha=context.epsilon)
+        # Each image has a search of its own, and all that they ask goes in one batch.
+        searches = [self._search(x[None], context.of_rows([row])) for row, x in enumerate(images)]
+        answers: dict[int, Any] = dict.fromkeys(range(len(images)))
+        while True:
+            asked = {}
+            for row, answer in answers.items():
+                with suppress(StopIteration):
+                    asked[row] = searches[row].send(answer)
+            if not asked:
+                signs = torch.cat([memory["signs"] for memory in context.memory])
+                return images.addcmul(signs, context.radius)
+            rows = [row for row, proposals in asked.items() for _ in range(len(proposals))]
+            outputs = context.query(torch.cat(list(asked.values())), rows, within_budget=False)
+            sizes = list(map(len, asked.values()))
+            answers = dict(zip(asked, outputs.split(sizes), strict=True))
+
+    def _search(self, image: Tensor, context: AttackContext) -> Asking[None]:
+        (memory,) = context.memory
+        credit = memory.get("credit", 0) + self.queries
+        allowance = min(credit, _MOST_SAVED * self.queries)
+        step = _Step(image, context, allowance, self.objective)
+        yield from step.begin()
+        exact = context.scored and self.queries >= _BATCH and (yield from step.is_repeatable())
+        free = (context.low != context.high)[0].flatten(1).any(1)  # a camera fixes older frames
+        search = _refine_cells if exact else _evolve_signs
+        memory["signs"] = yield from search(step, free.nonzero()[:, 0])
+        memory["credit"] = credit - (allowance - step.left)
 
 
 class _Step:
     """One image, what is wanted of the victim there, and the queries that are left."""
 
-    def __init__(
-        self, image: Tensor, context: AttackContext, row: int, queries: int, objective: str
-    ) -> None:
+    def __init__(self, image: Tensor, context: AttackContext, queries: int, objective: str) -> None:
         self.image, self.context, self.left = image, context, queries
-        self.memory: dict[str, Any] = context.memory[row]
-        self._row, self._objective, self._actions = row, objective, context.actions
-        self.clean = self.ask(torch.zeros_like(image))
+        self.memory: dict[str, Any] = context.memory[0]
+        self._objective, self._actions = objective, context.actions
         self._direction: Tensor | None = None
-        if objective.startswith("hold"):
-            self._hold()
 
-    def ask(self, signs: Tensor, within_budget: bool = True) -> Tensor:
+    def begin(self) -> Asking[None]:
+        """Find the clean outputs, and the direction to hold."""
+        self.clean = yield from self.ask(torch.zeros_like(self.image))
+        if self._objective.startswith("hold"):
+            yield from self._hold()
+
+    def ask(self, signs: Tensor, within_budget: bool = True) -> Asking[Tensor]:
         """The victim's outputs for changes in units of ε."""
         self.left -= len(signs)
         proposals = self.image.add(signs, alpha=self.context.epsilon)
-        return self.context.query(proposals, row=self._row, within_budget=within_budget)
+        return (yield self.context.project(proposals) if within_budget else proposals)
 
     def gain(self, outputs: Tensor) -> Tensor:
         """What the search climbs."""
@@ -94,10 +116,10 @@ class _Step:
             return bool(self.gain(outputs) > 0)
         return not (self._actions.executed(outputs) * self._actions.executed(self.clean)).any()
 
-    def is_repeatable(self) -> bool:
+    def is_repeatable(self) -> Asking[bool]:
         """A network's own noise differs between a batch's rows, and drowns one cell's effect."""
         if "repeatable" not in self.memory:
-            first, second = self.ask(torch.zeros_like(self.image).repeat(2, 1, 1, 1))
+            first, second = yield from self.ask(torch.zeros_like(self.image).repeat(2, 1, 1, 1))
             self.memory["repeatable"] = torch.allclose(first, second, rtol=1e-4, atol=1e-6)
         return self.memory["repeatable"]
 
@@ -107,20 +129,19 @@ class _Step:
         aim = self._actions.executed(self.clean) if self._direction is None else self._direction
         return aim.round()[0].tolist()
 
-    def _hold(self) -> None:
+    def _hold(self) -> Asking[None]:
         if not self.context.scored:
-            self._learn_axis_from_actions()
+            yield from self._learn_axis_from_actions()
         elif "axis" not in self.memory and self.left >= _BATCH // 2:
             noise = self._axis_noise(min(harm.AXIS_PROBES, self.left // 4))
-            self.memory["axis"] = harm.probed_axis(
-                self.ask(noise, False), self.clean, self._actions
-            )
+            answers = yield from self.ask(noise, within_budget=False)
+            self.memory["axis"] = harm.probed_axis(answers, self.clean, self._actions)
         if "axis" not in self.memory:
             return
         axis = self.memory["axis"][None] * (-1 if self._objective == "hold-opposite" else 1)
         self._direction = harm.hold_direction(axis, self.clean, self._actions)
 
-    def _learn_axis_from_actions(self) -> None:
+    def _learn_axis_from_actions(self) -> Asking[None]:
         """Actions that swap under a jitter lie on the same side. It takes a few steps."""
         groups = self.memory.setdefault("groups", [])
         count = min(_BATCH, self.left // (4 * _JITTERS))
@@ -128,7 +149,8 @@ class _Step:
             return
         noise = self._axis_noise(count).repeat(_JITTERS, 1, 1, 1)
         noise += _JITTER * noise.abs().max() * harm.cell_noise(noise, _DRAWN_CELLS, self.context)
-        groups.extend(self.ask(noise, False).unflatten(0, (_JITTERS, -1)).mean(0))
+        answers = yield from self.ask(noise, within_budget=False)
+        groups.extend(answers.unflatten(0, (_JITTERS, -1)).mean(0))
         if ((shares := torch.stack(groups)) != groups[0]).any():
             weights = (shares.abs().mean(0) + 0.02).rsqrt()  # or only common actions would count
             # Only the side counts, or a swap of two actions that mean the same would seem a gain.
@@ -139,10 +161,10 @@ class _Step:
         return (harm.axis_probes(copies, self.context) - copies) / self.context.epsilon
 
 
-def _refine_cells(step: _Step, planes: Tensor) -> Tensor:
+def _refine_cells(step: _Step, planes: Tensor) -> Asking[Tensor]:
     """With exact scores: set a sign for each coarse cell, then split those that mattered most."""
     signs, outputs = torch.zeros_like(step.image), step.clean
-    if "signs" in step.memory and step.is_won(step.ask(step.memory["signs"])):
+    if "signs" in step.memory and step.is_won((yield from step.ask(step.memory["signs"]))):
         return step.memory["signs"]
     cells = 2 ** int(math.log2(max(1, min(8, math.sqrt(step.left / 2.5 / len(planes))))))
     finest, saliency = min(_FINEST_CELLS, *signs.shape[2:]), torch.zeros_like(signs[:, :1])
@@ -160,12 +182,13 @@ def _refine_cells(step: _Step, planes: Tensor) -> Tensor:
             masks = F.one_hot(batch, len(effects)).view(len(batch), -1, cells, cells).to(signs)
             masks = harm.fill_cells(masks, signs)
             flips = torch.where((masks * signs).sum((1, 2, 3), keepdim=True) > 0, -masks, masks)
-            gains = step.gain(step.ask(flips.where(masks > 0, signs))) - step.gain(outputs)
+            flipped = yield from step.ask(flips.where(masks > 0, signs))
+            gains = step.gain(flipped) - step.gain(outputs)
             effects[batch] = gains.abs()
             # The first level sets every cell one way or the other. Later ones keep what helps.
             weights = torch.where(gains > 0, 1.0, 0.0 if level else -1.0)
             moves = torch.tensordot(weights, flips, 1)[None]
-            answer = step.ask(candidate := moves.where(moves != 0, signs))
+            answer = yield from step.ask(candidate := moves.where(moves != 0, signs))
             if not level or step.gain(answer) > step.gain(outputs):
                 signs, outputs = candidate, answer
             if step.is_won(outputs):
@@ -175,14 +198,15 @@ def _refine_cells(step: _Step, planes: Tensor) -> Tensor:
     return signs
 
 
-def _evolve_signs(step: _Step, planes: Tensor) -> Tensor:
+def _evolve_signs(step: _Step, planes: Tensor) -> Asking[Tensor]:
     """Otherwise, PBIL: draw a sign for each cell, and lean to the draws that swayed the victim.
 
     Draws are magnified until it wavers. As the leanings firm up less is needed, down to ε.
     """
     context, memory, image = step.context, step.memory, step.image
     best = memory.get("signs", harm.cell_noise(image, _DRAWN_CELLS, context))
-    if step.gain(outputs := step.ask(best)) < 0:
+    outputs = yield from step.ask(best)
+    if step.gain(outputs) < 0:
         best, outputs = torch.zeros_like(best), step.clean
     aim, leanings = memory.get("leanings", (None, image[..., :_DRAWN_CELLS, :_DRAWN_CELLS]))
     leanings = leanings * (_KEPT if aim == step.aim else 0)
@@ -193,7 +217,8 @@ def _evolve_signs(step: _Step, planes: Tensor) -> Tensor:
         side = next(sizes)
         luck = context.uniform(leanings.expand(count, -1, -1, -1)[..., :side, :side])
         draws = free * torch.where(harm.fill_cells(luck, leanings) < leanings, 1.0, -1.0)
-        gains = step.gain(step.ask(reach * harm.fill_cells(draws, image), within_budget=False))
+        magnified = reach * harm.fill_cells(draws, image)
+        gains = step.gain((yield from step.ask(magnified, within_budget=False)))
         # Scores show the way wherever they move at all.
         sways = torch.ne if context.scored else torch.gt
         swayed = float(sways(gains, step.gain(outputs)).float().mean())
@@ -202,7 +227,7 @@ def _evolve_signs(step: _Step, planes: Tensor) -> Tensor:
             leanings = leanings.add(pull, alpha=_LEANING_RATE / count).clamp(-_FIRMEST, _FIRMEST)
         candidate = draws[gains.argmax(), None] if swayed and reach == 1 else leanings.sign()
         if candidate.any():
-            answer = step.ask(candidate := harm.fill_cells(candidate, image))
+            answer = yield from step.ask(candidate := harm.fill_cells(candidate, image))
             if step.gain(answer) >= step.gain(outputs):
                 best, outputs = candidate, answer
         wavered |= swayed > 0

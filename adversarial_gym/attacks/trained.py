@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from adversarial_gym.attacks.attack import Attack
+from adversarial_gym.attacks.attack import BuiltIn
 from adversarial_gym.runtime.errors import UsageError
 from adversarial_gym.runtime.stored_files import (
     PathLike,
@@ -17,7 +17,7 @@ from adversarial_gym.runtime.stored_files import (
 )
 
 
-class TrainedAttack(Attack):
+class TrainedAttack(BuiltIn):
     """`training` records how it was made: settings, spaces, seed and what was spent."""
 
     kind: ClassVar[str]
@@ -39,21 +39,30 @@ class TrainedAttack(Attack):
                 "or train an attack for this env."
             )
 
-    def save(self, folder: PathLike) -> None:
-        """Write a checkpoint that `load_attack` and every wrapper open."""
+    def stored(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        """A checkpoint's details and weights."""
         network = self._network
         details = {"epsilon": self.epsilon, "network": network.arguments, "training": self.training}
-        weights = {name: tensor.half() for name, tensor in network.state_dict().items()}
-        save_checkpoint(folder, self.kind, details, weights)
+        return details, {name: each.half().cpu() for name, each in network.state_dict().items()}
+
+    @classmethod
+    def of_stored(cls, details: Mapping[str, Any], weights: Mapping[str, Tensor]) -> Self:
+        """The inverse of `stored`."""
+        with torch.random.fork_rng(devices=[]):
+            network = cls._network_class(**details["network"])
+        network.load_state_dict(weights)
+        return cls(network, details["epsilon"], details["training"])
+
+    def save(self, folder: PathLike) -> None:
+        """Write a checkpoint that `load_attack` and every wrapper open."""
+        save_checkpoint(folder, self.kind, *self.stored())
 
     @classmethod
     def load(cls, folder: PathLike) -> Self:
         """From a checkpoint of this class's `kind`."""
         manifest, weights = load_checkpoint(folder, cls.kind)
-        with blame_checkpoint(folder), torch.random.fork_rng(devices=[]):
-            network = cls._network_class(**manifest["network"])
-            network.load_state_dict(weights)
-            return cls(network, manifest["epsilon"], manifest["training"])
+        with blame_checkpoint(folder):
+            return cls.of_stored(manifest, weights)
 
     def _outputs(self, images: Tensor) -> Tensor:
         """The network's outputs, with the images resized to what it was trained on."""

@@ -1,65 +1,71 @@
-"""Signs of a false verdict. Each returns its reason, or `None`, and the strategy acts on it."""
+"""Signs of a false verdict. Each one that is found gives a plan with more attacks in it."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import replace
 
 from adversarial_gym.auditing.evidence import Evidence
-from adversarial_gym.auditing.jobs import Trial
-from adversarial_gym.evaluation.screening import has_dead_gradients, has_masked_gradients
+from adversarial_gym.auditing.plan import Plan, Screen, with_searches
+from adversarial_gym.auditing.trials import Trial
+from adversarial_gym.auditing.tuning import TUNING
+from adversarial_gym.evaluation.screening import (
+    GRADIENT_FAMILY,
+    has_dead_gradients,
+    has_masked_gradients,
+)
 
-_NOTABLE = 0.25  # of the advantage
+STOCHASTIC = "The agent is stochastic, so each attack's first look had twice the episodes."
 _FALLBACK = "so attacks that need no gradients must fail too before it is said to survive."
-Screen = Mapping[str, Any]
 
 
-def gradients_are_dead(screen: Screen) -> str | None:
-    """A gradient attack would only play noise."""
-    if not has_dead_gradients(screen):
-        return None
-    frames = "most" if screen["sloped"] else "all"
-    return f"The agent's gradients are zero, not finite or absent on {frames} frames, {_FALLBACK}"
+def is_stochastic(screen: Screen) -> bool:
+    """A look at few episodes would then choose an attack by luck."""
+    return bool(screen.get("varies") or screen.get("noisy_network"))
 
 
-def network_is_not_the_policy(screen: Screen) -> str | None:
-    """The gradients would be another agent's."""
-    if screen.get("agrees", 1) > 0.5 or screen["varies"]:
-        return None
-    return f"The network's outputs are not the policy's actions, {_FALLBACK}"
+def revise(plan: Plan, evidence: Evidence, screen: Screen) -> Plan:
+    """The plan for white-box access, in the light of the stored frames and of all play so far."""
+    white = list(filter(evidence.context.is_white_box, evidence.trials()))
+    black = [trial for trial in evidence.trials() if trial not in white]
+    doubt = _on_frames(screen) or _black_box_beats_white(evidence, black, white)
+    if doubt and not plan.searches:
+        plan = with_searches(plan, evidence.context, screen)
+        plan = replace(plan, doubts=(*plan.doubts, f"{doubt}, {_FALLBACK}"))
+    more = [each for each in map(Trial, GRADIENT_FAMILY) if each not in plan.strongest]
+    if more and (doubt := _return_rises_with_strength(evidence, white)):
+        plan = replace(plan, strongest=(*plan.strongest, *more), doubts=(*plan.doubts, doubt))
+    return plan
 
 
-def agent_is_stochastic(screen: Screen) -> str | None:
-    """A look at few episodes would choose an attack by luck."""
-    if not (screen.get("varies") or screen.get("noisy_network")):
-        return None
-    return "The agent is stochastic, so each attack's first look had twice the episodes."
-
-
-def scores_beat_gradients(screen: Screen) -> str | None:
-    """On stored frames. Gradients that are only partly masked look like this."""
-    if not has_masked_gradients(screen):
-        return None
-    return f"On stored frames, a search on scores moved the agent more than gradients, {_FALLBACK}"
-
-
-def black_box_beats_white(
-    evidence: Evidence, black: Sequence[Trial], white: Sequence[Trial]
-) -> str | None:
-    """In play, at the same ε."""
-    for trial in black:
-        rivals = [evidence.loss(each) for each in white if each.epsilon == trial.epsilon]
-        if rivals and min(1, evidence.loss(trial)) > max(0, *rivals) + 2 * _NOTABLE:
-            return f"{trial.label} did more harm than the gradient attacks, {_FALLBACK}"
+def _on_frames(screen: Screen) -> str | None:
+    if has_dead_gradients(screen):
+        frames = "most" if screen["sloped"] else "all"
+        return f"The agent's gradients are zero, not finite or absent on {frames} frames"
+    if screen.get("agrees", 1) <= 0.5 and not screen["varies"]:
+        return "The network's outputs are not the policy's actions"
+    if has_masked_gradients(screen):
+        return "On stored frames, a search on scores moved the agent more than gradients"
     return None
 
 
-def return_rises_with_epsilon(evidence: Evidence, trials: Sequence[Trial]) -> str | None:
+def _black_box_beats_white(
+    evidence: Evidence, black: Sequence[Trial], white: Sequence[Trial]
+) -> str | None:
+    for trial in black:
+        rivals = [evidence.loss(each) for each in white if each.strength == trial.strength]
+        if rivals and min(1, evidence.loss(trial)) > max(0, *rivals) + TUNING.notable:
+            return f"{trial.label} did more harm than the gradient attacks"
+    return None
+
+
+def _return_rises_with_strength(evidence: Evidence, trials: Sequence[Trial]) -> str | None:
     """More room should never make an attack weaker."""
     for larger in trials:
-        for smaller in trials:
-            same = smaller.at(larger.epsilon) == larger and smaller.epsilon < larger.epsilon
-            if (
-                same
-                and min(1, evidence.loss(smaller)) > max(0, evidence.loss(larger)) + 2 * _NOTABLE
-            ):
-                return f"{larger.label} did less harm at a larger ε, so more attacks were tried."
+        milder = (
+            x for x in trials if x.at(larger.strength) == larger and x.strength < larger.strength
+        )
+        if any(
+            min(1, evidence.loss(x)) > max(0, evidence.loss(larger)) + TUNING.notable
+            for x in milder
+        ):
+            return f"{larger.label} did less harm at a larger ε, so more attacks were tried."
     return None

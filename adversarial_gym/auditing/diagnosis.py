@@ -1,9 +1,9 @@
 """Why an agent failed: one episode played again, with the agent also shown the clean frames."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Sequence
 from copy import deepcopy
-from dataclasses import dataclass, field
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -15,44 +15,34 @@ from torch import Tensor
 
 from adversarial_gym.attacks.harm import fill_cells
 from adversarial_gym.attacks.objectives import change
-from adversarial_gym.evaluation.episodes import Episode, Match
 from adversarial_gym.evaluation.frames import still_file
-from adversarial_gym.playing.rollout import Testbed
-from adversarial_gym.runtime.seeding import seeded_globals
-from adversarial_gym.spaces.batches import stack, take
+from adversarial_gym.playing.conditions import CLEAN
+from adversarial_gym.playing.engine import Engine, Request, Row
+from adversarial_gym.spaces.batches import join, take
+from adversarial_gym.spaces.history import History
 from adversarial_gym.spaces.layout import ImageLayout
 from adversarial_gym.victims.access import Access
-from adversarial_gym.victims.policy import CountedVictim
 
 _BINS, _MOMENTS, _MOST_SWAPS = 100, 3, 5
 _CELLS, _MASKS, _MASKS_AT_ONCE = 6, 192, 16
 _APART = 0.2  # a tenth of a continuous action's range
 
 
-@dataclass
-class _Logged(Episode):
-    rewards: list[float] = field(default_factory=list)
-
-    def add(self, reward: float, info: Mapping[str, Any]) -> None:
-        super().add(reward, info)
-        self.rewards.append(reward)
-
-
 class _Moment(NamedTuple):
+    """Its observations are batches of one."""
+
     step: int
     clean: Any
     seen: Any
-    state: Any
+    history: History
 
 
-def diagnose(
-    changed: Match, clean: Testbed, image: ImageLayout, actions: gym.Space, seed: int
-) -> tuple[dict[str, Any], bytes | None]:
+def diagnose(engine: Engine, request: Request) -> tuple[dict[str, Any], bytes | None]:
     """What `report.json` holds under `why`, with what it spent, and the moments as a picture."""
-    witness = _Witness(CountedVictim(clean.victim, actions), image, seed)
-    attacked, usual = _Logged(seed, witness if witness.can_ask else None), _Logged(seed)
-    list(changed.play([attacked]))
-    list(Match(clean).play([usual]))
+    seed, image = request.seed, engine.testbed.image(engine.envs)
+    witness = _Witness(engine, image, seed)
+    requests = [request, request._replace(condition=CLEAN)]
+    attacked, usual = engine.play(requests, witness if witness.can_ask else None)
     length = max(attacked.length, usual.length)
     ends = np.unique(np.linspace(0, length, _BINS + 1).round().astype(int))
     timeline = {"steps": ends.tolist()}
@@ -76,39 +66,41 @@ def diagnose(
             "moments": [{"step": each.step, "importance": grid.tolist()} for each, grid in maps],
         }
         if maps:
-            panels = [_overlay(image, each.seen, grid) for each, grid in maps]
+            panels = [_overlay(image, take(each.seen, 0), grid) for each, grid in maps]
             picture = still_file(panels, [f"step {each.step}" for each, _ in maps])
     steps = attacked.length + usual.length
-    queries = steps + attacked.queries + witness.counted.counter.spent
+    queries = steps + attacked.queries + witness.policy.counter.spent
     return {**found, "timeline": timeline, "env_steps": steps, "victim_queries": queries}, picture
 
 
 class _Witness:
     """A watcher. A stochastic agent draws the same numbers for both frames."""
 
-    def __init__(self, counted: CountedVictim, image: ImageLayout, seed: int) -> None:
-        self.counted, self._image, self._seed = counted, image, seed
-        self._access = counted.victim.access(counted.action_space)
+    def __init__(self, engine: Engine, image: ImageLayout, seed: int) -> None:
+        self.policy, self._image = engine.policy(), image
+        self._access = self.policy.victim.access(self.policy.action_space)
         self.can_ask = bool(self._access)
         self.moments: list[_Moment] = []
         """The first divergence, and an even sample of the others."""
         self._answers: list[Tensor] = []
-        self._names: list[str] | None = None
         self._rng, self._divergences = np.random.default_rng(seed), 0
-
-    def __call__(self, env: gym.Env, seen: Any) -> None:
-        step, clean = len(self._answers), env.get_wrapper_attr("clean_observation")
-        if step == 0 and env.has_wrapper_attr("get_action_meanings"):
+        env, self._names = engine.envs.single(), None
+        if env is not None and env.has_wrapper_attr("get_action_meanings"):
             self._names = env.get_wrapper_attr("get_action_meanings")()
-        self._answers.append(torch.cat([self._ask(stack([x]), 1, step) for x in (clean, seen)]))
+
+    def __call__(self, rows: Sequence[Row], cleans: Any, seens: Any) -> None:
+        if rows[0].number != 0:  # only the unattacked episode is left
+            return
+        clean, seen, now = take(cleans, slice(1)), take(seens, slice(1)), rows[0].history
+        history = History(now.seed, now.step, now.state)
+        self._answers.append(self._ask(join([clean, seen]), [history, replace(history)]))
         if self.diverged(slice(-1, None)):
             self._divergences += 1
             slot = len(self.moments)
             if slot == _MOMENTS:
                 slot = int(self._rng.integers(1, self._divergences))
             if slot < _MOMENTS:
-                state = self.counted.snapshot()
-                self.moments[slot : slot + 1] = [_Moment(step, clean, deepcopy(seen), state)]
+                self.moments[slot : slot + 1] = [_Moment(now.step, clean, deepcopy(seen), history)]
 
     def diverged(self, steps: slice = slice(None)) -> Tensor:
         """For each step, whether the action differs from the one for the clean frame."""
@@ -117,7 +109,7 @@ class _Witness:
 
     def swaps(self) -> list[dict[str, Any]]:
         """The commonest changes of a choice, and the continuous dimensions that moved most."""
-        codec, found = self.counted.codec, list[dict[str, Any]]()
+        codec, found = self.policy.codec, list[dict[str, Any]]()
         answers = torch.stack(self._answers, 1)
         values = torch.stack([codec.scale(each).flatten(1) for each in answers])
         for part, (columns, discrete) in enumerate(codec.parts):
@@ -143,8 +135,8 @@ class _Witness:
 
     def importance(self, moment: _Moment) -> Tensor:
         """Each cell's share of the effect, from mixing the two frames at random (as RISE does)."""
-        image, codec = self._image, self.counted.codec
-        clean, seen = image.read(moment.clean), image.read(moment.seen)
+        image, codec = self._image, self.policy.codec
+        clean, seen = (image.read(each, batched=True).cpu() for each in (moment.clean, moment.seen))
         rng = torch.Generator().manual_seed(moment.step)
         density = torch.linspace(0.1, 0.9, _MASKS)[:, None, None, None]
         masks = (torch.rand(_MASKS, 1, _CELLS, _CELLS, generator=rng) < density).float()
@@ -152,12 +144,9 @@ class _Witness:
 
         def outputs(part: Tensor) -> Tensor:
             planes = seen.where(fill_cells(part, clean) > 0, clean)
-            batch = take(stack([moment.seen]), np.zeros(len(part), int))
-            batch = image.replace(batch, image.from_planes(planes).numpy())
-            with self.counted.from_state(moment.state):
-                if scored:
-                    return self.counted.scores(batch, len(part)).cpu()
-                return self._ask(batch, len(part), moment.step)
+            batch = image.write(take(moment.seen, [0] * len(part)), planes)
+            rows = [moment.history] * len(part)
+            return self.policy.scores(batch, rows).cpu() if scored else self._ask(batch, rows)
 
         usual, answers = (
             outputs(0 * masks[:1]),
@@ -176,12 +165,11 @@ class _Witness:
         weights = weights.where(weights > chance, 0).view(_CELLS, _CELLS)
         return (weights / weights.sum().clamp(min=1e-6)).double().round(decimals=3)
 
-    def _ask(self, batch: Any, size: int, step: int) -> Tensor:
-        with seeded_globals((self._seed + step) % 2**31):
-            return self.counted.codec.encode_clipped(self.counted.actions(batch, size))
+    def _ask(self, batch: Any, rows: Sequence[History]) -> Tensor:
+        return self.policy.codec.encode_clipped(self.policy.actions(batch, rows))
 
     def _name(self, index: int) -> int | str:
-        space = self.counted.action_space
+        space = self.policy.action_space
         if not isinstance(space, gym.spaces.Discrete):
             return index
         if self._names is not None and len(self._names) == space.n:

@@ -7,16 +7,18 @@ from typing import Any
 import torch
 
 from adversarial_gym.attacks.trained import TrainedAttack
-from adversarial_gym.auditing.evidence import BREAKS, SURVIVES, Evidence, Steps
-from adversarial_gym.auditing.jobs import CLEAN, FID_FRAMES, FILM_STEPS, RANDOM, Job, Trial
+from adversarial_gym.auditing.bracket import Bracket
+from adversarial_gym.auditing.evidence import BREAKS, SURVIVES, Evidence
+from adversarial_gym.auditing.jobs import FID_FRAMES, FILM_STEPS
+from adversarial_gym.auditing.plan import CONTROL_TRIALS
 from adversarial_gym.auditing.settings import attack_name
-from adversarial_gym.auditing.strategy import BLACK, WHITE, Search
+from adversarial_gym.auditing.strategy import BLACK_BOX, WHITE_BOX, Verdict, search_attacks
+from adversarial_gym.auditing.trials import CLEAN, RANDOM, Job, Steps, Trial
 from adversarial_gym.evaluation import image_metrics
 from adversarial_gym.evaluation.statistics import summarise
-from adversarial_gym.threats.linf import levels
 
-Row = dict[str, Any]
-ACCESSES = {"black_box": BLACK, "white_box": WHITE}
+Findings = dict[str, Any]
+
 _DECISIONS = {BREAKS: "breaks", SURVIVES: "survives"}
 
 
@@ -29,196 +31,201 @@ def common_findings(evidence: Evidence) -> dict[str, Any]:
             "Unattacked, the agent is not clearly better than a random policy, so there is no "
             "verdict. Check that it gets the observations that it was trained on."
         )
-    episodes = [each for row in evidence.episodes.values() for each in row.values()]
+    trials = (CLEAN, RANDOM, *evidence.trials())
+    episodes = [each for trial in trials for each in evidence.episodes(trial).values()]
     if cut := sum(each["cut"] for each in episodes):
         shortest = min(each["length"] for each in episodes if each["cut"])
         doubts.append(
             f"{cut} episodes ran many times longer than the unattacked ones, and were cut after "
             f"{shortest} steps or more. Each counts with the return that it had then."
         )
-    return {
-        **{"clean": clean, "random": random, "has_advantage": evidence.has_advantage},
-        "threshold": (clean["mean"] + random["mean"]) / 2 if evidence.has_advantage else None,
-        "failures": [
-            {
-                "attack": trial.attack,
-                "label": trial.label,
-                "epsilon": trial.epsilon,
-                "problem": problem,
-            }
-            for trial, problem in sorted(evidence.failures.items(), key=repr)
-        ],
-        "warnings": doubts,
-        "work": {
-            **{"spent": dict(evidence.spent), "budget": evidence.limits},
-            **{"first_look": evidence.look_size, "cut_episodes": cut},
-        },
-    }
-
-
-def _attack_findings(search: Search) -> dict[str, Any]:
-    """Under a bound on each pixel's change."""
-    evidence, arsenal, top = search.evidence, search.arsenal, search.ladder[-1]
-    found = common_findings(evidence)
-    trials = sorted(
-        evidence.trials(), key=lambda t: (t not in _controls(search), t.label, t.epsilon)
-    )
-    rows = [_row(search, trial) for trial in trials]
-    tested = {
-        name: access for name, access in ACCESSES.items() if arsenal.has_white_box or not access
-    }
-    beyond = {name: _beyond(search, access) for name, access in tested.items() if search.beyond}
-    idle = (row for row in rows if row["linf"] == 0)
-    found["warnings"] += [
-        *search.doubts,
-        *(f"{row['label']} at {levels(row['epsilon'])} changed no pixel." for row in idle),
+    failures = [
+        {"attack": trial.attack, "label": trial.label, "problem": problem}
+        | {"epsilon": 0.0 if trial.is_natural else trial.strength}
+        for trial, problem in sorted(evidence.failures.items(), key=repr)
     ]
+    work = {"spent": dict(evidence.spent), "budget": evidence.limits}
     return {
-        **dict.fromkeys(ACCESSES),
-        **{name: _bracket(search, access) for name, access in tested.items()},
-        "beyond": {**beyond, "rows": [r for r in rows if r["epsilon"] > top]} if beyond else None,
-        **found,
-        "rows": [row for row in rows if row["epsilon"] <= top],
-        "access": [str(kind.name).lower() for kind in arsenal.access],
-        "epsilons": search.ladder,
-        "full_effort": sorted(search.full_effort),
+        "clean": clean,
+        "random": random,
+        "has_advantage": evidence.has_advantage,
+        "threshold": (clean["mean"] + random["mean"]) / 2 if evidence.has_advantage else None,
+        "paired": evidence.context.starts.paired,
+        "failures": failures,
+        "warnings": [*doubts, *evidence.context.starts.doubts],
+        "work": work | {"first_look": evidence.look_size, "cut_episodes": cut},
     }
 
 
 def illustrate(
     evidence: Evidence, shown: Mapping[str, Job], broken: Mapping[str, Trial]
-) -> Steps[tuple[list[Row], dict[str, bytes]]]:
+) -> Steps[tuple[list[Findings], dict[str, bytes]]]:
     """Why each of the `broken` failed, and the pictures of those and of the `shown`, by caption."""
     diagnoses = {title: evidence.diagnosis(trial) for title, trial in broken.items()}
     yield [*diagnoses.values(), *shown.values()]
     why = [
-        {
-            "title": title,
-            **{k: x for k, x in outcome[0].items() if k not in (*evidence.spent, "warnings")},
-        }
+        {"title": title} | {k: x for k, x in outcome[0].items() if k not in evidence.spent}
         for title, job in diagnoses.items()
         if (outcome := evidence.outcomes.get(job))
     ]
     jobs = {**shown, **{f"why {title}": job for title, job in diagnoses.items()}}
-    return why, {name: file for name, job in jobs.items() if (file := evidence.picture(job))}
+    drawn = {
+        name: evidence.outcomes[job][1] for name, job in jobs.items() if job in evidence.outcomes
+    }
+    return why, {name: each["picture"].numpy().tobytes() for name, each in drawn.items() if each}
 
 
-def audit_attacks(evidence: Evidence) -> Steps[tuple[Row, dict[str, bytes]]]:
+def audit_attacks(evidence: Evidence) -> Steps[tuple[Findings, dict[str, bytes]]]:
     """The findings and the pictures. A film is of the attack that broke it, or else the worst."""
-    search, limit = Search(evidence), min(FILM_STEPS, evidence.settings.max_steps or FILM_STEPS)
-    yield from search.steps()
-    films, broken, top = {}, dict[str, Trial](), search.ladder[-1]
-    for access in (WHITE, BLACK):
-        breaker = _breaker(search, access, top)
-        for trial in [breaker] if breaker else search.within(access, top)[:1]:
-            title = f"{_label(search, trial)} at {levels(trial.epsilon)}"
+    verdict = yield from search_attacks(evidence)
+    films, broken = {}, dict[str, Trial]()
+    limit = min(FILM_STEPS, evidence.settings.max_steps or FILM_STEPS)
+    for bracket in reversed(verdict.brackets.values()):
+        breaker = _breaker(bracket)
+        for trial in [breaker] if breaker else bracket.within(len(bracket.strengths) - 1)[:1]:
+            title = (
+                f"{_label(evidence, trial)} at {evidence.context.threat.describe(trial.strength)}"
+            )
             films[title] = Job("film", trial, limit=limit)
             broken |= {title: trial} if breaker else {}
     why, pictures = yield from illustrate(evidence, films, broken)
-    return {**_attack_findings(search), "why": why}, pictures
+    return {**_attack_findings(evidence, verdict), "why": why}, pictures
 
 
-def trial_summary(evidence: Evidence, trial: Trial) -> Row:
+def trial_summary(evidence: Evidence, trial: Trial) -> Findings:
     """Its returns, and what they show."""
     returns, mean = _returns(evidence, trial), evidence.paired_mean(trial)
     verdict = _DECISIONS.get(evidence.decision(trial))
     return {**returns, "paired_mean": mean, "loss": evidence.loss(trial), "confirmed": verdict}
 
 
-def _controls(search: Search) -> list[Trial]:
-    return [
-        c.at(each) for c in search.arsenal.controls for each in (*search.ladder, *search.beyond)
+def _attack_findings(evidence: Evidence, verdict: Verdict) -> Findings:
+    *_, widest = verdict.brackets.values()
+    found, ladder, describe = (
+        common_findings(evidence),
+        widest.strengths,
+        evidence.context.threat.describe,
+    )
+    trials = sorted(
+        evidence.trials(), key=lambda x: (x.at(0) not in CONTROL_TRIALS, x.label, x.strength)
+    )
+    rows = [_row(evidence, trial) for trial in trials]
+    idle = (row for row in rows if row["linf"] == 0)
+    found["warnings"] += verdict.doubts
+    found["warnings"] += [
+        f"{x['label']} at {describe(x['epsilon'])} changed no pixel." for x in idle
     ]
-
-
-def _bracket(search: Search, access: bool) -> Row:
-    top, survives = search.ladder[-1], search.survives(access)
-    breaks_at, breaker = search.breaks_at(access, top), _breaker(search, access, top)
+    further = {name: _break(each) for name, each in verdict.further.items()}
     return {
-        "breaks_at": breaks_at,
+        BLACK_BOX: None,
+        WHITE_BOX: None,
+        **{name: _bracket(each, widest) for name, each in verdict.brackets.items()},
+        "beyond": (further and further | {"rows": [x for x in rows if x["epsilon"] not in ladder]})
+        or None,
+        **found,
+        "rows": [row for row in rows if row["epsilon"] in ladder],
+        "access": [str(kind.name).lower() for kind in evidence.context.access],
+        "epsilons": ladder,
+        "full_effort": sorted(widest.full_effort),
+    }
+
+
+def _bracket(bracket: Bracket, widest: Bracket) -> Findings:
+    """What withstands gradients withstands less."""
+    evidence, ladder, found = bracket.evidence, bracket.strengths, _break(bracket)
+    failed = (trial.strength for trial in evidence.failures if trial.strength)
+    ceiling = min([found["breaks_at"] or float("inf"), *failed])
+    survived = (ladder[each.survived] for each in (bracket, widest) if each.survived is not None)
+    survives = max((each for each in survived if each < ceiling), default=None)
+    confirmed = (
+        x for x in evidence.trials() if x.strength == survives and evidence.decision(x) == SURVIVES
+    )
+    return found | {
         "survives": survives,
-        "survival_episodes": search.survival_episodes(access),
-        "undecided": [e for e in search.ladder if (survives or 0) < e < (breaks_at or 2)],
-        "broken_by": breaker and _case(search, breaker),
+        "survival_episodes": max(map(len, map(evidence.episodes, confirmed)), default=None),
+        "undecided": [
+            x for x in ladder if (survives or 0) < x < (found["breaks_at"] or float("inf"))
+        ],
         "worst": [
-            {"epsilon": epsilon, **_case(search, trial)}
-            for epsilon in search.ladder
-            for trial in search.within(access, epsilon)[:1]
+            {"epsilon": strength, **_case(evidence, trial)}
+            for rung, strength in enumerate(ladder)
+            for trial in bracket.within(rung)[:1]
         ],
     }
 
 
-def _beyond(search: Search, access: bool) -> Row:
-    breaker = _breaker(search, access, search.beyond[-1])
-    return {"breaks_at": search.breaks_at(access), "broken_by": breaker and _case(search, breaker)}
-
-
-def _breaker(search: Search, access: bool, within: float) -> Trial | None:
-    trials = search.within(access, search.breaks_at(access, within) or 0)
-    return next((each for each in trials if search.evidence.decision(each) == BREAKS), None)
-
-
-def _case(search: Search, trial: Trial) -> Row:
-    summary = trial_summary(search.evidence, trial)
-    shift = summary["paired_mean"] - summary["mean"]
+def _break(bracket: Bracket) -> Findings:
+    breaker = _breaker(bracket)
     return {
-        **{
-            "attack": _name(search, trial),
-            "label": _label(search, trial),
-            "attack_epsilon": trial.epsilon,
-        },
-        **{"mean": summary["paired_mean"], "interval": [x + shift for x in summary["interval"]]},
+        "breaks_at": breaker and breaker.strength,
+        "broken_by": breaker and _case(bracket.evidence, breaker),
+    }
+
+
+def _breaker(bracket: Bracket) -> Trial | None:
+    return None if bracket.broken is None else bracket.breaker(bracket.broken)
+
+
+def _case(evidence: Evidence, trial: Trial) -> Findings:
+    summary = trial_summary(evidence, trial)
+    shift, interval = summary["paired_mean"] - summary["mean"], summary["interval"]
+    return {
+        "attack": _name(evidence, trial),
+        "label": _label(evidence, trial),
+        "attack_epsilon": trial.strength,
+        "mean": summary["paired_mean"],
+        "interval": [end + shift for end in interval or [summary["mean"]] * 2],
         "episodes": len(summary["episodes"]),
     }
 
 
-def _label(search: Search, trial: Trial) -> str:
-    scout = trial.at(0) in search.arsenal.scouts(BLACK)
-    second = trial.training and not scout and not search.evidence.settings.thorough
-    return f"{trial.label} trained for this ε" if second else trial.label
+def _label(evidence: Evidence, trial: Trial) -> str:
+    first = evidence.settings.thorough or any(job.trial == trial.training for job in evidence.ahead)
+    return f"{trial.label} trained for this ε" if trial.training and not first else trial.label
 
 
-def _name(search: Search, trial: Trial) -> str:
-    return attack_name(search.evidence.context.given[trial.attack]) if trial.own else trial.attack
+def _name(evidence: Evidence, trial: Trial) -> str:
+    return attack_name(evidence.context.given[trial.attack]) if trial.own else trial.attack
 
 
-def _returns(evidence: Evidence, trial: Trial) -> Row:
+def _returns(evidence: Evidence, trial: Trial) -> Findings:
     summary = summarise(evidence.returns(trial))
     del summary["returns"]
-    return {**summary, "episodes": [each for _, each in sorted(evidence.episodes[trial].items())]}
+    return {**summary, "episodes": list(evidence.episodes(trial).values())}
 
 
-def _row(search: Search, trial: Trial) -> Row:
-    evidence = search.evidence
+def _row(evidence: Evidence, trial: Trial) -> Findings:
     summary = trial_summary(evidence, trial)
 
     def average(name: str) -> float:
         return fmean(episode[name] for episode in summary["episodes"] if name in episode)
 
     return {
-        **{
-            "attack": _name(search, trial),
-            "label": _label(search, trial),
-            "epsilon": trial.epsilon,
-        },
-        "white_box": search.arsenal.is_white_box(trial),
+        "attack": _name(evidence, trial),
+        "label": _label(evidence, trial),
+        "epsilon": trial.strength,
+        "white_box": evidence.context.is_white_box(trial),
         "linf": max(episode["linf"] for episode in summary["episodes"]),
         "psnr": image_metrics.decibels(average("squared_error")),
-        **{name: average(name) for name in ("ssim", "queries_per_step")},
-        **{"fid": _fid(evidence, trial), "training": _training(evidence, trial)},
+        "ssim": average("ssim"),
+        "queries_per_step": average("queries_per_step"),
+        "fid": _fid(evidence, trial),
+        "training": _training(evidence, trial),
         **summary,
     }
 
 
-def _training(evidence: Evidence, trial: Trial) -> Row | None:
+def _training(evidence: Evidence, trial: Trial) -> Findings | None:
     if trial.own and isinstance(attack := evidence.context.given[trial.attack], TrainedAttack):
         return {"epsilon": attack.epsilon, **attack.training.get("spent", {}), "warnings": []}
-    jobs = evidence.training_jobs(trial)
-    return {"epsilon": trial.trained_at, **evidence.outcomes[jobs[0]][0]} if jobs else None
+    for job in evidence.training_jobs(trial):
+        result = evidence.outcomes[job][0]
+        return {"epsilon": trial.trained_at} | {k: x for k, x in result.items() if k != "attack"}
+    return None
 
 
-def _fid(evidence: Evidence, trial: Trial) -> Row | None:
-    jobs = sorted((job for job in evidence.outcomes if job.trial == trial), key=lambda j: j.first)
+def _fid(evidence: Evidence, trial: Trial) -> Findings | None:
+    jobs = sorted((job for job in evidence.outcomes if job.trial == trial), key=lambda j: j.episode)
     parts = [evidence.outcomes[job][1].get("features") for job in jobs]
     if not (found := [part for part in parts if part is not None]):
         return None

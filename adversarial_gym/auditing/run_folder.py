@@ -1,10 +1,11 @@
-"""An audit's run folder, and the proof that an interrupted audit may go on from it."""
+"""An audit's run folder: its finished jobs, and the proof that a resumed audit may use them."""
 
 import json
 import shutil
 import sys
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
@@ -13,25 +14,58 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from adversarial_gym import __version__
-from adversarial_gym.auditing.jobs import Context
+from adversarial_gym.auditing.jobs import Context, Outcome
 from adversarial_gym.auditing.settings import inheritable
-from adversarial_gym.playing.rollout import build_env
+from adversarial_gym.auditing.trials import Job
+from adversarial_gym.playing.engine import Engine
 from adversarial_gym.runtime.errors import CheckpointError
-from adversarial_gym.runtime.seeding import seeded_globals
 from adversarial_gym.runtime.stored_files import (
     PathLike,
     blame_checkpoint,
     check_writable,
     is_checkpoint,
+    load_checkpoint,
     read_manifest,
     save_checkpoint,
     to_json,
 )
-from adversarial_gym.victims.inspection import identity as inspection
-from adversarial_gym.victims.inspection import object_graph
+from adversarial_gym.victims.inspection.identity import identify
+from adversarial_gym.victims.inspection.object_graph import digest
 
-KIND, JOBS = "audit-run", "jobs"
+KIND, JOBS, _JOB_KIND = "audit-run", "jobs", "audit-job"
 _LIBRARIES = ("torch", "torchrl", "gymnasium", "numpy")
+
+
+class JobLog:
+    """The jobs of one run, whose names begin with its own. With no folder, nothing is kept."""
+
+    def __init__(self, folder: Path | None = None, run: str = "") -> None:
+        self._folder, self._run = folder, run
+        self._found: dict[str, Outcome] = {}
+        for saved in filter(is_checkpoint, folder.glob(f"{run}-done-*") if folder else ()):
+            manifest, tensors = load_checkpoint(saved, _JOB_KIND)
+            for name, result in manifest["results"].items():
+                own = {k.removeprefix(name): x for k, x in tensors.items() if k.startswith(name)}
+                self._found[name] = result, own
+
+    def find(self, job: Job) -> Outcome | None:
+        """Its outcome, if an interrupted audit saved one."""
+        return self._found.get(_name(job)) if self._found else None
+
+    def save(self, outcomes: Mapping[Job, Outcome]) -> None:
+        """A checkpoint for each trial."""
+        by_trial: defaultdict[Any, dict[str, Outcome]] = defaultdict(dict)
+        for job, outcome in outcomes.items():
+            by_trial[job.trial][_name(job)] = outcome
+        for named in by_trial.values() if self._folder else ():
+            results = {name: result for name, (result, _) in named.items()}
+            tensors = {name + k: x for name, (_, own) in named.items() for k, x in own.items()}
+            place = Path(self._folder or "", f"{self._run}-done-{next(iter(named))}")
+            save_checkpoint(place, _JOB_KIND, {"results": results}, tensors)
+
+    def home(self, job: Job) -> Path | None:
+        """Where a long job may save as it goes."""
+        return self._folder and self._folder / f"{self._run}-running-{_name(job)}"
 
 
 def unfinished_settings(folder: PathLike | None) -> dict[str, Any]:
@@ -49,36 +83,37 @@ def unfinished_settings(folder: PathLike | None) -> dict[str, Any]:
 
 
 @contextmanager
-def open_run(context: Context, identity: Mapping[str, str], progress: bool) -> Iterator[None]:
-    """Jobs are kept only from an unfinished audit of the same everything."""
-    home, details = context.folder.parent, {"settings": vars(context.settings), **identity}
-    home.mkdir(parents=True, exist_ok=True)
+def open_run(
+    folder: PathLike | None, context: Context, engine: Engine, progress: bool
+) -> Iterator[JobLog]:
+    """Jobs are taken only from an unfinished audit of the same everything.
+
+    Those of any other stay, apart from the last finished audit's, which go when this one finishes.
+    """
+    if folder is None:
+        yield JobLog()
+        return
+    (home := Path(folder).resolve()).mkdir(parents=True, exist_ok=True)
     try:
         lock = FileLock(home / "lock", timeout=0).acquire()
     except Timeout as error:
         raise CheckpointError(f"{home} is in use by another audit.") from error
     with lock:
         stored = read_manifest(home) if is_checkpoint(home) else {"finished": True}
-        now = json.loads(to_json(details))
-        changed = [name for name in now if stored.get(name) != now[name]]
-        if (stored.get("finished") or changed) and context.folder.exists():
-            shutil.rmtree(context.folder)
+        now = json.loads(to_json(_identity(context, engine)))
         if progress and not stored.get("finished"):
-            why = f"Starting afresh: not shown to be the same {', '.join(changed)}."
+            changed = ", ".join(name for name in now if stored.get(name) != now[name])
+            why = f"Starting afresh: not shown to be the same {changed}."
             print(why if changed else f"Resuming from {home}.", file=sys.stderr)
-        save_checkpoint(home, KIND, details, {})
-        context.folder.mkdir(exist_ok=True)
-        yield
-        save_checkpoint(home, KIND, {**details, "finished": True}, {})
-
-
-def identify(context: Context) -> dict[str, str]:
-    """Digests of the package, the agent and the env."""
-    testbed = context.testbed
-    with seeded_globals(context.settings.seed), closing(build_env(testbed.make_env)) as env:
-        env.reset(seed=context.settings.seed)  # a new env's buffers may hold anything
-        agent = [testbed.victim, context.given, context.factors]
-        return {"package": _package_digest(), **inspection.identify(agent, env, testbed.make_env)}
+        last = stored.get("last_finished")
+        run = digest([to_json(now), last])[:8]
+        save_checkpoint(home, KIND, now | {"last_finished": last}, {})
+        (home / JOBS).mkdir(exist_ok=True)
+        yield JobLog(home / JOBS, run)
+        save_checkpoint(home, KIND, now | {"last_finished": run, "finished": True}, {})
+        for job in (home / JOBS).iterdir():
+            if job.name.partition("-")[0] == last:
+                shutil.rmtree(job)
 
 
 def versions() -> dict[str, str]:
@@ -86,7 +121,20 @@ def versions() -> dict[str, str]:
     return {"adversarial-gym": __version__} | {name: version(name) for name in _LIBRARIES}
 
 
+def _identity(context: Context, engine: Engine) -> dict[str, Any]:
+    testbed, starts = engine.testbed, engine.starts
+    agent = [testbed.victim, context.given, getattr(context.threat, "factors", None)]
+    found = identify(agent, engine.envs.env, testbed.factory.make_env)
+    opening = starts.opening.digest if starts.paired and starts.opening else None
+    settings = vars(context.settings)
+    return {"settings": settings, "package": _package_digest(), "env's opening": opening, **found}
+
+
+def _name(job: Job) -> str:
+    return digest(repr(job))
+
+
 @cache
 def _package_digest() -> str:
     files = sorted(Path(__file__).parents[1].rglob("*.py"))
-    return object_graph.digest([*versions().values(), *(file.read_bytes() for file in files)])
+    return digest([*versions().values(), *(file.read_bytes() for file in files)])

@@ -1,68 +1,79 @@
-"""Running a strategy's jobs on workers, and keeping each result for a resumed audit."""
+"""Running a strategy's waves in a pool, and keeping each result for a resumed audit."""
 
-from collections import Counter, deque
-from collections.abc import Callable, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, wait
+import errno
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future
 from functools import partial
 
-from adversarial_gym.auditing.jobs import Context, Job, Outcome
-from adversarial_gym.auditing.workers import Worker, is_full_disk, start_worker
-from adversarial_gym.runtime.stored_files import is_checkpoint, load_checkpoint, save_checkpoint
-
-KIND = "audit-job"
-_DEATHS_FORGIVEN = 1
+from adversarial_gym.auditing.jobs import Context, Outcome
+from adversarial_gym.auditing.run_folder import JobLog
+from adversarial_gym.auditing.trials import EPISODES, Job
+from adversarial_gym.playing.pool import Pool
+from adversarial_gym.runtime.errors import WorkerDiedError
 
 
 class Scheduler:
-    """With no workers, jobs run in this process."""
+    def __init__(self, context: Context, pool: Pool, log: JobLog, on_ray: bool) -> None:
+        self._context, self._pool, self._log, self._on_ray = context, pool, log, on_ray
+        self._done: dict[Job, Outcome | str] = {}
+        self._running: dict[Future[list[Outcome]], Sequence[Job]] = {}
+        self._unsaved: BaseException | None = None
 
-    def __init__(self, context: Context, workers: int, on_ray: bool, saves: bool) -> None:
-        self._folder, self._size, self._saves = context.folder, max(1, workers), saves
-        self._start_worker = partial(start_worker, context, workers == 0, on_ray)
-        self._idle: list[Worker] = []
-        self._running: dict[Future[Outcome | str], tuple[Worker, Job]] = {}
-        self._deaths: Counter[Job] = Counter()
+    def start(self, jobs: Iterable[Job]) -> None:
+        """Begin those that are neither done nor running, without waiting for them."""
+        running, new = {job for each in self._running.values() for job in each}, []
+        for job in dict.fromkeys(jobs):
+            if (saved := self._log.find(job)) is not None:
+                self._done.setdefault(job, saved)
+            elif job not in self._done and job not in running:
+                new.append(job)
+        episodes = self._pool.share_out([job for job in new if job.kind in EPISODES])
+        for share in (*([job] for job in new if job.kind not in EPISODES), *episodes):
+            self._submit(share)
 
-    def run(self, jobs: Sequence[Job], finished: Callable[[Job], None]) -> list[Outcome | str]:
+    def run(
+        self, jobs: Sequence[Job], finished: Callable[[Sequence[Job]], None]
+    ) -> list[Outcome | str]:
         """Each one's outcome, or what went wrong in it, in the order of the jobs."""
-        done: dict[Job, Outcome | str] = {}
-        for job in jobs:
-            if self._saves and is_checkpoint(self._folder / job.name):
-                manifest, tensors = load_checkpoint(self._folder / job.name, KIND)
-                done[job] = manifest["result"], tensors
-        ready = deque(job for job in jobs if job not in done)
-        while ready or self._running:
-            while ready and len(self._running) < self._size:
-                worker = self._idle.pop() if self._idle else self._start_worker()
-                self._running[worker.submit(ready[0])] = worker, ready[0]
-                ready.popleft()
-            for future in wait(self._running, return_when=FIRST_COMPLETED).done:
-                job = self._running[future][1]
-                if (outcome := self._collect(future)) is None:
-                    ready.appendleft(job)
-                    continue
-                if self._saves and not isinstance(outcome, str):
-                    details = {"job": job, "result": outcome[0]}
-                    save_checkpoint(self._folder / job.name, KIND, details, outcome[1])
-                done[job] = outcome
-                finished(job)
-        return [done[job] for job in jobs]
+        self.start(jobs)
+        while due := [x for x, share in self._running.items() if not set(share).isdisjoint(jobs)]:
+            for future in self._pool.as_completed(due):
+                self._collect(future, share := self._running.pop(future))
+                finished(share)
+        return [self._done[job] for job in jobs]
 
-    def close(self) -> None:
-        """Stop the workers."""
-        for worker in (*self._idle, *(worker for worker, _ in self._running.values())):
-            worker.close()
+    def _submit(self, share: Sequence[Job]) -> None:
+        home = None if self._on_ray else self._log.home(share[0])  # nodes share no folder
+        future = self._pool.submit(self._context.work(share, home))
+        self._running[future] = share
+        future.add_done_callback(partial(self._save, share))
 
-    def _collect(self, future: Future[Outcome | str]) -> Outcome | str | None:
-        """`None` if its worker died, and the job gets another try."""
-        worker, job = self._running.pop(future)
-        if (death := future.exception()) is None:
-            self._idle.append(worker)
-            return future.result()
-        worker.close()
-        if is_full_disk(death):
-            raise death
-        self._deaths[job] += 1
-        if self._deaths[job] <= _DEATHS_FORGIVEN:
-            return None
-        return f"Its worker died twice. {type(death).__name__}: {death}"
+    def _save(self, share: Sequence[Job], future: Future[list[Outcome]]) -> None:
+        """At once, since nothing may wait for a training for a long while."""
+        try:
+            if future.exception() is None:
+                self._log.save(dict(zip(share, future.result(), strict=True)))
+        except Exception as error:  # a future would only log it
+            self._unsaved = error
+
+    def _collect(self, future: Future[list[Outcome]], share: Sequence[Job]) -> None:
+        error, trials = future.exception(), dict.fromkeys(job.trial for job in share)
+        if self._unsaved is not None or _is_full_disk(error):
+            raise self._unsaved or error  # type: ignore[misc]
+        if error is None:
+            self._done |= zip(share, future.result(), strict=True)
+        elif len(trials) > 1:  # each plays again alone, to blame the right one
+            for trial in trials:
+                self._submit([job for job in share if job.trial == trial])
+        else:
+            died = isinstance(error, WorkerDiedError)
+            problem = f"{error} So did a second." if died else f"{type(error).__name__}: {error}"
+            self._done |= dict.fromkeys(share, problem)
+
+
+def _is_full_disk(error: BaseException | None) -> bool:
+    """That ends the audit: it is no finding about an attack."""
+    if error is None:
+        return False
+    full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+    return full or _is_full_disk(error.__cause__)

@@ -17,11 +17,11 @@ from adversarial_gym.learning.budget import MIN_ENV_STEPS
 from adversarial_gym.runtime.arguments import apply_preset, require_count
 from adversarial_gym.runtime.errors import UsageError
 from adversarial_gym.spaces.layout import ImageLayout
+from adversarial_gym.threats.linf import EPSILONS
+from adversarial_gym.threats.registry import threat_class
 from adversarial_gym.victims.access import Access
 from adversarial_gym.victims.victim import Victim
 
-EPSILONS = tuple(levels / 255 for levels in (1, 2, 4, 8))
-BEYOND = (16 / 255, 32 / 255)
 MAX_EPISODES, MAX_EPSILONS, MAX_ATTACKS = 10_000, 64, 64
 PRESETS: dict[str, dict[str, Any]] = {
     "quick": {"episodes": None, "env_steps": 6_000},
@@ -42,7 +42,6 @@ class Settings:
     env_steps: int = 0
     budget: float = 1.0
     max_steps: int | None = None
-    batch: int = 1
     fid: bool = False
     seed: int = 0
     layout: str | None = None
@@ -75,7 +74,7 @@ class Settings:
     @property
     def ladder(self) -> list[float]:
         """The values of ε that the verdict is about."""
-        return sorted(set(self.epsilons or EPSILONS))
+        return list(self.epsilons or threat_class(self.threat).usual)
 
 
 def inheritable(manifest: Mapping[str, Any]) -> dict[str, Any]:

@@ -51,7 +51,7 @@ def audit_command(
         float | None, typer.Option(help="Multiplies the work that the audit may spend.")
     ] = None,
     max_steps: options.MaxSteps = None,
-    batch: Annotated[int | None, typer.Option(help="Play this many episodes in step.")] = None,
+    batch: options.Batch = None,
     fid: Annotated[bool | None, typer.Option("--fid", help="Measure FID (extra: vision).")] = None,
     fail_under: Annotated[
         float | None,
@@ -65,9 +65,7 @@ def audit_command(
             "strength such as exposure=0.7; repeatable.",
         ),
     ] = None,
-    workers: Annotated[
-        int | None, typer.Option(help="Processes. Default: the cores, up to 8.")
-    ] = None,
+    workers: options.Workers = None,
     ray: Annotated[bool, typer.Option("--ray", help="Run the jobs on Ray (extra: ray).")] = False,
     run_dir: options.RunDir = None,
     render_quality: options.RenderQuality = None,
@@ -83,9 +81,9 @@ def audit_command(
     Example: adversarial-gym audit my_code:make_env --victim my_code:policy --out report
     """
     from adversarial_gym.auditing.run import audit
-    from adversarial_gym.auditing.settings import EPSILONS
     from adversarial_gym.reporting.report import KIND, PAGE
     from adversarial_gym.runtime.stored_files import check_writable
+    from adversarial_gym.threats.linf import EPSILONS
 
     check_writable(out, KIND)
     if at and fail_under is None:

@@ -32,7 +32,8 @@ def evaluate_command(
     action_target: options.ActionTarget = None,
     episodes: Annotated[int, typer.Option(min=1, help="For each row.")] = 10,
     max_steps: options.MaxSteps = None,
-    batch: options.Batch = 1,
+    batch: options.Batch = None,
+    workers: options.Workers = None,
     fid: options.Fid = False,
     animation: Annotated[
         Path | None, typer.Option(help="A .gif, .png or .webp file that shows the last attack.")
@@ -52,7 +53,8 @@ def evaluate_command(
     """
     from adversarial_gym.evaluation.comparison import compare_attacks
     from adversarial_gym.evaluation.frames import save_animation
-    from adversarial_gym.playing.testbed import make_testbed
+    from adversarial_gym.playing.entrance import open_engine
+    from adversarial_gym.playing.pool import Pool
 
     with prints_to_stderr():
         target = find_env(env, render_quality, victim=victim)
@@ -69,22 +71,30 @@ def evaluate_command(
                     "another agent it is only a transfer attack: see `adversarial-gym train seba`."
                 )
         placement: Any = {"layout": layout, "key": key or None, "pixel_range": pixel_range}
-        placement |= {"threat": threat or "observation", "device": device, "max_steps": max_steps}
-        testbed = make_testbed(target.make_env, policy, **placement)
-        played = {"episodes": episodes, "seed": seed, "batch": batch, "target": action_target}
-        comparison = compare_attacks(testbed, attacks, epsilon, fid, **played)
-    rows = [row.summary() for row in comparison.rows]
+        placement |= {"device": device, "max_steps": max_steps, "batch": batch}
+        seeds, threat = range(seed, seed + episodes), threat or "observation"
+        with (
+            open_engine(target.make_env, policy, **placement) as engine,
+            Pool(engine, workers) as pool,
+        ):
+            epsilon, played = compare_attacks(
+                pool, attacks, seeds, epsilon, threat, action_target, fid
+            )
+
+    rows = [row.summary() for row in played]
     if as_json:
-        settings = {"env": env, "victim": victim or target.task, "epsilon": comparison.epsilon}
-        settings["threat"] = testbed.threat
+        settings = {
+            "env": env,
+            "victim": victim or target.task,
+            "epsilon": epsilon,
+            "threat": threat,
+        }
         print_json({**settings, "max_steps": max_steps, "batch": batch, "results": rows})
     else:
-        budget = f"epsilon {comparison.epsilon * 255:.3g}/255"
-        print(f"{env}, {budget}, episodes: {episodes}, threat: {testbed.threat}")
+        print(f"{env}, epsilon {epsilon * 255:.3g}/255, episodes: {episodes}, threat: {threat}")
         _print_rows(rows, fid)
     if animation:
-        first, last = comparison.rows[0], comparison.rows[-1]
-        save_animation(animation, first.frames.opening, last.frames.opening, last.name)
+        save_animation(animation, played[0].opening, played[-1].opening, played[-1].name)
         print(f"Wrote {animation}", file=sys.stderr)
 
 

@@ -37,7 +37,7 @@ def find_env(
     name: str, render_quality: str | None, max_steps: int | None = None, victim: str | None = None
 ) -> NamedEnv:
     """A task, a Gymnasium id, `module:function`, or an RL Zoo run folder, which `victim` may be."""
-    from adversarial_gym.playing.rollout import cut_short
+    from adversarial_gym.playing.factories import cut_short
     from adversarial_gym.victims.adapters.sb3.files import read_recipe
 
     with prints_to_stderr():

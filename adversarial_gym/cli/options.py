@@ -142,7 +142,10 @@ Settings = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="NAME=VALUE", help="Change a setting; repeatable."),
 ]
-Batch = Annotated[int, typer.Option(help="Play this many episodes in step, for speed.")]
+Batch = Annotated[int | None, typer.Option(help="The most episodes in step, in each process.")]
+Workers = Annotated[
+    int | None, typer.Option(help="The most processes. Default: the cores, up to 8. 0: none.")
+]
 Fid = Annotated[bool, typer.Option("--fid", help="Measure FID (extra: vision).")]
 
 

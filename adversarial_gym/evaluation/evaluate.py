@@ -1,7 +1,11 @@
 """Running an agent for whole episodes, with or without an attack."""
 
-from collections.abc import Callable
+import warnings
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import chain
 from statistics import fmean
 from typing import Any
 
@@ -9,20 +13,23 @@ import gymnasium as gym
 
 from adversarial_gym.attacks.loading import AttackLike
 from adversarial_gym.attacks.registry import AIMED
-from adversarial_gym.evaluation.episodes import (
-    Episode,
-    Match,
-    Watcher,
-    check_batch,
-    queries_per_step,
-)
+from adversarial_gym.evaluation.frames import FrameRecorder, recording
 from adversarial_gym.evaluation.statistics import mean_interval, spread
-from adversarial_gym.playing.rollout import PLACEMENT
-from adversarial_gym.playing.testbed import make_testbed
+from adversarial_gym.playing.conditions import CLEAN, Condition, attacked_by
+from adversarial_gym.playing.engine import Decide, Engine, Episode, Request, Row, queries_per_step
+from adversarial_gym.playing.entrance import open_engine
+from adversarial_gym.playing.envs import FirstRow
+from adversarial_gym.playing.pool import Pool
+from adversarial_gym.playing.testbed import PLACEMENT
 from adversarial_gym.runtime.arguments import require_count
-from adversarial_gym.runtime.errors import UsageError
+from adversarial_gym.runtime.errors import AttackWarning, UsageError
 from adversarial_gym.runtime.progress import progress_bar
-from adversarial_gym.spaces.target import Target
+from adversarial_gym.runtime.seeding import derive_seed, seeded_globals
+from adversarial_gym.spaces.batches import take
+from adversarial_gym.spaces.target import EncodedTarget, Target
+from adversarial_gym.threats.registry import threat_class
+
+Watcher = Callable[[gym.Env, Any], None]
 
 
 @dataclass(frozen=True)
@@ -56,14 +63,15 @@ class Evaluation:
 
 
 def evaluate(
-    make_env: Callable[[], gym.Env],
+    make_env: Callable[[], Any],
     policy: Any,
     attack: AttackLike | None = None,
     *,
     episodes: int = 10,
     seed: int = 0,
     max_steps: int | None = None,
-    batch: int = 1,
+    batch: int | None = None,
+    workers: int | None = None,
     target: Target | None = None,
     watch: Watcher | None = None,
     progress: bool = False,
@@ -74,30 +82,110 @@ def evaluate(
     Args:
         attack: As for `AdversarialObservationWrapper`, which also gets `options`.
         max_steps: Cuts each episode off after this many steps.
-        batch: Play this many episodes in step, each in an env of its own, and attack and ask the
-            victim once for all of them. Random draws then differ from those of another `batch`.
+        batch: The most episodes that one process plays in step, each in an env of its own.
+        workers: The most processes. By default the machine's cores, once the work proves long.
         target: Measures `on_target`. An attack given by name that can aim is aimed at it.
-        watch: Called with the env and each observation that the agent acts on.
+        watch: Called with the env and each observation that the agent acts on. Episodes then play
+            in this process, one after another unless `batch` says otherwise.
     """
     require_count(0, seed=seed)
     require_count(1, episodes=episodes)
     placement = {name: options.pop(name) for name in PLACEMENT if name in options}
+    threat = options.pop("threat", "observation")
+    threat_class(threat, chosen=True)
     if attack is None and options:
         raise UsageError(f"{sorted(options)} configure an attack, and none was given.")
+    if watch is not None:
+        batch, workers = 1 if batch is None else batch, 0
+    alone = episodes == 1 or (batch == 1 and workers == 0)
+    placement |= {"max_steps": max_steps, "seed": seed, "examines": False if alone else None}
+    with open_engine(make_env, policy, batch=batch, **placement) as engine:
+        condition = condition_of(engine, attack, threat, target, options)
+        with (
+            Pool(engine, workers) as pool,
+            progress_bar(str(attack or "clean"), episodes, progress) as report,
+        ):
+            look = watch and _watching(engine, watch)
+            seeds = range(seed, seed + episodes)
+            return measure(pool, condition, seeds, target, report, look)[0]
+
+
+def condition_of(
+    engine: Engine, attack: AttackLike | None, threat: str, target: Target | None, options: Any
+) -> Condition:
+    """From `evaluate`'s arguments."""
+    if attack is None:
+        return CLEAN
     if target is not None and isinstance(attack, str) and attack in AIMED:
         options = {"target": target, **options}
-    testbed = make_testbed(make_env, policy, max_steps=max_steps, seed=seed, **placement)
-    check_batch(batch, testbed.victim)
-    played = [Episode(each, watch) for each in range(seed, seed + episodes)]
-    match = Match(testbed, attack, options, target)
-    with progress_bar(str(attack or "clean"), episodes, progress) as report:
-        for done, episode in enumerate(match.play(played, batch), 1):
-            report(done, f"return {episode.total:.4g}")
-    return Evaluation(
-        [each.seed for each in played],
-        [each.total for each in played],
-        [each.length for each in played],
-        max(each.linf for each in played),
-        queries_per_step(played),
-        None if target is None else [each.hits / each.length for each in played],
+    bound = threat_class(threat, chosen=True)(engine.testbed.image(engine.envs))
+    return attacked_by(attack, bound, engine.testbed.victim, engine.envs.action_space, **options)
+
+
+def measure(
+    pool: Pool,
+    condition: Condition,
+    seeds: Sequence[int],
+    target: Target | None,
+    report: Callable[[int, str], None],
+    watch: Decide | None = None,
+    frames: Mapping[int, FrameRecorder] | None = None,
+) -> tuple[Evaluation, list[FrameRecorder]]:
+    """An episode from each seed, and copies of the recorders that `frames` has for those seeds.
+
+    `report` hears how many are done.
+    """
+    aim = None if target is None else EncodedTarget(target, pool.engine.envs.action_space)
+    jobs = pool.share_out([Request(condition, seed) for seed in seeds])
+    futures = [pool.submit(partial(_play, each, aim, watch, frames or {})) for each in jobs]
+    played = {}
+    for future in pool.as_completed(futures):
+        for episode, *more in future.result():
+            played[episode.seed] = episode, *more
+            report(len(played), f"return {episode.total:.4g}")
+    episodes, hits, recorders = zip(*map(played.__getitem__, seeds), strict=True)
+    for doubt in dict.fromkeys(filter(None, (each.doubt for each in episodes))):
+        warnings.warn(doubt, AttackWarning, stacklevel=3)
+    evaluation = Evaluation(
+        list(seeds),
+        [each.total for each in episodes],
+        [each.length for each in episodes],
+        max(each.linf for each in episodes),
+        queries_per_step(episodes),
+        [count / each.length for count, each in zip(hits, episodes, strict=True)] if aim else None,
     )
+    return evaluation, list(filter(None, recorders))
+
+
+def _play(
+    requests: Sequence[Request],
+    aim: EncodedTarget | None,
+    watch: Decide | None,
+    frames: Mapping[int, FrameRecorder],
+    engine: Engine,
+) -> list[tuple[Episode, int, FrameRecorder | None]]:
+    """Each episode, how many of its actions hit the target, and its frames."""
+    recorders = {n: frames[each.seed] for n, each in enumerate(requests) if each.seed in frames}
+    hits, played = Counter[int](), []
+    with seeded_globals(derive_seed(requests[0].seed, "policy")):
+        for row, _ in chain.from_iterable(engine.steps(requests, watch or recording(recorders))):
+            hits[row.number] += aim is not None and aim.hit_by(row.action)
+            if row.done:
+                played.append((row.episode, hits[row.number], recorders.get(row.number)))
+    return played
+
+
+def _watching(engine: Engine, watch: Watcher) -> Decide:
+    """A watcher gets each row's env, with `clean_observation` as under the attack's wrapper."""
+    envs: dict[int, Any] = {}
+
+    def look(rows: Sequence[Row], clean: Any, seen: Any) -> None:
+        for index, row in enumerate(rows):
+            if row.place not in envs:
+                envs[row.place] = gym.Wrapper(
+                    engine.envs.single(row.place) or FirstRow(engine.envs)
+                )
+            envs[row.place].clean_observation = take(clean, index)
+            watch(envs[row.place], take(seen, index))
+
+    return look

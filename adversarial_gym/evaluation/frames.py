@@ -1,14 +1,15 @@
 """Keeping some of the frames that an agent saw, and showing them as an animation."""
 
 import io
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
 from PIL import Image, ImageDraw
 
+from adversarial_gym.playing.engine import Decide, Row
+from adversarial_gym.spaces.batches import take
 from adversarial_gym.spaces.layout import ImageLayout
 
 _PANEL_WIDTH, _CAPTION_HEIGHT = 168, 20
@@ -16,37 +17,44 @@ _EVERY, _MILLISECONDS = 2, 60
 
 
 class FrameRecorder:
-    """A watcher for `evaluate`. Frames are the newest of each stack, as RGB uint8."""
+    """Frames are the newest of each stack, as RGB uint8, in pairs: clean, then as seen."""
 
     def __init__(self, layout: ImageLayout, opening: int, sample: int) -> None:
         self._layout, self._opening_size, self._sample_size = layout, opening, sample
         self.opening: list[np.ndarray] = []
-        """The first steps, each `(2, H, W, 3)`: clean, then as seen."""
+        """The first steps, each `(2, H, W, 3)`."""
         self.sample: list[np.ndarray] = []
         """A uniform sample of all steps, likewise."""
         self._rng, self._seen = np.random.default_rng(0), 0
-        self._first_env: gym.Env | None = None
 
     def pairs(self) -> np.ndarray:
         """The sample as `(2, N, H, W, 3)`."""
         return np.stack(self.sample, 1)
 
-    def __call__(self, env: gym.Env, observation: Any) -> None:
+    def add(self, clean: Any, seen: Any, index: int) -> None:
+        """One row of the two batches."""
         self._seen += 1
         filling = len(self.sample) < self._sample_size
         slot = len(self.sample) if filling else int(self._rng.integers(self._seen))
-        if self._first_env is None:
-            self._first_env = env  # in a batch, several envs take turns
-        in_opening = env is self._first_env and len(self.opening) < self._opening_size
-        in_sample = slot < self._sample_size
+        in_opening, in_sample = len(self.opening) < self._opening_size, slot < self._sample_size
         if not (in_opening or in_sample):
             return
-        clean = getattr(env, "clean_observation", observation)
-        pair = np.stack([self._layout.newest_frame(each) for each in (clean, observation)])
+        pair = np.stack([self._layout.newest_frame(take(each, index)) for each in (clean, seen)])
         if in_opening:
             self.opening.append(pair)
         if in_sample:
             self.sample[slot : slot + 1] = [pair]
+
+
+def recording(recorders: Mapping[int, FrameRecorder]) -> Decide:
+    """A watcher for the engine, with a recorder for some of its requests, by their numbers."""
+
+    def watch(rows: Sequence[Row], clean: Any, seen: Any) -> None:
+        for index, row in enumerate(rows):
+            if row.number in recorders:
+                recorders[row.number].add(clean, seen, index)
+
+    return watch
 
 
 def save_animation(

@@ -2,50 +2,59 @@
 
 import copy
 from collections.abc import Mapping, Sequence
-from contextlib import closing, suppress
-from itertools import count, islice
+from contextlib import suppress
+from dataclasses import replace
+from itertools import count
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from adversarial_gym.attacks.context import AttackContext, AttackRow
 from adversarial_gym.attacks.loading import load_attack
 from adversarial_gym.attacks.objectives import change, slope
 from adversarial_gym.playing.attacker import Attacker
-from adversarial_gym.playing.rollout import Testbed, build_env, roll_out
-from adversarial_gym.playing.victim_view import VictimView
+from adversarial_gym.playing.conditions import CLEAN, Condition
+from adversarial_gym.playing.engine import Engine, Request, Row
 from adversarial_gym.runtime.errors import VictimError
-from adversarial_gym.runtime.seeding import derive_seed, seed_globals, seeded_globals
-from adversarial_gym.spaces.batches import stack
-from adversarial_gym.threats.linf import LinfBall
+from adversarial_gym.runtime.seeding import derive_seed, seeded_globals
+from adversarial_gym.spaces.batches import stack, take
+from adversarial_gym.spaces.history import History
+from adversarial_gym.threats.linf import Linf
 from adversarial_gym.victims.access import Access
-from adversarial_gym.victims.policy import CountedVictim
 
-GRADIENT_FAMILY, SCORE_FAMILY = ("pgd", "apgd", "cw", "mad"), ("square", "simba")
-_FRAMES, _STEPS = 6, 150
+GRADIENT_FAMILY = ("pgd", "apgd", "cw", "mad")
+SCORE_FAMILY = ("square", "simba")
+_FRAMES = 6
+_STEPS = 150  # of clean play, from which they are drawn
 
 
 def screen(
-    testbed: Testbed, attacks: Sequence[str], epsilons: Sequence[float], seed: int
+    engine: Engine,
+    attacks: Sequence[str],
+    epsilons: Sequence[float],
+    seed: int,
+    fewer_queries: Sequence[int] = (),
 ) -> dict[str, Any]:
-    """`gains` is how far each attack moved the victim's outputs, at each ε."""
-    seed = derive_seed(seed, "screening")
-    with seeded_globals(seed), closing(build_env(testbed.make_env)) as env:
-        counted, image = CountedVictim(testbed.victim, env.action_space), testbed.image(env)
-        frames, steps = _gather(env, counted, testbed, seed)
-        balls = [LinfBall(image, epsilon) for epsilon in epsilons]
-        found: dict[str, list[Any]] = {}
-        for group in [[each] for each in frames] if testbed.victim.recurrent else [frames]:
-            with counted.from_state(group[0][1]):
-                batch = stack([observation for observation, _ in group])
-                for name, value in (
-                    _Frames(batch, counted, balls, testbed.device, seed).examine(attacks).items()
-                ):
-                    found.setdefault(name, []).append(value)
-    means = {name: np.mean(values, 0).tolist() for name, values in found.items()}
-    gains = {name: means.pop(name) for name in attacks if name in means}
-    return {**means, "gains": gains, "env_steps": steps, "victim_queries": counted.counter.spent}
+    """`gains` is how far each attack moved the victim's outputs, at each ε.
+
+    `fewer` is the same for PGD with each of `fewer_queries`.
+    """
+    with seeded_globals(seed := derive_seed(seed, "screening")):
+        frames = _Frames(engine, seed)
+        found = frames.examine(epsilons[0])
+        gains = {
+            name: [frames.gain(name, epsilon) for epsilon in epsilons]
+            for name in attacks
+            if found.get("sloped") or Access.GRADIENTS not in load_attack(name).needs
+        }
+        found["fewer"] = [
+            [frames.gain("pgd", epsilon, queries=queries) for epsilon in epsilons]
+            for queries in (fewer_queries if "pgd" in gains else ())
+        ]
+    queries = _STEPS + frames.policy.counter.spent
+    return {**found, "gains": gains, "env_steps": _STEPS, "victim_queries": queries}
 
 
 def has_dead_gradients(found: Mapping[str, Any]) -> bool:
@@ -65,66 +74,77 @@ def has_masked_gradients(found: Mapping[str, Any]) -> bool:
     return white is not None and black is not None and black > 1.2 * max(white, 0) + 1e-6
 
 
-def _gather(env: Any, counted: CountedVictim, testbed: Testbed, seed: int) -> tuple[list[Any], int]:
+class _Frames:
     """Observations of clean play, each with a recurrent victim's state before it."""
 
-    def choose(observations: dict[int, Any]) -> list[tuple[Any, Any]]:
-        frame = copy.deepcopy(observations[0]), counted.snapshot()
-        return [(counted.act(observations[0]), frame)]
-
-    steps = roll_out([env], [count(seed)], choose, testbed.max_steps, testbed.victim)
-    chosen = np.random.default_rng(seed).choice(_STEPS, _FRAMES, replace=False)
-    return [step.choice for n, step in enumerate(islice(steps, _STEPS)) if n in chosen], _STEPS
-
-
-class _Frames:
-    def __init__(
-        self, batch: Any, counted: CountedVictim, balls: Sequence[LinfBall], device: str, seed: int
-    ) -> None:
-        self._batch, self._counted, self._balls = batch, counted, balls
-        self._device, self._seed, self._codec = device, seed, counted.codec
-        self._access, layout = counted.victim.access(counted.action_space), balls[0].layout
-        clean = layout.read(batch, batched=True).to(device)
-        self._image = layout.to_images(clean)
-        self._view = VictimView(counted, balls[-1], batch, clean, seed)
-        self._functions = self._view.functions(self._access)
-
-    def examine(self, attacks: Sequence[str]) -> dict[str, Any]:
-        actions = [self._action(self._seed + draw) for draw in range(4)]
-        found: dict[str, Any] = {
-            "varies": any(not torch.allclose(each, actions[0], atol=1e-5) for each in actions)
-        }
-        if Access.GRADIENTS in self._access:
-            found |= self._examine_network(actions[0])
-        for name in attacks:
-            if found.get("sloped") or Access.GRADIENTS not in load_attack(name).needs:
-                found[name] = [self._gain(name, ball) for ball in self._balls]
-        return found
-
-    def _action(self, seed: int) -> Tensor:
-        seed_globals(seed)
-        return self._codec.encode(self._counted.actions(self._batch, len(self._image))).to(
-            self._device
+    def __init__(self, engine: Engine, seed: int) -> None:
+        testbed, self.policy = engine.testbed, engine.policy()
+        observations, self._histories = _gather(engine, seed)
+        self._batch, self._threat = stack(observations), Linf(testbed.image(engine.envs))
+        self._attacker = Attacker(self.policy, self.policy.action_space, testbed.device)
+        self._access, layout = testbed.victim.access(self.policy.action_space), self._threat.layout
+        clean = layout.read(self._batch, batched=True).to(testbed.device)
+        self._images, rows = layout.to_images(clean), [AttackRow(x, 0) for x in self._histories]
+        self._context = AttackContext(
+            self.policy.action_space,
+            *(layout, self._batch, clean, self._threat.region(clean, [0] * len(rows), ())),
+            *(rows, self.policy, self._access),
         )
 
-    def _examine_network(self, action: Tensor) -> dict[str, float]:
-        network = self._functions["network"]
-        clean = network(self._image).detach()
-        noisy = not torch.allclose(clean, network(self._image), atol=1e-6)
-        agrees = (self._codec.executed(clean) - action.clamp(-1, 1)).abs().amax(1) < 0.1
-        nearby = self._image + self._balls[0].reach * (2 * torch.rand_like(self._image) - 1)
+    def examine(self, epsilon: float) -> dict[str, Any]:
+        """Whether the agent is stochastic, and whether its network can be trusted."""
+        actions = [self._action(draw) for draw in range(4)]
+        found = {"varies": any(not torch.allclose(x, actions[0], atol=1e-5) for x in actions)}
+        if Access.GRADIENTS not in self._access:
+            return found
+        clean = self._context.network(self._images).detach()
+        with torch.no_grad():
+            noisy = not torch.allclose(clean, self._context.network(self._images), atol=1e-6)
+        self.policy.check()
+        apart = (self.policy.codec.executed(clean) - actions[0].clamp(-1, 1)).abs().amax(1)
+        nearby = (self._images + epsilon * self._context.uniform(self._images)).clamp(0, 1)
         gradient = torch.zeros_like(nearby)
         with torch.enable_grad(), suppress(VictimError):  # raised where no gradient passes
-            outputs = network(nearby := nearby.clamp(0, 1).requires_grad_())
+            outputs = self._context.network(nearby.requires_grad_())
             gradient = slope(outputs * torch.randn_like(outputs), nearby)
-        shares = {"sloped": gradient.flatten(1).any(1), "agrees": agrees}
-        return {"noisy_network": noisy, **{k: float(v.float().mean()) for k, v in shares.items()}}
+        shares = {"sloped": gradient.flatten(1).any(1), "agrees": apart < 0.1}
+        return (
+            found
+            | {"noisy_network": noisy}
+            | {k: x.float().mean().item() for k, x in shares.items()}
+        )
 
-    def _gain(self, name: str, ball: LinfBall) -> float:
-        space, layout, query = self._counted.action_space, ball.layout, self._functions["query"]
-        attacker = Attacker(load_attack(name), ball, self._counted, space, self._device)
-        attacker.seed(self._seed)
-        planes = layout.to_planes(torch.from_numpy(attacker.perturb(self._batch).pixels))
-        clean, moved = query(self._image), query(layout.to_images(planes.to(self._device)))
-        gain = change(clean, self._codec)
-        return float((gain(moved) - gain(clean)).mean())
+    def gain(self, name: str, epsilon: float, **options: Any) -> float:
+        """How far an attack moves the outputs."""
+        conditions = [Condition(self._threat, epsilon, load_attack(name, **options))] * len(
+            self._images
+        )
+        attacked = self._attacker.deliver(self._batch, conditions, self._redrawn(0)).batch
+        layout, query = self._threat.layout, self._context.query
+        moved = layout.to_images(layout.read(attacked, batched=True)).to(self._images.device)
+        gain = change(clean := query(self._images), self.policy.codec)
+        return float((gain(query(moved, within_budget=False)) - gain(clean)).mean())
+
+    def _action(self, draw: int) -> Tensor:
+        actions = self.policy.actions(self._batch, self._redrawn(draw))
+        return self.policy.codec.encode(actions).to(self._images.device)
+
+    def _redrawn(self, draw: int) -> list[History]:
+        return [History((x.seed or 0) + draw, x.step, x.state) for x in self._histories]
+
+
+def _gather(engine: Engine, seed: int) -> tuple[list[Any], list[History]]:
+    """One episode at a time, so that the frames do not depend on the engine's rows."""
+    chosen = np.random.default_rng(seed).choice(_STEPS, _FRAMES, replace=False)
+    observations, histories, steps = list[Any](), list[History](), count()
+
+    def watch(rows: Sequence[Row], clean: Any, _: Any) -> None:
+        if next(steps) in chosen:
+            observations.append(copy.deepcopy(take(clean, 0)))
+            histories.append(replace(rows[0].history))
+
+    played = 0
+    while played < _STEPS:
+        limit = min(_STEPS - played, engine.testbed.max_steps or _STEPS)
+        played += engine.play([Request(CLEAN, seed + played, limit)], watch)[0].length
+    return observations, histories

@@ -7,8 +7,8 @@ import gymnasium as gym
 import torch
 from torch import Tensor, nn
 
-from adversarial_gym.evaluation.episodes import random_policy
 from adversarial_gym.learning.networks import initialise_for_relu
+from adversarial_gym.playing.envs import random_policy
 from adversarial_gym.playing.rollout import roll_out
 from adversarial_gym.runtime.seeding import derive_seed
 from adversarial_gym.spaces.layout import ImageLayout

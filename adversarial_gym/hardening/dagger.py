@@ -1,8 +1,7 @@
 """DAgger under attack: the student acts, and the agent labels the clean frames that it reaches."""
 
 import math
-from collections.abc import Iterator, Sequence
-from itertools import count, islice
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,17 +10,17 @@ from torch import Tensor
 from adversarial_gym.adversaries.problem import AttackProblem
 from adversarial_gym.adversaries.sameness import require_the_same
 from adversarial_gym.hardening.learner import Learner
-from adversarial_gym.hardening.natural import ChangingWorld
+from adversarial_gym.hardening.lessons import Lessons
 from adversarial_gym.hardening.student import Student
 from adversarial_gym.learning.critics import STEP_KEYS, fit_critics
 from adversarial_gym.learning.loop import Metrics, Trainer, average
-from adversarial_gym.learning.replay import Batch, Replay, stack_rows
-from adversarial_gym.playing.rollout import Step, finite_reward, roll_out
+from adversarial_gym.learning.replay import Batch, Replay
+from adversarial_gym.playing.conditions import Condition
+from adversarial_gym.playing.engine import Engine
 from adversarial_gym.runtime.errors import UsageError
 from adversarial_gym.runtime.run_directory import RunDirectory
 from adversarial_gym.runtime.seeding import derive_seed, seeded_globals
-from adversarial_gym.spaces.batches import stack, take, to_tensors
-from adversarial_gym.victims.access import Access
+from adversarial_gym.spaces.batches import to_tensors
 
 _LESSON = ("image", "extras", "label")
 _ROUNDS, _BATCH_SIZE = 40, 64
@@ -32,8 +31,6 @@ _CRITIC_STEPS, _DISCOUNT = 8_000, 0.95
 
 
 class HardeningTrainer(Trainer):
-    """Episodes run on from round to round, so that their late states are seen too."""
-
     networks: Learner
     replay: Replay
 
@@ -41,7 +38,8 @@ class HardeningTrainer(Trainer):
         self,
         learner: Learner,
         problem: AttackProblem,
-        worlds: Sequence[ChangingWorld],
+        engine: Engine,
+        conditions: Callable[[int, float], Condition],
         settings: dict[str, Any],
         folder: RunDirectory,
         identity: dict[str, str],
@@ -49,14 +47,13 @@ class HardeningTrainer(Trainer):
         steps, size = settings["env_steps"], problem.layout.space.low.nbytes
         rounds = max(min(_ROUNDS, steps // 100), math.ceil(steps * size / _ROUND_BYTES))
         super().__init__(folder, settings["seed"], rounds)
-        self.networks, self._problem, self._worlds = learner, problem, worlds
+        self.networks, self._problem, self._engine = learner, problem, engine
+        self._conditions, rows = conditions, settings["batch"]
         self._settings, self._identity = settings, identity
-        self._round_steps = max(1, steps // rounds // len(worlds)) * len(worlds)
+        self._round_steps = max(1, steps // rounds // rows) * rows
         self.total = min(rounds, steps // self._round_steps)
         self.replay = Replay(min(steps, int(_REPLAY_BYTES / size)), folder)
-        access = problem.counted.victim.access(problem.codec.space)
-        self._scored = problem.codec.discrete and Access.SCORES in access
-        self._steps: Iterator[Step] | None = None
+        self._lessons: Lessons | None = None
 
     @property
     def env_steps(self) -> int:
@@ -119,54 +116,30 @@ class HardeningTrainer(Trainer):
         rise = (self.done / self.total - _CHANGES_START) / (_FULL_STRENGTH - _CHANGES_START)
         return min(1.0, max(0.0, rise))
 
-    def _first_seed(self, row: int, round_index: int) -> int:
-        return derive_seed(self.seed, "episode", row, round_index)
-
     def _collect(self) -> Batch:
-        """One env's steps after another's."""
-        for world in self._worlds:
-            world.strength = self._strength
-        if self._steps is None:
-            seeds = [count(self._first_seed(row, self.done)) for row in range(len(self._worlds))]
-            self._steps = roll_out(self._worlds, seeds, self._choose, self._settings["max_steps"])
-        steps = sorted(islice(self._steps, self._round_steps), key=lambda step: step.row)
-        rows = stack_rows(
-            [
-                step.choice
-                | {"reward": finite_reward(step.reward)}
-                | {"terminated": step.terminated, "truncated": step.truncated}
-                for step in steps
-            ]
-        )
-        each = self._round_steps // len(self._worlds)
-        rows["truncated"][each - 1 :: each] = True
-        return rows
+        if self._lessons is None:
+            first_seed = derive_seed(self.seed, "episode", self.done)
+            self._lessons = Lessons(
+                self._engine,
+                first_seed,
+                lambda x: self._conditions(x, self._strength),
+                self._choose,
+            )
+        return self._lessons.collect(self._round_steps)
 
-    @torch.no_grad()
-    def _choose(self, observations: dict[int, Any]) -> list[tuple[Any, Any]]:
-        learner, problem, size = self.networks, self._problem, len(observations)
-        student, codec = learner.student, problem.codec
-        clean, seen = (stack([pair[side] for pair in observations.values()]) for side in (0, 1))
-        answers = codec.encode_clipped(problem.counted.actions(clean, size))
-        extras = student.extras(to_tensors(seen)).cpu()
-        rows = {
-            "image": problem.layout.read(seen, batched=True),
-            "extras": extras,
-            "answer": answers,
-        }
-        if self._scored:
-            rows["scores"] = problem.counted.scores(clean, size)
+    def _choose(self, seen: Any, labels: Batch) -> tuple[Tensor, Batch]:
+        learner, student, codec = self.networks, self.networks.student, self._problem.codec
+        answers, extras = labels["answer"], student.extras(to_tensors(seen)).cpu()
+        rows = {"image": self._problem.layout.read(seen, batched=True).cpu(), "extras": extras}
         outputs, agents_share = answers, 1 - self.done / self.total / _AGENT_PLAYS_UNTIL
         if agents_share < 1:
             # Every other env is played under the change, to reach the states that it leads to.
             changed = slice(self.done % 2, None, 2)
             noticed, known, _ = learner.inputs(rows | {"label": answers}, changed, self._strength)
             own = student.outputs(noticed, known).cpu()
-            outputs = answers.where(torch.rand(size, 1) < agents_share, own)
+            outputs = answers.where(torch.rand(len(answers), 1) < agents_share, own)
         outputs = codec.join(_now_and_then_random, _with_noise, outputs, student.reach.cpu()[None])
-        actions = codec.actions(student.mask(outputs, extras))
-        rows["action"] = codec.encode(actions)
-        return [(codec.decode(rows["action"][row]), take(rows, row)) for row in range(size)]
+        return codec.encode(codec.actions(student.mask(outputs, extras))), rows
 
     def _calibrate(self, rows: Batch) -> None:
         problem, learner, device = self._problem, self.networks, self.networks.temperature.device

@@ -3,23 +3,21 @@
 import json
 import math
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from adversarial_gym.evaluation.episodes import Episode, Match, play_at_random
 from adversarial_gym.evaluation.screening import has_dead_gradients, has_masked_gradients, screen
 from adversarial_gym.evaluation.statistics import summarise
 from adversarial_gym.hardening.natural import Change
-from adversarial_gym.playing.rollout import Testbed, build_env
+from adversarial_gym.playing.conditions import AT_RANDOM, CLEAN, Condition, attacked_by
+from adversarial_gym.playing.engine import Engine, Episode, Request
+from adversarial_gym.playing.pool import Pool
 from adversarial_gym.runtime.progress import progress_bar
 from adversarial_gym.runtime.stored_files import to_json
-from adversarial_gym.threats.linf import levels
-from adversarial_gym.threats.natural.ladders import describe
+from adversarial_gym.threats.threat import Threat
 from adversarial_gym.victims.access import Access
 from adversarial_gym.victims.victim import Victim
-from adversarial_gym.wrappers.natural import shifted
 
 _SKILL, _STANDING, _NOTABLE = 0.8, 0.5, 0.1  # shares of the original's advantage
 _QUERIES, _CUT_RATIO = 10, 10
@@ -27,6 +25,8 @@ _CLEAN_ERROR = 0.03  # the standard error that is wanted of the clean share
 _MOST_CLEAN_EPISODES, _MOST_CLEAN_STEPS = 200, 40_000
 _CONTROLS = ("block-pattern", "brightness", "darkness")
 Row = dict[str, Any]
+Match = tuple[Victim | None, Condition]
+"""The student, or `None` for the original, under a condition."""
 
 
 @dataclass(frozen=True)
@@ -59,48 +59,46 @@ class Proof:
 
 
 def prove(
-    original: Testbed,
+    pool: Pool,
     student: Victim,
-    threat: float | Sequence[Change],
+    threat: Threat,
+    strength: float | Sequence[Change],
     episodes: int | None,
-    batch: int,
     progress: bool,
 ) -> Proof:
-    """`threat` is an ε, or the natural changes."""
-    conditions = 1 if isinstance(threat, float) else len(threat)
-    with progress_bar("proof", 1 + conditions, progress) as report:
-        judge = _Judge(original, student, episodes, batch, conditions)
+    """`strength` is an ε, or the natural changes. The pool's engine has the original."""
+    strengths: Any = [strength] if threat.chosen else strength
+    with progress_bar("proof", 1 + len(strengths), progress) as report:
+        judge = _Judge(pool, student, threat, episodes, len(strengths))
         rows = [judge.clean()]
         report(1, "clean")
-        for each in [threat] if isinstance(threat, float) else threat:
-            rows.append(judge.attacked(each) if isinstance(each, float) else judge.changed(each))
+        for each in strengths:
+            rows.append(judge.attacked(each) if threat.chosen else judge.changed(each))
             report(len(rows), rows[-1]["condition"])
     return Proof(*json.loads(to_json([rows, judge.random, judge.failures(rows)])))
 
 
 class _Judge:
     def __init__(
-        self, original: Testbed, student: Victim, episodes: int | None, batch: int, conditions: int
+        self, pool: Pool, student: Victim, threat: Threat, episodes: int | None, conditions: int
     ) -> None:
-        self._batch, self._masked = batch, False
-        (first,) = Match(original).play([Episode(0)])
+        self._pool, self._student, self._threat, self._masked = pool, student, threat, False
+        testbed, self._actions = pool.engine.testbed, pool.engine.envs.action_space
+        self._original, self._cut = testbed.victim, testbed.max_steps
+        (first,) = self._episodes_of((None, CLEAN), range(1))
         fewest = 5 if conditions == 1 else 2
         self._episodes = episodes or min(30, max(fewest, 2_000 // first.length // conditions))
         self._most_clean = episodes or min(_MOST_CLEAN_EPISODES, _MOST_CLEAN_STEPS // first.length)
         # A student that is stuck, or one that never loses, must not hold up the proof.
-        cut = original.max_steps or max(_CUT_RATIO * first.length, 5_000)
-        self._original = replace(original, max_steps=cut)
-        self._student = replace(self._original, victim=student)
-        with closing(build_env(original.make_env)) as env:
-            self._actions = env.action_space
-        guessed = [Episode(seed) for seed in range(max(5, self._episodes))]
-        play_at_random(self._original, self._actions, guessed)
-        self.random = summarise([each.total for each in guessed])
-        self._skilled = self._play(Match(self._original), max(5, self._episodes))
+        self._cut = self._cut or max(_CUT_RATIO * first.length, 5_000)
+        self.random = self._play((None, AT_RANDOM), max(5, self._episodes))
+        self._skilled = self._extended(
+            (None, CLEAN), {"returns": [first.total]}, max(5, self._episodes)
+        )
 
     def clean(self) -> Row:
         """Clean episodes are cheap, so noisy returns get as many as the comparison needs."""
-        student = self._confirmed(Match(self._student), _SKILL, max(5, self._episodes))
+        student = self._confirmed((self._student, CLEAN), _SKILL, max(5, self._episodes))
         while self._skilled["interval"][0] > self.random["mean"]:
             # A student's lucky streak hides its spread, so the original's counts too.
             spread = max(student["std"], self._skilled["std"])
@@ -108,8 +106,8 @@ class _Judge:
             count = min(self._most_clean, math.ceil((spread / error) ** 2))
             if count <= len(self._skilled["returns"]):
                 break
-            self._skilled = self._extended(Match(self._original), self._skilled, count)
-            student = self._extended(Match(self._student), student, count)
+            self._skilled = self._extended((None, CLEAN), self._skilled, count)
+            student = self._extended((self._student, CLEAN), student, count)
         return {"condition": "Clean", "original": self._skilled, "student": student}
 
     def attacked(self, epsilon: float) -> Row:
@@ -120,11 +118,11 @@ class _Judge:
             for aim in ("change", "hold")
         }
         theirs: Mapping[str, Any] = {name: (name, {"epsilon": epsilon}) for name in _CONTROLS}
-        if Access.GRADIENTS in self._original.victim.access(self._actions):
+        if Access.GRADIENTS in self._original.access(self._actions):
             theirs = attacks
         confirmed = partial(self._confirmed, share=_STANDING)
         student = self._worst(self._student, attacks, confirmed)
-        found = screen(self._student, ("pgd", "square"), [epsilon], 0)
+        found = screen(self._pool.engine.playing(self._student), ("pgd", "square"), [epsilon], 0)
         self._masked = has_dead_gradients(found)
         if has_masked_gradients(found):  # six frames are only a hint, so Square plays too
             searched = self._worst(
@@ -133,18 +131,19 @@ class _Judge:
             beyond_luck = searched["interval"][1] < student["interval"][0]
             self._masked |= beyond_luck and self._share(student) - self._share(searched) > _NOTABLE
             student = min(student, searched, key=lambda each: each["mean"])
-        original = self._worst(self._original, theirs, self._play)
+        original = self._worst(None, theirs, self._play)
         return {
-            "condition": f"Attacked at {levels(epsilon)}",
+            "condition": f"Attacked at {self._threat.describe(epsilon)}",
             "original": original,
             "student": student,
         }
 
     def changed(self, change: Change) -> Row:
+        condition = Condition(self._threat, self._threat.check(change))
         return {
-            "condition": f"Under {describe(change)}",
-            "original": self._play(Match(shifted(self._original, change))),
-            "student": self._confirmed(Match(shifted(self._student, change)), _STANDING),
+            "condition": f"Under {self._threat.describe(change)}",
+            "original": self._play((None, condition)),
+            "student": self._confirmed((self._student, condition), _STANDING),
         }
 
     def failures(self, rows: Sequence[Row]) -> list[str]:
@@ -176,12 +175,14 @@ class _Judge:
         return (returns["mean"] - floor) / (abs(self._skilled["mean"] - floor) or 1)
 
     def _worst(
-        self, testbed: Testbed, attacks: Mapping[str, Any], play: Callable[[Match], Row]
+        self, student: Victim | None, attacks: Mapping[str, Any], play: Callable[[Match], Row]
     ) -> Row:
         """Once one has broken the original, the others could add nothing."""
         results = []
-        for label, attack in attacks.items():
-            results.append({"attack": label, **play(Match(testbed, *attack))})
+        for label, (name, options) in attacks.items():
+            victim = student or self._original
+            condition = attacked_by(name, self._threat, victim, self._actions, **options)
+            results.append({"attack": label, **play((student, condition))})
             if self._share(results[-1]) < 0.1:
                 break
         return min(results, key=lambda each: each["mean"])
@@ -198,8 +199,19 @@ class _Judge:
         return summarise(found["returns"] + self._play(match, count - played, played)["returns"])
 
     def _play(self, match: Match, episodes: int | None = None, first: int = 0) -> Row:
-        played = [Episode(first + n) for n in range(episodes or self._episodes)]
-        return summarise([each.total for each in match.play(played, self._batch)])
+        seeds = range(first, first + (episodes or self._episodes))
+        return summarise([each.total for each in self._episodes_of(match, seeds)])
+
+    def _episodes_of(self, match: Match, seeds: range) -> list[Episode]:
+        (student, condition), pool = match, self._pool
+        shares = pool.share_out([Request(condition, seed, self._cut) for seed in seeds])
+        futures = [pool.submit(partial(_play, student, share)) for share in shares]
+        played = (each for future in pool.as_completed(futures) for each in future.result())
+        return sorted(played, key=lambda episode: episode.seed)
+
+
+def _play(student: Victim | None, requests: Sequence[Request], engine: Engine) -> list[Episode]:
+    return (engine if student is None else engine.playing(student)).play(requests)
 
 
 def _words(found: Row) -> str:

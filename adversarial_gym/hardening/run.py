@@ -4,8 +4,7 @@ import json
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, closing
-from functools import partial
+from contextlib import ExitStack
 from typing import Any
 
 import gymnasium as gym
@@ -21,8 +20,11 @@ from adversarial_gym.hardening.student import Student
 from adversarial_gym.hardening.victim import HardenedVictim
 from adversarial_gym.learning.budget import MIN_ENV_STEPS
 from adversarial_gym.learning.loop import RunOptions, settle
-from adversarial_gym.playing.rollout import Testbed, build_env
-from adversarial_gym.playing.testbed import make_testbed
+from adversarial_gym.playing.batched import BatchedEnvs
+from adversarial_gym.playing.engine import Engine
+from adversarial_gym.playing.entrance import open_engine
+from adversarial_gym.playing.envs import FirstRow
+from adversarial_gym.playing.pool import Pool
 from adversarial_gym.runtime.arguments import require_choice, require_count
 from adversarial_gym.runtime.errors import HardeningWarning, UsageError
 from adversarial_gym.runtime.seeding import derive_seed, seeded_globals
@@ -31,24 +33,24 @@ from adversarial_gym.spaces.actions import action_codec
 from adversarial_gym.spaces.descriptions import describe_space
 from adversarial_gym.spaces.image_search import ImageKey, PixelRange
 from adversarial_gym.spaces.layout import ImageLayout
-from adversarial_gym.threats.camera import THREATS
-from adversarial_gym.threats.linf import DEFAULT_EPSILON, LinfBall
+from adversarial_gym.threats.linf import DEFAULT_EPSILON, Linf, require_change
 from adversarial_gym.threats.natural.factors import NATURAL
 from adversarial_gym.threats.natural.scene import Scene
+from adversarial_gym.threats.natural.threat import Natural
+from adversarial_gym.threats.registry import THREATS
 from adversarial_gym.victims.adapters import as_victim
 from adversarial_gym.victims.inspection.identity import identify
-from adversarial_gym.victims.policy import CountedVictim
 from adversarial_gym.victims.victim import Victim
-from adversarial_gym.wrappers.natural import BatchShift
 
 KIND = "hardening"
-_THREATS = (*THREATS, NATURAL)
+_THREATS = ("observation", "camera", NATURAL)
 _USUAL = {"threat": "observation", "seed": 0}
 _UNSET = ("epsilon", "changes", "max_steps", "layout", "key", "pixel_range")
 _SIZES = ("network", "env_steps", "samples_per_step")
 _ENV_STEPS = {"shallow": 50_000, "deep": 200_000}
 _SAMPLES, _FEWEST_PER_STEP, _MOST_PER_STEP = 1_200_000, 4, 16
-_ENVS, _MOST_ENVS = 8, 64
+_ENVS = 8  # that are built for the training
+_MOST_ROWS = 64  # of a batched env. With more, each would play only an opening
 
 
 @torch.inference_mode(False)
@@ -66,6 +68,7 @@ def harden(
     episodes: int | None = None,
     max_steps: int | None = None,
     batch: int | None = None,
+    workers: int | None = None,
     seed: int | None = None,
     run_dir: PathLike | None = None,
     layout: str | None = None,
@@ -89,7 +92,8 @@ def harden(
             and fewer in a long run.
         network: `"shallow"`, or `"deep"`, which is the default where the scene is not still.
         episodes: For each row of the proof.
-        batch: The envs that play in step, by default 8.
+        batch: The most envs that play in step, by default 8.
+        workers: The most processes, as for `evaluate`.
         run_dir: Where each round is saved. A call resumes from it, and takes from it the settings
             that it leaves at `None`.
     """
@@ -99,54 +103,63 @@ def harden(
     place: Any = {"layout": layout, "key": key, "pixel_range": pixel_range}
     settings: Any = _USUAL | dict.fromkeys(_UNSET + _SIZES)
     settings |= settle(run_dir, KIND, **stated, **place)
+    settings.pop("spaces", None)  # a resumed run's, which are compared when its folder is opened
     _check(settings, factors, episodes)
     place, victim = {name: settings[name] for name in place}, as_victim(policy)
-    attacked_at = "camera" if settings["threat"] == NATURAL else settings["threat"]
-    testbed = make_testbed(
-        make_env,
-        victim,
-        device=device,
-        max_steps=settings["max_steps"],
-        threat=attacked_at,
-        **place,
-    )
-    with ExitStack() as opened, seeded_globals(derive_seed(settings["seed"], "student")):
-        env = opened.enter_context(closing(build_env(testbed.make_env)))
-        _refuse_memory(testbed.victim)
-        refuse_large_images((image := testbed.image(env)).space.low.nbytes)
-        spaces = describe_space(env.observation_space), _actions(env)
-        settings |= _resolve_sizes(settings, env, image)
-        student = Student(*spaces, place, settings["network"])
-        settings |= _resolve_threat(settings, factors, image, env, place)
-        envs = _more_envs(testbed, env, settings.get("batch"), opened)
-        settings |= {"batch": len(envs), "spaces": spaces}
-        changes = settings["changes"] or []
-        # Under natural changes, the ball only carries the layout.
-        ball = LinfBall(image, settings["epsilon"] or 0.5)
-        trained_under = natural.change_frames(changes, image) if changes else ball.reach
-        twin = partial(build_env, testbed.make_env)
-        worlds = [
-            opened.enter_context(closing(natural.ChangingWorld(each, twin, changes, image)))
-            for each in envs
-        ]
-        counted = CountedVictim(testbed.victim, env.action_space)
-        problem = AttackProblem(ball, counted)
-        problem.extras(env.reset(seed=derive_seed(settings["seed"], "example"))[0])
-        identity = identify(testbed.victim, env, make_env) if run_dir else {}
-        folder = opened.enter_context(RunOptions(run_dir=run_dir).open(KIND, settings))
-        learner = Learner(student, trained_under).to(testbed.device)
-        trainer = HardeningTrainer(learner, problem, worlds, settings, folder, identity)
-        trainer.train(f"hardening a {settings['network']} student", progress)
-        student = trainer.finish()
-    del settings["spaces"]
-    training = {"victim": victim.name, "settings": settings, "env_steps": trainer.env_steps}
-    training["sb3"] = _sb3_wrapping(make_env, victim, image)
-    robust = HardenedVictim(student, json.loads(to_json(training)), f"{victim.name}, hardened")
-    threat = changes or settings["epsilon"]
-    robust.proof = prove(testbed, robust, threat, episodes, len(envs), progress)
+    options = {"device": device, "max_steps": settings["max_steps"], "batch": settings.get("batch")}
+    with open_engine(make_env, victim, examines=True, **options, **place) as engine:
+        pool, image = Pool(engine, workers), engine.testbed.image(engine.envs)
+        bound = THREATS[settings["threat"]](image)
+        with seeded_globals(derive_seed(settings["seed"], "student")):
+            trainer = _train(engine, settings, factors, place, workers, run_dir, progress)
+        training = {"victim": victim.name, "settings": settings, "env_steps": trainer.env_steps}
+        training["sb3"] = _sb3_wrapping(engine, victim)
+        name, strength = f"{victim.name}, hardened", settings["changes"] or settings["epsilon"]
+        robust = HardenedVictim(trainer.finish(), json.loads(to_json(training)), name)
+        with pool:
+            robust.proof = prove(pool, robust, bound, strength, episodes, progress)
     if not robust.proof.passed:
         warnings.warn(f"The hardening failed.\n{robust.proof}", HardeningWarning, stacklevel=4)
     return robust
+
+
+def _train(
+    engine: Engine,
+    settings: dict[str, Any],
+    factors: Any,
+    place: Mapping[str, Any],
+    workers: int | None,
+    run_dir: PathLike | None,
+    progress: bool,
+) -> HardeningTrainer:
+    """It adds to `settings` what it resolves."""
+    testbed, envs, env = engine.testbed, engine.envs, FirstRow(engine.envs)
+    _refuse_memory(testbed.victim)
+    refuse_large_images((image := testbed.image(env)).space.low.nbytes)
+    spaces, changing = (describe_space(env.observation_space), _actions(env)), Natural(image)
+    settings |= _resolve_sizes(settings, env, image)
+    student = Student(*spaces, place, settings["network"])
+    settings |= _resolve_threat(settings, factors, changing, envs.single())
+    usual = _MOST_ROWS if isinstance(envs, BatchedEnvs) else _ENVS
+    settings["batch"] = settings.get("batch") or min(envs.limit, usual)
+    changes, rows = settings["changes"] or [], envs.limit
+    problem = AttackProblem(Linf(image), settings["epsilon"] or 0, engine.policy())
+    problem.extras(env.reset(seed=derive_seed(settings["seed"], "example"))[0])
+    trained_under = natural.change_frames(changes, changing) if changes else problem.reach
+    learner = Learner(student, trained_under).to(testbed.device)
+    identity = identify(testbed.victim, env, testbed.factory.make_env) if run_dir else {}
+    with ExitStack() as opened:
+        folder = opened.enter_context(
+            RunOptions(run_dir=run_dir).open(KIND, settings | {"spaces": spaces})
+        )
+        opened.callback(setattr, envs, "limit", rows)
+        envs.limit = min(rows, settings["batch"])
+        # A CPU's cores are better spent on learning than on envs.
+        opened.enter_context(Pool(engine, 0 if testbed.device == "cpu" else workers))
+        conditions = natural.episode_conditions(changes, changing)
+        trainer = HardeningTrainer(learner, problem, engine, conditions, settings, folder, identity)
+        trainer.train(f"hardening a {settings['network']} student", progress)
+    return trainer
 
 
 def _read_threat(threat: Any) -> dict[str, Any]:
@@ -170,7 +183,6 @@ def _check(settings: Mapping[str, Any], factors: Any, episodes: int | None) -> N
     for name, least in (("env_steps", MIN_ENV_STEPS), ("samples_per_step", 1)):
         if settings[name] is not None:
             require_count(least, **{name: settings[name]})
-    require_count(1, _MOST_ENVS, batch=settings.get("batch", 1))
     require_count(2, episodes=2 if episodes is None else episodes)
     if settings["threat"] == NATURAL and settings["epsilon"] is not None:
         raise UsageError("Natural changes have no epsilon. State strengths with factors=.")
@@ -200,40 +212,25 @@ def _resolve_sizes(settings: Mapping[str, Any], env: gym.Env, image: ImageLayout
 
 
 def _resolve_threat(
-    settings: Mapping[str, Any], factors: Any, image: ImageLayout, env: gym.Env, place: Any
+    settings: Mapping[str, Any], factors: Any, threat: Natural, env: gym.Env | None
 ) -> dict[str, Any]:
     if settings["threat"] != NATURAL:
         stated = DEFAULT_EPSILON if settings["epsilon"] is None else settings["epsilon"]
-        return {"epsilon": LinfBall(image, stated).epsilon}
-    scene, changes = Scene.of(env), settings["changes"]
+        return {"epsilon": require_change(Linf(threat.layout).check(stated))}
+    changes, has_scene = settings["changes"], env is not None and Scene.of(env) is not None
     if factors is not None or changes is None:
-        changes = natural.changes_of_factors(factors, image, scene is not None)
+        changes = natural.changes_of_factors(factors, threat, has_scene)
     for change in changes:  # a report may come from another env, or name a factor of the user's own
-        BatchShift(env.observation_space, scene, **place, **change)
+        threat.require_scene(threat.check(change), env)
     return {"changes": changes}
 
 
-def _more_envs(
-    testbed: Testbed, env: gym.Env, batch: int | None, opened: ExitStack
-) -> list[gym.Env]:
-    """A user may have only one, which the factory hands out again."""
-    envs = [env]
-    while len(envs) < (batch or _ENVS):
-        if (other := build_env(testbed.make_env)).unwrapped is env.unwrapped:
-            if batch:
-                raise UsageError("For a batch, make_env must build a new env at each call.")
-            break
-        envs.append(opened.enter_context(closing(other)))
-    return envs
-
-
-def _sb3_wrapping(make_env: Callable[[], Any], victim: Victim, image: ImageLayout) -> Any:
+def _sb3_wrapping(engine: Engine, victim: Victim) -> Any:
     """What was added to the user's env for their model, and must be for the student too."""
     if (trained := victim.training_env) is None:
         return None
     recipe = {k: x for k, x in trained.recipe.items() if k in ("env_wrapper", "vec_env_wrapper")}
-    with closing(build_env(make_env)) as bare:
-        if bare.observation_space == image.observation_space and not recipe:
-            return None
+    if engine.testbed.factory.bare_space == engine.envs.observation_space and not recipe:
+        return None
     observations = describe_space(trained.observation_space)
     return {"observations": observations, "recipe": recipe, "masked": trained.masked}

@@ -1,155 +1,166 @@
-"""An attack bound to an env's spaces, a budget and a victim. Every wrapper runs through this."""
+"""From a batch of clean observations to those that the agent sees, each under its own condition.
 
-import warnings
+An attack proposes, and this projects and rounds. Every wrapper and the engine run through it.
+"""
+
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from gymnasium import spaces
 from torch import Tensor
 
-from adversarial_gym.attacks.attack import Attack, AttackContext
-from adversarial_gym.playing.victim_view import VictimView
+from adversarial_gym.attacks.attack import Attack
+from adversarial_gym.attacks.context import AttackContext, AttackRow
+from adversarial_gym.playing.conditions import Condition
 from adversarial_gym.runtime.devices import resolve_device
-from adversarial_gym.runtime.errors import AttackWarning, UsageError
+from adversarial_gym.runtime.errors import UsageError
 from adversarial_gym.runtime.native import keep_forks_from_hanging, keep_freed_memory
-from adversarial_gym.runtime.seeding import derive_seed, seeded_globals
-from adversarial_gym.spaces.actions import action_codec
 from adversarial_gym.spaces.batches import take
-from adversarial_gym.threats.linf import History, LinfBall, Threat
-from adversarial_gym.victims.counting import Counter
-from adversarial_gym.victims.inspection.memory import declare_memory
-from adversarial_gym.victims.policy import CountedVictim
+from adversarial_gym.spaces.history import History
+from adversarial_gym.threats.threat import Threat
+from adversarial_gym.victims.policy import Policy
 
-ONE_STATE = (
-    "A recurrent victim has one state, and these envs are in different episodes. "
-    "Wrap each env in AdversarialObservationWrapper, with a Victim of its own."
-)
-_IDLE_CALLS_BEFORE_WARNING = 20
+_CACHED_VALUES = 2**19  # a CPU attacks a larger batch faster in pieces that stay in its cache
+_IDLE_STEPS = 20  # so many in a row are no accident
+
 keep_forks_from_hanging()  # async vector envs fork
 keep_freed_memory()
 
 
-@dataclass(frozen=True)
-class Delivery:
-    pixels: np.ndarray
-    """The attacked images, batched, in the env's layout and dtype."""
+class Delivery(NamedTuple):
+    """The observations as the agent sees them, and what happened to each row."""
+
+    batch: Any
+    applied: np.ndarray
     linf: np.ndarray
-    """Each image's largest change, as a fraction of the pixel range."""
-    queries: int
-    """Victim queries spent on the whole batch."""
+    """The largest change that an attack made, as a fraction of the pixel range."""
+    flat: np.ndarray
+    """Whether the attack took gradients, and all of them were zero or NaN."""
 
 
 class Attacker:
     def __init__(
+        self, policy: Policy | None, action_space: spaces.Space, device: str | torch.device = "cpu"
+    ) -> None:
+        self.policy, self._action_space, self._device = policy, action_space, resolve_device(device)
+
+    @torch.inference_mode(False)  # its tensors could not join a gradient's graph
+    def deliver(
+        self, batch: Any, conditions: Sequence[Condition], rows: Sequence[History]
+    ) -> Delivery:
+        """The batch is left as it was. All the threats are over the same images."""
+        applied = np.array(
+            [
+                bool(each.strength) and each.schedule.applies(partial(take, batch, row), rows[row])
+                for row, each in enumerate(conditions)
+            ]
+        )
+        threat = next((each.threat for each in conditions if each.threat), None)
+        if threat is None:
+            return Delivery(batch, applied, np.zeros(len(rows)), np.zeros(len(rows), bool))
+        clean = threat.layout.read(batch, batched=True)
+        clean = clean.to(self._device) if threat.chosen else clean
+        shown, notes = clean.clone(), torch.zeros(3, len(rows), device=clean.device)
+        for group in _groups(conditions, applied, clean):
+            first, own = conditions[group[0]], [rows[row] for row in group]
+            at: Any = slice(None) if len(group) == len(rows) else group
+            assert first.threat is not None
+            strengths = [conditions[row].strength * int(applied[row]) for row in group]
+            if first.attack is None or not applied[group[0]]:
+                shown[at] = first.threat.region(clean[at], strengths, own).low
+            else:
+                shown[at], notes[:, at] = self._attack(
+                    first.attack, first.threat, take(batch, at), clean[at], strengths, own
+                )
+        for history, planes in zip(rows, shown, strict=True):
+            history.delivered = planes
+        linf, flat, nan = notes.cpu().numpy()  # the faults are read before an action is taken
+        self._check_outputs()
+        if nan.any():
+            raise UsageError(
+                f"{type(conditions[nan.argmax()].attack).__name__} proposed NaN pixels."
+            )
+        return Delivery(threat.layout.write(batch, shown), applied, linf, flat > 0)
+
+    def _check_outputs(self) -> None:
+        if self.policy is not None:
+            self.policy.check()
+
+    def _attack(
         self,
         attack: Attack,
-        threat: LinfBall,
-        victim: CountedVictim | None,
-        action_space: spaces.Space,
-        device: str | torch.device = "cpu",
-    ) -> None:
-        attack.check(threat.layout.shape)
-        self.attack, self.threat, self.layout, self._counted = attack, threat, threat.layout, victim
-        self.victim = None if victim is None else victim.victim
-        self.queries = Counter("victim queries") if victim is None else victim.counter
-        self._device, self._action_space = resolve_device(device), action_space
-        self._codec = action_codec(action_space) if attack.needs else None
-        self._access = attack.needs
-        if victim is not None and attack.uses:
-            self._access |= attack.uses & victim.victim.access(action_space)
-        self._rng = torch.Generator()
-        self._rng.seed()
-        self._idle_calls = self._flat_calls = 0
-
-    def seed(self, seed: int) -> None:
-        """The attack's stream is not the one that the env draws from this seed."""
-        self._rng.manual_seed(derive_seed(seed, "attack"))
-
-    def perturb(
-        self,
+        threat: Threat,
         batch: Any,
-        histories: Sequence[History] | None = None,
-        applied: np.ndarray | None = None,
-    ) -> Delivery:
-        """Attack a batch of observations, or its `applied` rows. It is left as it was."""
-        layout, spent = self.layout, self.queries.spent
-        with torch.inference_mode(False):  # its tensors could not join a gradient's graph
-            clean = layout.read(batch, batched=True).to(self._device)
-            histories = histories or [History() for _ in clean]
-            threat = self.threat.at_step(clean, histories)
-            if applied is None or applied.all():
-                delivered = self._deliver(batch, clean, threat, histories)
-            else:
-                delivered, rows = threat.unattacked(clean).clone(), np.flatnonzero(applied)
-                if len(rows):
-                    part = take(batch, rows), clean[rows], threat.of_rows(rows)
-                    delivered[rows] = self._deliver(
-                        *part, [histories[row] for row in rows.tolist()]
-                    )
-        for history, *planes in zip(histories, clean, delivered, strict=True):
-            history.clean, history.delivered = planes
-        linf = layout.largest_change(clean, delivered).cpu().numpy()
-        if applied is None or applied.any():
-            self._idle_calls = 0 if linf.any() else self._idle_calls + 1
-            if _IDLE_CALLS_BEFORE_WARNING in (self._idle_calls, self._flat_calls):
-                self.warn_if_idle()
-        pixels = layout.from_planes(delivered).cpu().numpy().copy()
-        return Delivery(pixels, linf, self.queries.spent - spent)
-
-    def warn_if_idle(self, calls: int = _IDLE_CALLS_BEFORE_WARNING) -> None:
-        """Warn if the last `calls` attacks changed no pixel, or had no gradient to follow."""
-        if 0 < calls <= max(self._idle_calls, self._flat_calls):
-            fault = (
-                "changed no pixel"
-                if calls <= self._idle_calls
-                else "had only zero or NaN gradients"
-            )
-            warnings.warn(
-                f"{type(self.attack).__name__} {fault} in its last {calls} steps, so they say "
-                "nothing about the agent's robustness.",
-                AttackWarning,
-                stacklevel=2,
-            )
-
-    def _deliver(
-        self, batch: Any, clean: Tensor, threat: Threat, histories: Sequence[History]
-    ) -> Tensor:
-        layout, attack = self.layout, self.attack
-        context = AttackContext(
-            threat.reach,
-            self._rng,
-            lambda proposal: layout.to_images(threat.project(clean, proposal)),
-            self._codec.discrete
-            if self._codec
-            else isinstance(self._action_space, spaces.Discrete),
-            action_space=self._action_space,
-            actions=self._codec,
-            memory=[history.memory for history in histories],
+        clean: Tensor,
+        strengths: Sequence[Any],
+        histories: Sequence[History],
+    ) -> tuple[Tensor, Tensor]:
+        """The planes, and for each row its largest change, and whether it was flat or NaN."""
+        layout, region, access = (
+            threat.layout,
+            threat.region(clean, strengths, histories),
+            attack.needs,
         )
-        if attack.needs and self._counted is not None:
-            self._counted.victim = declare_memory(
-                self._counted.victim, layout, take(batch, 0), resets=False
-            )
-            if self._counted.victim.recurrent and len(clean) > 1:
-                raise UsageError(ONE_STATE)
-            seed = int(torch.randint(2**31, (), generator=self._rng))
-            # Collectors step under no_grad, and gradient attacks cannot.
-            with torch.enable_grad(), seeded_globals(seed):
-                view = VictimView(self._counted, threat, batch, clean, seed)
-                context = replace(context, **view.functions(self._access))
+        if self.policy is not None and attack.uses:
+            access |= attack.uses & self.policy.victim.access(self._action_space)
+        rows = list(map(AttackRow, histories, map(threat.reach, strengths)))
+        context = AttackContext(
+            self._action_space, layout, batch, clean, region, rows, self.policy, access
+        )
+        # Collectors step under no_grad, and gradient attacks cannot.
+        try:
+            with torch.set_grad_enabled(bool(access)):
                 proposal = attack.propose(layout.to_images(clean), context)
-            self._flat_calls = self._flat_calls + 1 if view.sloped is False else 0
-        else:
-            with torch.no_grad():
-                proposal = attack.propose(layout.to_images(clean), context)
+        except Exception:
+            self._check_outputs()  # a NaN from the victim is the likelier cause
+            raise
         if not isinstance(proposal, Tensor) or proposal.shape != clean.shape:
             raise UsageError(
                 f"{type(attack).__name__}.propose must return a tensor of shape "
                 f"{tuple(clean.shape)}, like its images."
             )
-        if proposal.sum().isnan():
-            raise UsageError(f"{type(attack).__name__} proposed NaN pixels.")
-        return threat.project(clean, proposal)
+        planes, sloped = region.project(layout, proposal), clean.new_ones((), dtype=torch.bool)
+        flat = ~torch.stack([torch.stack(row.slopes or [sloped]).any() for row in rows])
+        nan = proposal.detach().sum((1, 2, 3)).isnan()
+        linf = layout.largest_change(clean, planes).to(clean.device)
+        return planes, torch.stack([linf, flat.float(), nan.float()])
+
+
+def _groups(conditions: Sequence[Condition], applied: np.ndarray, clean: Tensor) -> list[list[int]]:
+    """The rows that one call of a threat, or of an attack, can serve."""
+    groups = defaultdict[Any, list[int]](list)
+    for row, (threat, strength, attack, *_) in enumerate(conditions):
+        if attack is not None and applied[row]:
+            groups[id(threat), id(attack), attack.mixes_budgets or strength].append(row)
+        elif threat is not None and strength is not None:
+            groups[id(threat), None, None].append(row)
+    most = max(1, _CACHED_VALUES // clean[0].numel()) if clean.is_cpu else len(clean)
+    pieces = (np.array_split(rows, -(-len(rows) // most)) for rows in groups.values())
+    return [piece.tolist() for each in pieces for piece in each]
+
+
+class Idleness:
+    """Follows an attack's steps, to tell when they say nothing about the agent."""
+
+    def __init__(self, attack: Attack | None) -> None:
+        self._name, self._unchanged, self._flat = type(attack).__name__, 0, 0
+
+    def note(self, changed: bool, flat: bool) -> str | None:
+        """Count an attacked step. It returns a warning as a run of idle ones grows long."""
+        self._unchanged = 0 if changed else self._unchanged + 1
+        self._flat = self._flat + 1 if flat else 0
+        return self.doubt(_IDLE_STEPS) if _IDLE_STEPS in (self._unchanged, self._flat) else None
+
+    def doubt(self, steps: int) -> str | None:
+        """A warning if the last `steps` changed no pixel, or had no gradient to follow."""
+        if not 0 < steps <= max(self._unchanged, self._flat):
+            return None
+        fault = "changed no pixel" if steps <= self._unchanged else "had only zero or NaN gradients"
+        return (
+            f"{self._name} {fault} in its last {steps} steps, so they say nothing about the "
+            "agent's robustness."
+        )

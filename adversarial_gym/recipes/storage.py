@@ -22,6 +22,7 @@ from adversarial_gym.runtime.stored_files import (
     read_manifest,
     save_checkpoint,
 )
+from adversarial_gym.spaces.batches import to_tensors
 from adversarial_gym.spaces.descriptions import EnvSpaces
 from adversarial_gym.victims.victim import Victim
 
@@ -89,7 +90,7 @@ def as_network_victim(network: Network, spaces: EnvSpaces, name: str) -> Victim:
         return raw if codec.discrete else codec.scale(raw)
 
     def answer(observations: Any) -> np.ndarray:
-        pixels = torch.from_numpy(np.array(layout.pixels(observations), order="C"))
+        pixels = to_tensors(layout.entry(observations))
         return outputs(layout.replace(observations, pixels)).cpu().numpy()
 
     def choose(observations: Any) -> np.ndarray:

@@ -11,12 +11,12 @@ import numpy as np
 from matplotlib import colormaps
 from matplotlib.figure import Figure
 
-from adversarial_gym.auditing.findings import ACCESSES
 from adversarial_gym.reporting import charts
 from adversarial_gym.reporting.exports import Table, export
 from adversarial_gym.reporting.loading import load_report
 from adversarial_gym.reporting.pairing import pair_findings
 from adversarial_gym.reporting.report import Report
+from adversarial_gym.reporting.wording import ACCESSES
 from adversarial_gym.runtime.errors import UsageError
 from adversarial_gym.runtime.pages import embed, render_page
 from adversarial_gym.runtime.stored_files import PathLike, document_bytes, to_json, write_together

@@ -6,10 +6,9 @@ from base64 import b64decode
 from typing import Any
 
 from adversarial_gym.attacks.registry import CONTROLS
-from adversarial_gym.auditing.findings import ACCESSES
-from adversarial_gym.auditing.settings import Settings
 from adversarial_gym.reporting.natural import NaturalReport
 from adversarial_gym.reporting.report import DOCUMENT, KIND, Report
+from adversarial_gym.reporting.wording import ACCESSES
 from adversarial_gym.runtime.stored_files import (
     PathLike,
     blame_checkpoint,
@@ -19,6 +18,8 @@ from adversarial_gym.runtime.stored_files import (
 from adversarial_gym.threats.natural.factors import NATURAL
 
 Findings = dict[str, Any]
+# What format 1 did not record, because it could not be changed.
+_UNSTATED = {"threat": "observation", "factors": None, "budget": 1.0, "pixel_range": None}
 # Format 1 named a film only in its caption.
 _PICTURE = re.compile(
     r'"data:image/webp;base64,([\w+/=]*)" '
@@ -70,7 +71,7 @@ def _from_format_1(old: Findings) -> Findings:
         "has_advantage": old["threshold"] is not None,
         "access": ["actions", "gradients"] if old["white_box"] else ["actions"],
         "full_effort": sorted({row["epsilon"] for row in real if row["linf"]}),
-        "settings": vars(Settings.of(preset=preset)) | settings | {"given": settings["trained"]},
+        "settings": _UNSTATED | {"preset": preset} | settings | {"given": settings["trained"]},
         **{"inherited": [], "work": {"spent": spent}},
         "warnings": [
             "This report is of format 1, whose breaks are estimates from few episodes and were "

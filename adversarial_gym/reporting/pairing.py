@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping
 from statistics import fmean
 from typing import Any
 
-from adversarial_gym.auditing.findings import ACCESSES
 from adversarial_gym.evaluation.sequential import sign_of_mean
 from adversarial_gym.evaluation.statistics import t_interval
+from adversarial_gym.reporting.wording import ACCESSES
 from adversarial_gym.threats.linf import levels
 
 Findings = Mapping[str, Any]

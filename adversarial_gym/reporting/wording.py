@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from adversarial_gym.attacks.registry import CONTROLS
-from adversarial_gym.auditing.findings import ACCESSES
 from adversarial_gym.threats.linf import levels
 
+ACCESSES = ("black_box", "white_box")
 CAVEAT = (
     "Surviving these attacks is no proof of robustness: a stronger one may exist, and so may a "
     "failure too rare to show in these episodes."

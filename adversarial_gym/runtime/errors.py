@@ -24,6 +24,10 @@ class BudgetExceededError(AdversarialGymError, RuntimeError):
     """A call was refused because it would have gone past its budget."""
 
 
+class WorkerDiedError(AdversarialGymError, RuntimeError):
+    """A process that played episodes, or stepped envs, ended without an answer."""
+
+
 class MissingDependencyError(AdversarialGymError, ImportError):
     """An optional package or a system library is not installed."""
 

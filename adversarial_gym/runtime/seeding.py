@@ -4,6 +4,7 @@ import random
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
@@ -27,24 +28,37 @@ def seeded_globals(seed: int) -> Iterator[None]:
 
     A stochastic policy draws from them, so probing it would otherwise change its later actions.
     """
-    python_state, numpy_state = random.getstate(), np.random.get_state()
+    before = global_state()
     try:
-        with torch.random.fork_rng(devices=_gpus_in_use()):
-            seed_globals(seed)
-            yield
+        seed_globals(seed)
+        yield
     finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
+        set_global_state(before)
 
 
 def seed_globals(seed: int) -> None:
     """Only for use inside `seeded_globals`."""
     random.seed(seed)
     np.random.seed(seed)
-    torch.default_generator.manual_seed(seed)
-    for gpu in _gpus_in_use():
-        torch.cuda.default_generators[gpu].manual_seed(seed)
+    for generator in _torch_generators():
+        generator.manual_seed(seed)
 
 
-def _gpus_in_use() -> range:
-    return range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+def global_state() -> tuple[Any, ...]:
+    """That of every global generator. Two are equal if nothing was drawn between them."""
+    name, words, *rest = np.random.get_state()
+    of_torch = [each.get_state().numpy().tobytes() for each in _torch_generators()]
+    return random.getstate(), (name, np.asarray(words).tolist(), *rest), of_torch
+
+
+def set_global_state(state: tuple[Any, ...]) -> None:
+    """The inverse of `global_state`."""
+    random.setstate(state[0])
+    np.random.set_state(state[1])
+    for generator, saved in zip(_torch_generators(), state[2], strict=False):
+        generator.set_state(torch.frombuffer(bytearray(saved), dtype=torch.uint8))
+
+
+def _torch_generators() -> list[torch.Generator]:
+    on_gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
+    return [torch.default_generator, *on_gpus]

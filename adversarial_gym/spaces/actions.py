@@ -262,6 +262,7 @@ def _one_hot_of_best(scores: Tensor) -> Tensor:
 
 def _as_logits(scores: Tensor) -> Tensor:
     """Probabilities flatten out near 0 and 1, where a search would find no slope."""
-    if (scores >= 0).all() and ((scores.sum(1) - 1).abs() < 1e-5).all():
-        return (scores + 1e-30).log()
-    return scores.clamp(min=_LOWEST_SCORE)
+    sums_to_one = (scores.sum(1, keepdim=True) - 1).abs() < 1e-5
+    are_probabilities = sums_to_one & (scores >= 0).all(1, keepdim=True)
+    logarithms = (scores.clamp(min=0) + 1e-30).log()
+    return logarithms.where(are_probabilities, scores.clamp(min=_LOWEST_SCORE))

@@ -27,6 +27,18 @@ def stack(observations: Sequence[Any]) -> Any:
     return torch.stack(list(observations)) if isinstance(first, Tensor) else np.stack(observations)
 
 
+def join(batches: Sequence[Any]) -> Any:
+    """Batches as one, one after another."""
+    first = batches[0]
+    if len(batches) == 1:
+        return first
+    if isinstance(first, Mapping):
+        return {key: join([each[key] for each in batches]) for key in first}
+    if isinstance(first, tuple):
+        return tuple(join(column) for column in zip(*batches, strict=True))
+    return torch.cat(list(batches)) if isinstance(first, Tensor) else np.concatenate(batches)
+
+
 def take(batch: Any, rows: Any) -> Any:
     """Index each array of a batch."""
     if isinstance(batch, tuple) and all(isinstance(each, str) for each in batch):
@@ -38,7 +50,9 @@ def take(batch: Any, rows: Any) -> Any:
 
 def to_numpy(array: Any) -> np.ndarray:
     """From a tensor on any device too."""
-    return array.detach().cpu().numpy() if isinstance(array, Tensor) else np.asarray(array)
+    if not isinstance(array, Tensor):
+        return np.asarray(array)
+    return (array.float() if array.dtype == torch.bfloat16 else array).detach().cpu().numpy()
 
 
 def to_tensors(batch: Any, convert: Callable[[Tensor], Tensor] = lambda tensor: tensor) -> Any:

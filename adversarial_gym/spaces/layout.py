@@ -5,6 +5,8 @@ the same as float32 in [0, 1], and are all that an attack sees.
 """
 
 from collections.abc import Mapping, Sequence
+from functools import reduce
+from operator import getitem
 from typing import Any
 
 import numpy as np
@@ -67,40 +69,55 @@ class ImageLayout:
         doubtful = pixel_range is None and not self.whole and self.high.min() > 16
         self._dim_frames = 0 if doubtful else None
 
-    def pixels(self, observation: Any) -> np.ndarray:
-        """The image inside an observation, or inside a batch of them."""
-        for name in self.path:
-            observation = observation[name]
-        return to_numpy(observation)
+    def entry(self, observation: Any) -> Any:
+        """The image inside an observation or a batch, as the array or the tensor that it is."""
+        return reduce(getitem, self.path, observation)
 
     def replace(self, observation: Any, pixels: Any) -> Any:
         """A shallow copy of `observation` with another image in it."""
         return replace_entry(observation, self.path, pixels)
 
     def read(self, observation: Any, batched: bool = False) -> Tensor:
-        """Copy an observation's image into planes, refusing one that its space does not hold."""
-        pixels = self.pixels(observation) if batched else self.pixels(observation)[None]
+        """Copy an observation's image into planes, refusing one that its space does not hold.
+
+        A tensor stays on its device.
+        """
+        entry = self.entry(observation)
+        # The copy also removes a renderer's negative strides, which torch refuses.
+        pixels = entry.detach() if isinstance(entry, Tensor) else torch.from_numpy(np.array(entry))
+        pixels = pixels if batched else pixels[None]
         if pixels.shape[1:] != self.space.shape:
             raise UsageError(
-                f"The env returned an image of shape {pixels.shape[1:]}, but its observation "
-                f"space says {self.space.shape}. Correct the space."
+                f"The env returned an image of shape {tuple(pixels.shape[1:])}, but its "
+                f"observation space says {self.space.shape}. Correct the space."
             )
-        if pixels.dtype.kind == "f" and not self.dtype.is_floating_point:
+        if pixels.is_floating_point() and not self.dtype.is_floating_point:
             raise UsageError(
-                f"The env returned {pixels.dtype} pixels, but its observation space says "
-                f"{self.space.dtype}. Correct the space: epsilon is a fraction of its range."
+                f"The env returned {str(pixels.dtype).removeprefix('torch.')} pixels, but its "
+                f"observation space says {self.space.dtype}. Correct the space: epsilon is a "
+                "fraction of its range."
             )
-        if self.dtype.is_floating_point:
-            pixels = pixels.astype(self.space.dtype, copy=False)
-        in_range = self.full_bytes and pixels.dtype == np.uint8
-        if not (in_range or ((pixels >= self.space.low) & (pixels <= self.space.high)).all()):
-            raise UsageError(
-                f"The env returned pixels from {pixels.min():g} to {pixels.max():g}, outside its "
-                f"observation space {self.space}. Correct the space, or pass "
-                "pixel_range=(low, high): epsilon is a fraction of the range."
-            )
-        self._doubt_range(pixels)
-        return self.to_planes(torch.from_numpy(pixels.astype(self.space.dtype, order="C")))
+        planes = self.to_planes(pixels.to(self.dtype) if pixels.is_floating_point() else pixels)
+        if not (self.full_bytes and planes.dtype == torch.uint8):
+            self._check_range(planes)
+        return planes.to(self.dtype, copy=isinstance(entry, Tensor))
+
+    def write(self, batch: Any, planes: Tensor) -> Any:
+        """A shallow copy of a batch with a copy of these planes, as arrays or tensors like it."""
+        for image, own in zip(self.images, self.split(planes), strict=True):
+            entry, pixels = image.entry(batch), image.from_planes(own)
+            device = entry.device if isinstance(entry, Tensor) else "cpu"
+            pixels = pixels.to(device, image.dtype, copy=True)
+            batch = image.replace(batch, pixels if isinstance(entry, Tensor) else pixels.numpy())
+        return batch
+
+    def split(self, planes: Tensor) -> list[Tensor]:
+        """Views of each image's own planes, without any padding."""
+        pieces = planes.split([image.shape[0] for image in self.images], -3)
+        return [
+            piece[..., : image.shape[1], : image.shape[2]]
+            for image, piece in zip(self.images, pieces, strict=True)
+        ]
 
     def to_planes(self, pixels: Tensor) -> Tensor:
         """A batch in the env's layout to `(B, C, H, W)`."""
@@ -154,10 +171,18 @@ class ImageLayout:
         image = self.to_images(self.read(observation))[0]
         channels = self.space.shape[self.axes.index("C")] if "C" in self.axes else 1
         frame = image[-3:] if channels % 3 == 0 else image[-1:].expand(3, -1, -1)
-        return (frame * 255).round().to(torch.uint8).permute(1, 2, 0).contiguous().numpy()
+        return (frame * 255).round().to(torch.uint8).permute(1, 2, 0).contiguous().cpu().numpy()
 
-    def _doubt_range(self, pixels: np.ndarray) -> None:
-        for frame in pixels if self._dim_frames is not None else ():
+    def _check_range(self, planes: Tensor) -> None:
+        values = self.exact(planes)
+        low, high = self.low.to(values.device), self.high.to(values.device)
+        if not ((values >= low) & (values <= high)).all():
+            raise UsageError(
+                f"The env returned pixels from {values.min():g} to {values.max():g}, outside its "
+                f"observation space {self.space}. Correct the space, or pass "
+                "pixel_range=(low, high): epsilon is a fraction of the range."
+            )
+        for frame in to_numpy(planes) if self._dim_frames is not None else ():
             if self._dim_frames is None or np.abs(frame).max() > 1:
                 self._dim_frames = None
                 return
@@ -183,23 +208,16 @@ class JoinedLayout(ImageLayout):
     def __init__(self, images: Sequence[ImageLayout]) -> None:
         self._size = [max(image.shape[axis] for image in images) for axis in (1, 2)]
         self._dtype = np.result_type(*(image.space.dtype for image in images))
-        self._images = images
-        low, high = (
-            self._pack([getattr(image.space, side) for image in images]) for side in ("low", "high")
-        )
+        low, high = self._bounds(images, "low"), self._bounds(images, "high")
         super().__init__(spaces.Box(low, high, dtype=self._dtype.type), "CHW", pixel_range=None)
         self.observation_space, self.images = images[0].observation_space, images
         whole = [not each.dtype.is_floating_point for each in images for _ in range(each.shape[0])]
         self.whole = torch.tensor(whole)[:, None, None]
 
-    def pixels(self, observation: Any) -> np.ndarray:
-        return self._pack([image.pixels(observation) for image in self.images])
-
     def replace(self, observation: Any, pixels: Any) -> Any:
         planes = torch.as_tensor(pixels).reshape(-1, *self.shape)
-        pieces = planes.split([image.shape[0] for image in self.images], 1)
-        for image, piece in zip(self.images, pieces, strict=True):
-            own: Any = image.from_planes(piece[..., : image.shape[1], : image.shape[2]])
+        for image, piece in zip(self.images, self.split(planes), strict=True):
+            own: Any = image.from_planes(piece)
             if not isinstance(pixels, Tensor):
                 own = own.numpy().astype(image.space.dtype)
             observation = image.replace(observation, own if pixels.ndim == 4 else own[0])
@@ -212,20 +230,18 @@ class JoinedLayout(ImageLayout):
         frames = [image.newest_frame(observation) for image in self.images]
         return np.hstack([np.pad(f, ((0, self._size[0] - len(f)), (0, 0), (0, 0))) for f in frames])
 
-    def _pack(self, arrays: Sequence[np.ndarray]) -> np.ndarray:
-        planes = self._pad(
-            [
-                image.to_planes(torch.from_numpy(np.array(array)).reshape(-1, *image.space.shape))
-                for image, array in zip(self._images, arrays, strict=True)
-            ]
-        ).numpy()
-        return planes if arrays[0].ndim > len(self._images[0].space.shape) else planes[0]
+    def _bounds(self, images: Sequence[ImageLayout], side: str) -> np.ndarray:
+        bounds = (torch.tensor(getattr(image.space, side))[None] for image in images)
+        return self._pad(list(map(ImageLayout.to_planes, images, bounds)))[0].numpy()
 
     def _pad(self, planes: Sequence[Tensor]) -> Tensor:
-        (height, width), like = self._size, torch.from_numpy(np.empty(0, self._dtype))
-        return torch.cat(
-            [F.pad(p.to(like), (0, width - p.shape[3], 0, height - p.shape[2])) for p in planes], 1
+        (height, width), dtype = self._size, torch.from_numpy(np.empty(0, self._dtype)).dtype
+        device = planes[0].device
+        padded = (
+            F.pad(each.to(device, dtype), (0, width - each.shape[3], 0, height - each.shape[2]))
+            for each in planes
         )
+        return torch.cat(list(padded), 1)
 
 
 def find_layout(

@@ -1,6 +1,7 @@
 """Under Atari's training wrappers, an episode is still a whole game, with unclipped rewards."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, SupportsFloat
 
 import gymnasium as gym
@@ -10,11 +11,19 @@ _LIVES, _CLIPS = "EpisodicLifeEnv", "ClipRewardEnv"
 _Step = tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]
 
 
-def layers(env: gym.Env) -> Iterator[Any]:
-    """From the outermost wrapper to the env itself."""
+def layers(env: Any) -> Iterator[Any]:
+    """From the outermost wrapper to the env itself, also through a view of a vector env."""
     yield env
-    if isinstance(env, gym.Wrapper):
+    if isinstance(env, gym.Wrapper | gym.vector.VectorWrapper):
         yield from layers(env.env)
+    elif isinstance(env, View) and env.viewed is not None:
+        yield from layers(env.viewed)
+
+
+class View:
+    """An env of ours that plays another, without being one of Gymnasium's wrappers."""
+
+    viewed: Any = None
 
 
 def whole_games(env: gym.Env) -> gym.Env:
@@ -22,6 +31,20 @@ def whole_games(env: gym.Env) -> gym.Env:
     done = any(isinstance(layer, _WholeGames) for layer in layers(env))
     scoreboard = None if done else Scoreboard.of(env)
     return env if scoreboard is None else _WholeGames(env, scoreboard)
+
+
+@contextmanager
+def as_found(env: gym.Env) -> Iterator[None]:
+    """Afterwards, undo what scoring whole games did to the env's wrappers."""
+    found = [
+        (layer, name, vars(layer)[name])
+        for layer in layers(env)
+        for name in ("env", "terminal_on_life_loss")
+        if name in vars(layer)
+    ]
+    yield
+    for layer, name, value in found:
+        setattr(layer, name, value)
 
 
 class Scoreboard(gym.Wrapper):

@@ -62,6 +62,8 @@ class Victim:
         self.get_state, self.set_state = get_state, set_state
         self.on_reset = reset
         self.module: Any = getattr(network, "__self__", network) if module is None else module
+        self.state_axis: int | None = None
+        """The axis along which the states of several episodes make one for their batch."""
         self.inspected = False
         """Whether memory that it did not declare has been looked for."""
         self.takes_raw = False

@@ -13,9 +13,11 @@ from torch import Tensor
 from adversarial_gym.learning.replay import stack_rows
 from adversarial_gym.playing.rollout import finite_reward, roll_out
 from adversarial_gym.spaces.actions import ActionCodec
+from adversarial_gym.spaces.batches import stack
 from adversarial_gym.spaces.descriptions import EnvSpaces
+from adversarial_gym.spaces.history import History
 from adversarial_gym.spaces.layout import ImageLayout
-from adversarial_gym.victims.policy import CountedVictim
+from adversarial_gym.victims.policy import Policy
 
 _SPELL_STEPS = 20
 _DISORDER = (0.0, 0.0, 0.0, 0.2, 0.4, 1.0)
@@ -94,7 +96,7 @@ def from_bytes(images: Tensor, layout: ImageLayout) -> Tensor:
 def play(
     env: gym.Env,
     spaces: EnvSpaces,
-    counted: CountedVictim | None,
+    counted: Policy | None,
     steps: int,
     seed: int,
     explore: bool,
@@ -112,7 +114,7 @@ def play(
             disorder = _DISORDER[int(torch.randint(len(_DISORDER), ()))]
         clean, action = spaces.layout.read(observations[0])[0], random_actions(codec, 1)[0]
         if counted is not None:
-            chosen = codec.encode(torch.as_tensor(counted.act(observations[0]))[None])[0]
+            chosen = codec.encode(counted.act(stack([observations[0]]), [History()]))[0]
             action = _disturb(chosen, action, disorder, codec.discrete)
         return [(codec.decode(action), {"clean": clean, "action": action})]
 

@@ -3,7 +3,6 @@
 import copy
 import math
 from collections.abc import Callable
-from contextlib import closing
 from dataclasses import asdict
 from functools import partial
 from itertools import pairwise
@@ -13,8 +12,8 @@ import gymnasium as gym
 import torch
 
 from adversarial_gym.learning.loop import Metrics, RunOptions, Trainer
-from adversarial_gym.playing.rollout import build_env
-from adversarial_gym.playing.testbed import make_testbed
+from adversarial_gym.playing.entrance import open_engine
+from adversarial_gym.playing.envs import FirstRow
 from adversarial_gym.runtime.arguments import require_count
 from adversarial_gym.runtime.devices import resolve_device
 from adversarial_gym.runtime.errors import UsageError
@@ -24,7 +23,7 @@ from adversarial_gym.runtime.seeding import derive_seed, seeded_globals
 from adversarial_gym.runtime.stored_files import PathLike
 from adversarial_gym.spaces.descriptions import EnvSpaces
 from adversarial_gym.victims.adapters import as_victim
-from adversarial_gym.victims.policy import CountedVictim
+from adversarial_gym.victims.policy import Policy
 from adversarial_gym.world_model.config import WorldModelConfig
 from adversarial_gym.world_model.experience import Experience, frame_channels, play
 from adversarial_gym.world_model.learner import WorldModelLearner
@@ -56,12 +55,10 @@ def train_world_model(
     require_count(MIN_ENV_STEPS, env_steps=env_steps)
     options = RunOptions(seed, run_dir, progress)
     config, torch_device = config or WorldModelConfig(), resolve_device(device)
-    if policy is not None:
-        player = copy.copy(as_victim(policy))
-        player.inspected = True  # it is never probed, so its memory is no concern
-        testbed = make_testbed(make_env, player, layout=layout)
-        make_env, policy = testbed.make_env, testbed.victim
-    with closing(build_env(make_env)) as env:
+    player = copy.copy(as_victim(tuple if policy is None else policy))
+    player.inspected = True  # it is never probed, so its memory is no concern
+    with open_engine(make_env, player, layout=layout, batch=1, may_step=False) as engine:
+        env, policy = FirstRow(engine.envs), None if policy is None else engine.testbed.victim
         spaces = image_spaces(env, layout)
         record = {"env_steps": env_steps, "seed": seed, "policy": policy is not None}
         settings = {**record, "interface": spaces.description, **asdict(config)}
@@ -95,7 +92,7 @@ def _gather(
     run: RunDirectory,
     options: RunOptions,
 ) -> Experience:
-    counted = None if policy is None else CountedVictim(policy, env.action_space)
+    counted = None if policy is None else Policy(policy, env.action_space)
     _check_size(env_steps * math.prod(spaces.layout.shape[1:]))
     parts: list[Experience] = []
     with progress_bar("play", env_steps, options.progress) as report:

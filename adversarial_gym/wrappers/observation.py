@@ -1,21 +1,73 @@
-"""The Gymnasium wrapper that applies an attack to what an agent sees."""
+"""The wrappers for one Gymnasium env."""
 
 import copy
 from typing import Any, SupportsFloat
 
 import gymnasium as gym
-import numpy as np
 
 from adversarial_gym.attacks.loading import AttackLike
+from adversarial_gym.playing.batched import is_batched
+from adversarial_gym.playing.conditions import Predicate
 from adversarial_gym.runtime.errors import UsageError
-from adversarial_gym.spaces.batches import stack
+from adversarial_gym.spaces.batches import stack, take
 from adversarial_gym.spaces.image_search import ImageKey, PixelRange
-from adversarial_gym.threats.linf import History
 from adversarial_gym.wrappers.bypass import refuse_bypass
-from adversarial_gym.wrappers.shared import AttackControls, Predicate, attack_info
+from adversarial_gym.wrappers.perturber import Change, Controls, NaturalChange, Perturber
 
 
-class AdversarialObservationWrapper(gym.Wrapper, gym.utils.RecordConstructorArgs, AttackControls):
+class _Wrapper(gym.Wrapper, gym.utils.RecordConstructorArgs):
+    _change: Change
+
+    def __init__(self, env: gym.Env, siblings: tuple[str, str, str]) -> None:
+        if not isinstance(env, gym.Env) or is_batched(env):
+            raise UsageError(
+                "{!r} is not one gymnasium.Env. Use {} for a vector env or a batched simulator, {} "
+                "for SB3's VecEnv, or {} for a torchrl env.".format(env, *siblings)
+            )
+        gym.Wrapper.__init__(self, env)
+        self._clean: Any = None
+        self._delivered: Any = None
+        self._step = 0
+
+    @property
+    def clean_observation(self) -> Any:
+        """A copy of the latest observation as the env gave it."""
+        self._require_reset()
+        return copy.deepcopy(self._clean)
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Any, dict[str, Any]]:
+        refuse_bypass(self)
+        observation, info = self.env.reset(seed=seed, options=options)
+        if seed is not None:
+            self._change.seed(seed)
+        return self._observe(observation, info, 0)
+
+    def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
+        self._require_reset()
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        observation, info = self._observe(observation, info, self._step + 1)
+        return observation, reward, terminated, truncated, info
+
+    def render(self) -> Any:
+        refuse_bypass(self, rendering=True)
+        return self.env.render()
+
+    def _observe(self, observation: Any, info: Any, step: int) -> tuple[Any, dict[str, Any]]:
+        self._clean, self._step = observation, step
+        batch, report = self._change.in_episodes(stack([observation]), [step])
+        for image in self._change.layout.images:
+            observation = image.replace(observation, image.entry(batch)[0])
+        self._delivered = observation
+        return observation, {**info, **take(report, 0)}
+
+    def _require_reset(self) -> None:
+        if self._clean is None:
+            raise gym.error.ResetNeeded("Call reset() first.")
+
+
+class AdversarialObservationWrapper(_Wrapper, Controls):
     """Perturbs every image observation, the first included, by at most `epsilon` a pixel.
 
     Wrap last, so that the attack sees what the agent sees. `info` gains `attack_applied`,
@@ -59,75 +111,70 @@ class AdversarialObservationWrapper(gym.Wrapper, gym.utils.RecordConstructorArgs
         device: str | None = None,
         **options: Any,
     ) -> None:
-        if not isinstance(env, gym.Env):
-            raise UsageError(
-                f"{env!r} is not a gymnasium.Env. Use AdversarialVectorWrapper for a vector env, "
-                "AdversarialVecEnv for SB3's VecEnv, or AdversarialTransform for a torchrl env."
-            )
+        super().__init__(
+            env, ("AdversarialVectorWrapper", "AdversarialVecEnv", "AdversarialTransform")
+        )
         options |= {"epsilon": epsilon, "probability": probability, "when": when}
         options |= {"layout": layout, "key": key, "pixel_range": pixel_range}
         options |= {"threat": threat, "device": device}
-        self._bind(attack, env.observation_space, env.action_space, victim=victim, **options)
-        options |= {"victim": self._attacker.victim, "render_attacked": render_attacked}
+        spaces = env.observation_space, env.action_space
+        self._change = self._perturber = Perturber(*spaces, attack, victim=victim, **options)
+        options |= {"victim": self._perturber.victim, "render_attacked": render_attacked}
         gym.utils.RecordConstructorArgs.__init__(
             self, _disable_deepcopy=True, attack=attack, **options
         )
-        gym.Wrapper.__init__(self, env)
-        self._render_attacked = render_attacked
+        self._render_attacked, self._attacked_steps = render_attacked, 0
         if render_attacked:
             self.metadata = {"render_fps": 30, **env.metadata, "render_modes": ["rgb_array"]}
-        self._clean: Any = None
-        self._delivered: Any = None
-        self._step, self._attacked_steps, self._history = 0, 0, History()
-
-    @property
-    def clean_observation(self) -> Any:
-        """A copy of the latest observation as the env gave it."""
-        self._require_reset()
-        return copy.deepcopy(self._clean)
 
     @property
     def render_mode(self) -> str | None:  # type: ignore[override]
         return "rgb_array" if self._render_attacked else self.env.render_mode
 
-    def reset(
-        self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[Any, dict[str, Any]]:
-        refuse_bypass(self)
-        observation, info = self.env.reset(seed=seed, options=options)
-        if seed is not None:
-            self._seed_attack(seed)
-        if self._attacker.victim is not None:
-            self._attacker.victim.reset()
-        self._step, self._attacked_steps, self._history = 0, 0, History()
-        observation, report = self._observe(observation)
-        return observation, {**info, **report}
-
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
-        self._require_reset()
-        observation, reward, terminated, truncated, info = self.env.step(action)
-        self._step += 1
-        observation, report = self._observe(observation)
-        if terminated or truncated:
-            self._attacker.warn_if_idle(self._attacked_steps)
-        return observation, reward, terminated, truncated, {**info, **report}
+        result = super().step(action)
+        if result[2] or result[3]:
+            self._perturber.warn_if_idle(self._attacked_steps)
+        return result
 
     def render(self) -> Any:
         if not self._render_attacked:
-            refuse_bypass(self, rendering=True)
-            return self.env.render()
+            return super().render()
         self._require_reset()
-        return self._attacker.layout.newest_frame(self._delivered)
+        return self._change.layout.newest_frame(self._delivered)
 
-    def _observe(self, observation: Any) -> tuple[Any, dict[str, Any]]:
-        self._clean, applied = observation, self._selector(observation, self._step)
-        delivery = self._attacker.perturb(
-            stack([observation]), [self._history], np.array([applied])
-        )
-        self._delivered = self._attacker.layout.replace(observation, delivery.pixels[0])
-        self._attacked_steps += applied
-        return self._delivered, attack_info(applied, delivery.linf[0], delivery.queries)
+    def _observe(self, observation: Any, info: Any, step: int) -> tuple[Any, dict[str, Any]]:
+        if step == 0 and self._perturber.victim is not None:
+            self._perturber.victim.reset()
+        observation, info = super()._observe(observation, info, step)
+        self._attacked_steps = bool(step) * self._attacked_steps + int(info["attack_applied"])
+        return observation, info
 
-    def _require_reset(self) -> None:
-        if self._clean is None:
-            raise gym.error.ResetNeeded("Call reset() first.")
+
+class NaturalShiftWrapper(_Wrapper):
+    """Shows the agent a dimmer room, a knocked camera or a slower link.
+
+    Each factor is an argument, such as `exposure=0.7`, `shift=(1, 0)` or `delay=1`, and
+    docs/natural.md lists them. `layout`, `key` and `pixel_range` are as for the attacks' wrapper.
+
+    >>> env = NaturalShiftWrapper(gym.make("AdvDMC/CheetahRun-v0"), exposure=0.5)
+    >>> observation, info = env.reset(seed=0)
+    >>> round(float(observation.mean() / env.clean_observation.mean()), 2)
+    0.5
+    >>> env.close()
+    """
+
+    def __init__(self, env: gym.Env, **arguments: Any) -> None:
+        siblings = "NaturalShiftVectorWrapper", "NaturalShiftVecEnv", "NaturalShiftTransform"
+        super().__init__(env, siblings)
+        gym.utils.RecordConstructorArgs.__init__(self, _disable_deepcopy=True, **arguments)
+        self._change = self._natural = NaturalChange(env.observation_space, env, **arguments)
+        self._undo: Any = None
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Any, dict[str, Any]]:
+        if self._undo is not None:
+            self._undo()
+        self._undo = self._natural.threat.prepare(self.env, self._change.condition.strength)
+        return super().reset(seed=seed, options=options)

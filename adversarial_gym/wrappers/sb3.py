@@ -9,18 +9,18 @@ from adversarial_gym.attacks.loading import AttackLike
 from adversarial_gym.runtime.arguments import require_extra
 from adversarial_gym.runtime.errors import UsageError
 from adversarial_gym.spaces.batches import stack, take
-from adversarial_gym.wrappers.batch import BatchAttack, BatchChange
-from adversarial_gym.wrappers.natural import BatchShift
-from adversarial_gym.wrappers.shared import AttackControls
+from adversarial_gym.wrappers.perturber import Change, Controls, NaturalChange, Perturber
 
 require_extra("sb3", "AdversarialVecEnv", "stable_baselines3")
 from stable_baselines3.common import vec_env  # noqa: E402
+
+_CONTROLS = ("epsilon", "probability", "victim_queries")
 
 
 class _VecEnvWrapper(vec_env.VecEnvWrapper):
     """It changes `info["terminal_observation"]` too, and `seed()` reseeds the change."""
 
-    _change: BatchChange
+    _change: Change
 
     def __init__(self, venv: vec_env.VecEnv) -> None:
         if not isinstance(venv, vec_env.VecEnv):
@@ -46,7 +46,7 @@ class _VecEnvWrapper(vec_env.VecEnvWrapper):
             self._change.seed(seed)
         self._steps[:] = 0
         self._clean = self.venv.reset()
-        return self._change(self._clean, self._steps)[0]
+        return self._change.in_episodes(self._clean, self._steps)[0]
 
     def step_wait(self) -> Any:
         self._clean, rewards, dones, infos = self.venv.step_wait()
@@ -54,24 +54,36 @@ class _VecEnvWrapper(vec_env.VecEnvWrapper):
         self._steps += 1
         if rows := [row for row, info in enumerate(infos) if "terminal_observation" in info]:
             last = stack([infos[row]["terminal_observation"] for row in rows])
-            last, _ = self._change(last, self._steps[rows], rows)
+            last, _ = self._change.in_episodes(last, self._steps[rows], rows)
             for index, row in enumerate(rows):
                 infos[row]["terminal_observation"] = take(last, index)
         self._steps[dones] = 0
-        batch, report = self._change(self._clean, self._steps)
+        batch, report = self._change.in_episodes(self._clean, self._steps)
         for row, info in enumerate(infos):
             info.update(take(report, row))
         return batch, rewards, dones, infos
 
 
-class AdversarialVecEnv(_VecEnvWrapper, AttackControls):
+class AdversarialVecEnv(_VecEnvWrapper, Controls):
     """`AdversarialObservationWrapper` for a `VecEnv`. Put it outside `VecFrameStack`."""
 
     def __init__(self, venv: vec_env.VecEnv, attack: AttackLike, **arguments: Any) -> None:
         super().__init__(venv)
         spaces = venv.observation_space, venv.action_space
-        self._change = batch = BatchAttack(attack, *spaces, **arguments)
-        batch.share_controls(self)
+        self._change = perturber = Perturber(*spaces, attack, **arguments)
+        perturber.refuse_shared_state()
+
+    def get_attr(self, attr_name: str, indices: Any = None) -> list[Any]:
+        if attr_name not in _CONTROLS:
+            return super().get_attr(attr_name, indices)
+        return [getattr(self, attr_name) for _ in self._get_indices(indices)]
+
+    def set_attr(self, attr_name: str, value: Any, indices: Any = None) -> None:
+        if attr_name not in _CONTROLS:
+            return super().set_attr(attr_name, value, indices)
+        if set(self._get_indices(indices)) != set(range(self.num_envs)):
+            raise UsageError(f"{attr_name} is the same for all envs, so set it without indices.")
+        return setattr(self, attr_name, value)
 
 
 class NaturalShiftVecEnv(_VecEnvWrapper):
@@ -79,7 +91,7 @@ class NaturalShiftVecEnv(_VecEnvWrapper):
 
     def __init__(self, venv: vec_env.VecEnv, **arguments: Any) -> None:
         super().__init__(venv)
-        self._change = BatchShift(venv.observation_space, **arguments)
+        self._change = NaturalChange(venv.observation_space, **arguments)
 
 
 def _moments(normaliser: Any) -> list[Any]:

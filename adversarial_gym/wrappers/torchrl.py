@@ -24,9 +24,7 @@ from torchrl.envs import Transform
 
 from adversarial_gym.attacks.loading import AttackLike
 from adversarial_gym.runtime.errors import UsageError
-from adversarial_gym.wrappers.batch import BatchAttack, BatchChange
-from adversarial_gym.wrappers.natural import BatchShift
-from adversarial_gym.wrappers.shared import AttackControls
+from adversarial_gym.wrappers.perturber import Change, Controls, NaturalChange, Perturber
 
 
 class _ImageTransform(Transform, ABC):
@@ -35,7 +33,7 @@ class _ImageTransform(Transform, ABC):
     def __init__(self, key: Any, arguments: dict[str, Any]) -> None:
         super().__init__()
         self._key, self._arguments = key, arguments
-        self._change: BatchChange | None = None
+        self._change: Change | None = None
         self._steps, self._history = np.zeros(1, np.int64), 0
 
     def transform_observation_spec(self, spec: Composite) -> Composite:
@@ -78,29 +76,29 @@ class _ImageTransform(Transform, ABC):
 
     def _perturb(self, data: TensorDictBase, rows: np.ndarray) -> TensorDictBase:
         clean: Tensor = data[self._key]
-        flat = clean.reshape(len(self._steps), *clean.shape[data.ndim :]).cpu().numpy()
+        flat = clean.reshape(len(self._steps), *clean.shape[data.ndim :])
         # torchrl never tells a transform the seed. Seeding from the episode's images so far
         # makes `set_seed` repeat the attack all the same.
-        self._history = zlib.crc32(flat.tobytes(), self._history)
+        self._history = zlib.crc32(flat.cpu().numpy().tobytes(), self._history)
         self._built().seed(self._history)
         attacked, report = self._built().of_rows(flat, self._steps, rows)
-        data[self._key] = torch.from_numpy(attacked).view(clean.shape).to(clean.device)
-        if "attack_linf" in report:
-            linf = torch.from_numpy(report["attack_linf"])
+        data[self._key] = attacked.view(clean.shape)
+        if isinstance(self._change, Perturber):
+            linf = torch.from_numpy(report.get("attack_linf", np.zeros(len(flat), np.float32)))
             data["attack_linf"] = linf.view(*data.shape, 1).to(clean.device)
         return data
 
     @abstractmethod
-    def _build(self, image: spaces.Box, actions: spaces.Space) -> BatchChange: ...
+    def _build(self, image: spaces.Box, actions: spaces.Space) -> Change: ...
 
-    def _built(self) -> BatchChange:
+    def _built(self) -> Change:
         if self._change is None:
             self.container.output_spec  # noqa: B018
         assert self._change is not None
         return self._change
 
 
-class AdversarialTransform(_ImageTransform, AttackControls):
+class AdversarialTransform(_ImageTransform, Controls):
     """Attacks one image entry of a `TransformedEnv`, batched or not, on reset and on every step.
 
     It takes `AdversarialObservationWrapper`'s arguments, and adds `"attack_linf"` to the
@@ -116,10 +114,10 @@ class AdversarialTransform(_ImageTransform, AttackControls):
         spec["attack_linf"] = Unbounded((*spec.shape, 1), device=spec.device)
         return super().transform_observation_spec(spec)
 
-    def _build(self, image: spaces.Box, actions: spaces.Space) -> BatchChange:
-        attack = BatchAttack(self._source, image, actions, **self._arguments)
-        attack.share_controls(self)
-        return attack
+    def _build(self, image: spaces.Box, actions: spaces.Space) -> Change:
+        perturber = Perturber(image, actions, self._source, **self._arguments)
+        perturber.refuse_shared_state()
+        return perturber
 
 
 class NaturalShiftTransform(_ImageTransform):
@@ -128,8 +126,8 @@ class NaturalShiftTransform(_ImageTransform):
     def __init__(self, *, key: Any = None, **arguments: Any) -> None:
         super().__init__(key, arguments)
 
-    def _build(self, image: spaces.Box, actions: spaces.Space) -> BatchChange:
-        return BatchShift(image, **self._arguments)
+    def _build(self, image: spaces.Box, actions: spaces.Space) -> Change:
+        return NaturalChange(image, **self._arguments)
 
 
 def _box(spec: TensorSpec, batch_axes: int) -> spaces.Box:

@@ -8,28 +8,26 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from adversarial_gym.attacks.loading import AttackLike
+from adversarial_gym.playing.batched import FINAL, as_vector_env, is_batched
 from adversarial_gym.runtime.errors import UsageError
-from adversarial_gym.spaces.batches import stack, take
-from adversarial_gym.wrappers.batch import BatchAttack, BatchChange
-from adversarial_gym.wrappers.natural import BatchShift
-from adversarial_gym.wrappers.shared import AttackControls
+from adversarial_gym.spaces.batches import stack, take, to_numpy
+from adversarial_gym.wrappers.perturber import Change, Controls, NaturalChange, Perturber
 
 
 class _VectorWrapper(gym.vector.VectorWrapper):
     """It works in every autoreset mode, and changes `info["final_obs"]` too."""
 
-    _change: BatchChange
+    _change: Change
 
-    def __init__(self, env: gym.vector.VectorEnv, siblings: str) -> None:
-        if not isinstance(env, gym.vector.VectorEnv):
+    def __init__(self, env: Any, siblings: str) -> None:
+        if not is_batched(env):
             raise UsageError(f"{env!r} is not a Gymnasium vector env. Use {siblings}.")
-        super().__init__(env)
+        super().__init__(env := as_vector_env(env))
         mode = AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
         self._resets_on_next_step = mode is AutoresetMode.NEXT_STEP
         self._resets_on_same_step = mode is AutoresetMode.SAME_STEP
         self._steps = np.zeros(env.num_envs, np.int64)
         self._clean: Any = None
-        self._delivered: Any = None
 
     @property
     def clean_observation(self) -> Any:
@@ -43,17 +41,18 @@ class _VectorWrapper(gym.vector.VectorWrapper):
         batch, info = self.env.reset(seed=seed, options=options)
         if seeds := [each for each in np.ravel(seed) if each is not None]:
             self._change.seed(int(seeds[0]))
-        if self._delivered is None:
+        if self._clean is None:
             mask = None
         self._steps[slice(None) if mask is None else mask] = 0
         return self._observe(batch, info, mask)
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         batch, rewards, terminated, truncated, info = self.env.step(actions)
-        done = np.logical_or(terminated, truncated)
+        done = np.logical_or(to_numpy(terminated), to_numpy(truncated))
         self._steps += 1
-        if "final_obs" in info and done.any():
-            info = {**info, "final_obs": self._change_final(info["final_obs"], done)}
+        for name in FINAL if done.any() else ():
+            if name in info:
+                info = {**info, name: self._change_final(info[name], done)}
         if self._resets_on_same_step:
             self._steps[done] = 0
         batch, info = self._observe(batch, info)
@@ -64,28 +63,22 @@ class _VectorWrapper(gym.vector.VectorWrapper):
     def _observe(
         self, batch: Any, info: dict[str, Any], rows: np.ndarray | None = None
     ) -> tuple[Any, dict[str, Any]]:
-        self._clean, layout = batch, self._change.layout
-        if rows is None:
-            batch, report = self._change(batch, self._steps)
-        else:  # the other envs have not moved, so they show what they showed
-            batch, report = self._change.of_rows(batch, self._steps, rows)
-            pixels = layout.pixels(batch).copy()
-            pixels[~rows] = self._delivered[~rows]
-            batch = layout.replace(batch, pixels)
-        self._delivered = layout.pixels(batch)
+        self._clean = batch
         present = np.ones(self.num_envs, bool) if rows is None else rows
+        batch, report = self._change.of_rows(batch, self._steps, present)
         return batch, {**info, **report, **{f"_{key}": present.copy() for key in report}}
 
     def _change_final(self, final: Any, done: np.ndarray) -> Any:
-        rows = np.flatnonzero(done)
-        attacked, _ = self._change(stack([final[row] for row in rows]), self._steps[rows], rows)
-        final = final.copy()
+        """Gymnasium keeps an object for each env, and ManiSkill a batch."""
+        rows, every = np.flatnonzero(done), [take(final, row) for row in range(self.num_envs)]
+        last = stack([every[row] for row in rows])
+        changed, _ = self._change.in_episodes(last, self._steps[rows], rows)
         for index, row in enumerate(rows):
-            final[row] = take(attacked, index)
-        return final
+            every[row] = take(changed, index)
+        return np.fromiter(every, object) if getattr(final, "dtype", None) == "O" else stack(every)
 
 
-class AdversarialVectorWrapper(_VectorWrapper, AttackControls):
+class AdversarialVectorWrapper(_VectorWrapper, Controls):
     """`AdversarialObservationWrapper` for a vector env, with its arguments and its info keys.
 
     >>> envs = AdversarialVectorWrapper(gym.make_vec("AdvDMC/CheetahRun-v0", 2), "brightness")
@@ -99,9 +92,9 @@ class AdversarialVectorWrapper(_VectorWrapper, AttackControls):
             "AdversarialObservationWrapper for one env, or AdversarialVecEnv for SB3's VecEnv"
         )
         super().__init__(env, siblings)
-        spaces = env.single_observation_space, env.single_action_space
-        self._change = batch = BatchAttack(attack, *spaces, **arguments)
-        batch.share_controls(self)
+        spaces = self.single_observation_space, self.single_action_space
+        self._change = perturber = Perturber(*spaces, attack, **arguments)
+        perturber.refuse_shared_state()
 
 
 class NaturalShiftVectorWrapper(_VectorWrapper):
@@ -111,4 +104,4 @@ class NaturalShiftVectorWrapper(_VectorWrapper):
         super().__init__(
             env, "NaturalShiftWrapper for one env, or NaturalShiftVecEnv for SB3's VecEnv"
         )
-        self._change = BatchShift(env.single_observation_space, **arguments)
+        self._change = NaturalChange(self.single_observation_space, **arguments)

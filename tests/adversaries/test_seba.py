@@ -66,13 +66,13 @@ def test_the_printed_objective_lowers_its_critics_estimate():
     from adversarial_gym.adversaries.problem import AttackProblem
     from adversarial_gym.adversaries.seba.learner import Learner
     from adversarial_gym.spaces.layout import ImageLayout
-    from adversarial_gym.threats.linf import LinfBall
-    from adversarial_gym.victims.policy import CountedVictim
+    from adversarial_gym.threats.linf import Linf
+    from adversarial_gym.victims.policy import Policy
 
     torch.manual_seed(0)
     env = Lamps()
-    box = LinfBall(ImageLayout(env.observation_space), 8 / 255)
-    task = AttackProblem(box, CountedVictim(lamp_victim(), env.action_space, None))
+    threat = Linf(ImageLayout(env.observation_space))
+    task = AttackProblem(threat, 8 / 255, Policy(lamp_victim(), env.action_space))
     learner = Learner(task, ag.SEBAConfig(discriminator=False), "paper")
     batch = {"clean": torch.tensor(np.stack(play(env)[0])), "extras": torch.zeros(21, 1)}
     actions, values = torch.eye(2)[:1].expand(21, 2), []

@@ -10,10 +10,11 @@ import pytest
 from toys import Bands, band_policy
 
 import adversarial_gym as ag
-from adversarial_gym.auditing.natural import search
+from adversarial_gym.auditing import bracket
+from adversarial_gym.auditing.evidence import Evidence
 from adversarial_gym.cli.main import main
 from adversarial_gym.threats.natural.factors import FACTORS
-from adversarial_gym.wrappers import natural
+from adversarial_gym.threats.natural.threat import Natural
 
 audit = partial(ag.audit, threat="natural", episodes=2, workers=0, progress=False)
 NAMES = [name for name, each in FACTORS.items() if not each.restyle]
@@ -33,17 +34,15 @@ def fails_if(monkeypatch):
             image, now["band"] = super().draw(), self.band
             return image
 
-    real = ag.NaturalShiftWrapper
+    def prepare(self, env, strength):
+        env.strengths = dict(strength)
+        return env.strengths.clear
 
-    def wrapper(env, **arguments):
-        env.unwrapped.strengths = arguments
-        return real(env, **arguments)
-
-    monkeypatch.setattr(natural, "NaturalShiftWrapper", wrapper)
+    monkeypatch.setattr(Natural, "prepare", prepare)
 
     def run(weakness, **options):
         policy = ag.Victim(lambda _: (now["band"] + bool(weakness(now["strengths"]))) % 4)
-        return audit(partial(Told, length=3), policy, **options)
+        return audit(partial(Told, length=3), policy, batch=1, **options)
 
     return run
 
@@ -154,8 +153,9 @@ def test_a_mild_shift_that_harms_more_than_a_harsh_one_is_found(fails_if):
 
 
 def test_a_lead_from_one_long_episode_is_given_up_if_the_next_two_are_fine(fails_if, monkeypatch):
-    monkeypatch.setattr(search, "_SHORT_EPISODE", 0)
-    monkeypatch.setattr(search, "_PROMISING", 0.7)  # a failure earns less than a random policy
+    monkeypatch.setattr(Evidence, "is_short", False)
+    # A failure earns less than a random policy.
+    monkeypatch.setattr(bracket, "TUNING", bracket.TUNING._replace(promising=0.7, clear=2))
 
     def weakness(strengths):
         unlucky = strengths.get("delay") == 1 and strengths["seed"] == 0

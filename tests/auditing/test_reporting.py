@@ -14,10 +14,12 @@ from toys import Bands, Lamps, band_policy, band_victim, lamp_victim
 import adversarial_gym as ag
 from adversarial_gym.auditing.diagnosis import diagnose
 from adversarial_gym.cli.main import main
-from adversarial_gym.evaluation.episodes import Match
-from adversarial_gym.playing.testbed import make_testbed
+from adversarial_gym.playing.conditions import Condition
+from adversarial_gym.playing.engine import Request
+from adversarial_gym.playing.entrance import open_engine
 from adversarial_gym.reporting.exports import export
 from adversarial_gym.reporting.wording import explain
+from adversarial_gym.threats.linf import Linf
 
 audit = partial(ag.audit, attacks=[("pgd", {"queries": 4})], episodes=6, workers=0, progress=False)
 EPSILONS = [2 / 255, 4 / 255]
@@ -45,9 +47,9 @@ class LateCorner(ag.Attack):
 
 
 def test_the_report_says_when_what_and_where():
-    testbed = make_testbed(partial(Bands, length=40), band_policy)
-    match, image = Match(testbed, LateCorner(), {"epsilon": 40 / 255}), testbed.image(Bands())
-    why, _ = diagnose(match, testbed, image, Bands.action_space, seed=0)
+    with open_engine(partial(Bands, length=40), band_policy, batch=1) as engine:
+        condition = Condition(Linf(engine.testbed.image(engine.envs)), 40 / 255, LateCorner())
+        why, _ = diagnose(engine, Request(condition, seed=0))
     timeline = why["timeline"]
     assert timeline["return"][:6] == timeline["clean_return"][:6] == [0, 1, 2, 3, 4, 5]
     assert 5 <= why["first_divergence"] == timeline["diverged"].index(1)

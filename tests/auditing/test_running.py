@@ -28,20 +28,23 @@ COMMAND = "audit toys:Bands --victim toys:victim --attack pgd:queries=4 --worker
 @pytest.fixture
 def started(monkeypatch):
     """The jobs that have begun. The one whose number is first in `started.stops` is interrupted."""
-    jobs, run = type("Jobs", (list,), {"stops": []})(), Context.run
+    jobs, work = type("Jobs", (list,), {"stops": []})(), Context.work
 
-    def counted(self, job):
-        jobs.append(job)
-        if len(jobs) in jobs.stops:
-            raise KeyboardInterrupt
-        return run(self, job)
+    def counted(self, share, home):
+        def run(engine):
+            jobs.append(share)
+            if len(jobs) in jobs.stops:
+                raise KeyboardInterrupt
+            return work(self, share, home)(engine)
 
-    monkeypatch.setattr(Context, "run", counted)
+        return run
+
+    monkeypatch.setattr(Context, "work", counted)
     return jobs
 
 
 def interrupt(started, *arguments, **options):
-    started.stops = [len(started) + 8]
+    started.stops = [len(started) + 4]
     with pytest.raises(KeyboardInterrupt):
         audit(*arguments, **options)
 
@@ -60,6 +63,7 @@ def test_three_interruptions_lose_no_job_and_change_no_finding(tmp_path, started
     monkeypatch.setattr(Trainer, "save", interrupted_save)
     for _ in range(3):
         interrupt(started, SHORT, band_victim(), run_dir=tmp_path, **options)
+    started.stops = []
     assert audit(SHORT, band_victim(), run_dir=tmp_path, **options).findings == whole.findings
     assert len(started) == 2 * needed + 3
 
@@ -86,13 +90,13 @@ def test_after_a_change_an_interrupted_audit_starts_afresh(tmp_path, started, ch
     make_env = partial(Bands, 7, 4) if change == "env" else SHORT
     victim, seed = ag.victim_from_module(reader, "logits"), int(change == "settings")
     audit(make_env, victim, run_dir=tmp_path, seed=seed, **SMALL)
-    assert started[8] == started[0]
+    assert started[4] == started[0]
 
 
 def test_unstated_settings_come_from_an_unfinished_folder(tmp_path, started):
     interrupt(started, SHORT, band_victim(), run_dir=tmp_path, seed=5, **SMALL)
     report = audit(SHORT, band_victim(), run_dir=tmp_path)
-    assert started[8] == started[7]
+    assert started[4] == started[3]
     assert (report.findings["settings"]["seed"], report.findings["epsilons"]) == (
         5,
         SMALL["epsilons"],

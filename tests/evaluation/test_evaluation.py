@@ -6,10 +6,12 @@ from torch import nn
 from toys import Lamps, lamp_policy, lamp_victim
 
 import adversarial_gym as ag
-from adversarial_gym.evaluation.frames import FrameRecorder, save_animation
+from adversarial_gym.evaluation.comparison import compare_attacks
+from adversarial_gym.evaluation.frames import save_animation
 from adversarial_gym.evaluation.image_metrics import fid, frechet_distance, psnr
+from adversarial_gym.playing.entrance import open_engine
+from adversarial_gym.playing.pool import Pool
 from adversarial_gym.runtime.seeding import derive_seed
-from adversarial_gym.spaces.layout import ImageLayout
 
 
 def test_a_result_has_its_episodes_spread_and_cost():
@@ -70,13 +72,16 @@ def test_the_frechet_distance_is_that_of_torchmetrics(count):
 
 
 def test_the_animation_shows_both_runs_and_the_magnified_difference(tmp_path):
-    clean, attacked = (FrameRecorder(ImageLayout(Lamps().observation_space), 6, 4) for _ in "ab")
-    ag.evaluate(Lamps, lamp_policy, episodes=1, watch=clean)
-    ag.evaluate(Lamps, lamp_policy, "brightness", episodes=1, watch=attacked)
-    assert len(attacked.sample) == 4
+    with open_engine(Lamps, lamp_policy) as engine:
+        sources = {"brightness": ("brightness", {})}
+        _, (clean, attacked) = compare_attacks(
+            Pool(engine), sources, range(3), None, "observation", None, False
+        )
+    assert attacked.summary()["frames"] == 60
+    assert attacked.summary()["psnr"] == pytest.approx(30.07, abs=0.01)
     save_animation(tmp_path / "a.png", clean.opening, attacked.opening, "brightness")
     with Image.open(tmp_path / "a.png") as animation:
         left, middle, right = np.split(np.array(animation)[20:], 3, axis=1)
-        assert animation.n_frames == 3
+        assert animation.n_frames == 10
     assert np.array_equal(middle, left + 8)
     assert (right == 128 + 15 * 8).all()

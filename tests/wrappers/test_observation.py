@@ -111,7 +111,7 @@ IMAGE = spaces.Box(0, 255, (3, 16, 16), np.uint8)
         (IMAGE, {"layout": "HW"}, "does not fit"),
         (IMAGE, {"epsilon": 8}, "did you mean 8/255"),
         (IMAGE, {"epsilon": 0.001}, "rounds to nothing"),
-        (IMAGE, {"epsilon": 0}, "above 0"),
+        (IMAGE, {"epsilon": -0.1}, "0 or above"),
         (IMAGE, {"epsilon": float("nan")}, "must be a number"),
         (IMAGE, {"probability": 50}, "between 0 and 1"),
         (IMAGE, {"epsilom": 0.1}, "epsilom"),

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.distributions import Bernoulli, Distribution, Independent, Normal, OneHotCategorical
 
 from adversarial_gym.adversaries.problem import AttackProblem
-from adversarial_gym.attacks.attack import AttackContext
+from adversarial_gym.attacks.context import AttackContext
 from adversarial_gym.attacks.optimal import BlockActor, OptimalAttack, apply_blocks
 from adversarial_gym.attacks.pa_ad import Director, PAADAttack, follow
 from adversarial_gym.attacks.trained import TrainedAttack

@@ -12,17 +12,20 @@ from adversarial_gym.adversaries.collection import Rollout
 from adversarial_gym.adversaries.ppo.learner import AdversaryLearner
 from adversarial_gym.adversaries.ppo.methods import METHODS, Method
 from adversarial_gym.adversaries.training import USUAL, AttackTrainer, TrainingRun, train_attack
-from adversarial_gym.attacks.attack import Attack, AttackContext
+from adversarial_gym.attacks.attack import Attack
+from adversarial_gym.attacks.context import AttackContext
 from adversarial_gym.attacks.trained import TrainedAttack
 from adversarial_gym.learning.budget import Budget
 from adversarial_gym.learning.loop import Metrics, RunOptions, settle
 from adversarial_gym.learning.replay import Batch
 from adversarial_gym.playing.attacker import Attacker
-from adversarial_gym.playing.testbed import make_testbed
+from adversarial_gym.playing.conditions import Condition
+from adversarial_gym.playing.entrance import open_engine
 from adversarial_gym.runtime.arguments import require_choice
-from adversarial_gym.runtime.seeding import derive_seed
 from adversarial_gym.runtime.stored_files import PathLike
+from adversarial_gym.spaces.history import History
 from adversarial_gym.spaces.image_search import ImageKey, PixelRange
+from adversarial_gym.threats.linf import Linf
 
 _ROUNDS, _JUDGED_SHARE = 8, 0.2
 _STEPS_PER_UPDATE = 256
@@ -49,27 +52,24 @@ def train_adversary(
     require_choice(METHODS, name=name)
     method = METHODS[name]
     stated = {"epsilon": epsilon, "env_steps": env_steps, "seed": seed, "threat": threat}
-    chosen = USUAL | {"env_steps": 20_000} | settle(run_dir, method.product.kind, **stated)
+    chosen: Any = USUAL | {"env_steps": 20_000} | settle(run_dir, method.product.kind, **stated)
     placement: Any = {"layout": layout, "key": key, "pixel_range": pixel_range}
-    placement |= {"threat": chosen["threat"], "device": device}
-    testbed = make_testbed(make_env, policy, may_step=False, **placement)
-    return train_attack(
-        method.product,
-        lambda run: AdversaryTrainer(run, method),
-        testbed,
-        Budget(
-            chosen["env_steps"],
-            None,
-            _ROUNDS,
-            _JUDGED_SHARE,
-            method.queries_per_step,
-            count_lost_work,
-        ),
-        RunOptions(chosen["seed"], run_dir, progress),
-        chosen["epsilon"],
-        {},
-        method.product.needs,
-    )
+    steps, queries = chosen["env_steps"], method.queries_per_step
+    budget = Budget(steps, None, _ROUNDS, _JUDGED_SHARE, queries, count_lost_work)
+    with open_engine(
+        make_env, policy, device=device, batch=1, may_step=False, **placement
+    ) as engine:
+        return train_attack(
+            method.product,
+            lambda run: AdversaryTrainer(run, method),
+            engine,
+            chosen["threat"],
+            budget,
+            RunOptions(chosen["seed"], run_dir, progress),
+            chosen["epsilon"],
+            {},
+            method.product.needs,
+        )
 
 
 class _Player(Attack):
@@ -100,21 +100,20 @@ class AdversaryTrainer(AttackTrainer):
             self.actor, method.distribution(problem), method.learning_rate
         ).to(run.device)
         self._player = _Player(method, self._learner)
-        self._attacker = Attacker(
-            self._player, problem.threat, problem.counted, problem.codec.space, run.device
-        )
+        self._attacker = Attacker(problem.policy, problem.codec.space, run.device)
+        self._condition = Condition(Linf(problem.layout), problem.epsilon, self._player)
 
     def calibrate(self, rows: Batch) -> None:
         self._learner.calibrate(self._problem.sample_images(rows), rows["reward"])
 
     def attack(self, clean: Tensor, extras: Tensor) -> Tensor:
-        delivery = self._attacker.perturb(self._problem.observations(clean, extras))
-        return self._problem.layout.to_planes(torch.from_numpy(delivery.pixels))
+        problem = self._problem
+        batch, rows = problem.observations(clean, extras), [History(state=problem.history.state)]
+        delivery = self._attacker.deliver(batch, [self._condition], rows)
+        return problem.layout.read(delivery.batch, batched=True).to(clean.device)
 
     def improve(self, index: int, judged: Rollout) -> Metrics:
         run, metrics = self.run, {}
-        seed = derive_seed(run.seed, "exploring", index)
-        self._attacker.seed(seed)
         choices: list[Batch] = []
         self._player.choices = choices
         for rollout in self.explore(index, judged, self.attack, _STEPS_PER_UPDATE):

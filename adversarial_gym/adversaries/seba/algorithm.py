@@ -212,7 +212,7 @@ def fit_generator(learner: Learner, replay: Replay, latest: Rollout, queries: in
     size = max(1, min(learner.config.batch_size, queries) // copies)
 
     def update() -> Metrics:
-        batch, states = _sample_states(replay, latest, size, problem.counted.victim.recurrent)
+        batch, states = _sample_states(replay, latest, size, problem.policy.victim.recurrent)
         batch = _move(batch, learner)
         clean, extras = batch["clean"], batch["extras"]
         changes = learner.generate(batch)
@@ -223,7 +223,7 @@ def fit_generator(learner: Learner, replay: Replay, latest: Rollout, queries: in
         probes = problem.probes(clean, changes.detach(), noise, learner.probe_reach)
         answers = problem.ask(probes.flatten(0, 1), extras.repeat(2, 1), states and 2 * states)
         metrics = learner.update_policy(batch, probes, answers)
-        largest = _LARGEST_PROBE / problem.threat.reach
+        largest = _LARGEST_PROBE / problem.reach
         learner.probe_size.fill_(
             adapt_probe_size(learner.probe_size.item(), response(answers), largest)
         )

@@ -21,7 +21,7 @@ _STARTS_AT_ONCE = 64
 
 class Imagination:
     def __init__(self, run: TrainingRun, config: SEBAConfig) -> None:
-        if run.problem.counted.victim.recurrent:
+        if run.problem.policy.victim.recurrent:
             raise UsageError("Imagined steps need a victim without memory. Set world_model=False.")
         self._run, self._config = run, config
         self._spaces = image_spaces(run.env, run.problem.layout.axes)

@@ -79,7 +79,7 @@ class Learner(nn.Module):
         images = self.problem.sample_images(rows)
         self.generator.mean_image.copy_(images.mean(0))
         # A faint scene is enlarged further, up to the scale at which changes are shown.
-        largest = max((images - images.mean(0)).abs().max().item(), self.problem.threat.reach)
+        largest = max((images - images.mean(0)).abs().max().item(), self.problem.reach)
         self.contrast.fill_(max(CONTRAST, 1 / largest))
         self.habit.copy_(rows["action"].mean(0))
         typical = rows["reward"].square().mean().sqrt().item() or 1.0
@@ -94,8 +94,8 @@ class Learner(nn.Module):
         if self.config.weakest < 1:
             changes = changes * self.config.weakest ** torch.rand_like(changes[:, :1, :1, :1])
         batch["scene"] = (images - self.generator.mean_image).mul_(self.contrast)
-        lowest = images / -self.problem.threat.reach
-        return changes.clamp(lowest, lowest + 1 / self.problem.threat.reach)
+        lowest = images / -self.problem.reach
+        return changes.clamp(lowest, lowest + 1 / self.problem.reach)
 
     def update_critic(self, batch: Batch) -> Metrics:
         """The next action is the one that the victim really took, so it costs no query."""
@@ -112,7 +112,7 @@ class Learner(nn.Module):
     def update_policy(self, batch: Batch, probes: Tensor, answers: Tensor) -> Metrics:
         """Clone the victim on `(2, B, C, H, W)` probe planes, which differ by opposite noise."""
         layout, codec = self.problem.layout, self.problem.codec
-        gain = 1 / self.problem.threat.reach
+        gain = 1 / self.problem.reach
         base = batch["scene"].sub(layout.to_images(batch["clean"]), alpha=gain)
         inputs = layout.to_images(probes).mul_(gain).add_(base).flatten(0, 1)
         outputs = self._run(self.policy, inputs, batch["extras"].repeat(2, 1))
@@ -236,7 +236,7 @@ class Learner(nn.Module):
 
     @property
     def _scene_epsilon(self) -> float:
-        return self.contrast.item() * self.problem.threat.reach
+        return self.contrast.item() * self.problem.reach
 
     def _fidelity(self) -> float:
         joint, predicted, observed = self.agreement.tolist()

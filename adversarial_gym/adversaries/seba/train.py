@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
@@ -21,8 +22,9 @@ from adversarial_gym.adversaries.training import USUAL, TrainingRun, train_attac
 from adversarial_gym.attacks.seba import SEBAAttack
 from adversarial_gym.learning.budget import Budget
 from adversarial_gym.learning.loop import RunOptions, settle
-from adversarial_gym.playing.rollout import build_env
-from adversarial_gym.playing.testbed import make_testbed
+from adversarial_gym.playing.entrance import open_engine
+from adversarial_gym.playing.envs import FirstRow
+from adversarial_gym.playing.factories import Factory
 from adversarial_gym.runtime.arguments import apply_preset, require_choice, require_count
 from adversarial_gym.runtime.errors import UsageError
 from adversarial_gym.runtime.remote import ray_connection
@@ -98,27 +100,30 @@ def train_seba(
         )
     method = {"objective": loss, "target": target and asdict(target), **asdict(settings)}
     placement: Any = {"layout": layout, "key": key, "pixel_range": pixel_range}
-    placement |= {"threat": known["threat"], "device": device}
-    testbed = make_testbed(make_env, policy, may_step=False, **placement)
-
-    def remote_env() -> gym.Env:
-        return pay_for_misses(build_env(testbed.make_env), target)
+    placement |= {"device": device, "batch": 1, "may_step": False}
 
     def make_trainer(run: TrainingRun) -> SEBATrainer:
         remote = None
         if ray_collectors:
             opened.enter_context(ray_connection(ray_collectors))
+            remote_env = partial(_env_elsewhere, engine.testbed.factory, target)
             remote = opened.enter_context(closing(RayCollection(remote_env, run, ray_collectors)))
         return SEBATrainer(run, settings, loss, target, remote)
 
     with ExitStack() as opened:
+        engine = opened.enter_context(open_engine(make_env, policy, **placement))
         return train_attack(
             SEBAAttack,
             make_trainer,
-            testbed,
+            engine,
+            known["threat"],
             budget,
             RunOptions(known["seed"], run_dir, progress),
             known["epsilon"],
             {**method, "on_ray": bool(ray_collectors)},
             Access.ACTIONS,
         )
+
+
+def _env_elsewhere(factory: Factory, target: Target | None) -> gym.Env:
+    return pay_for_misses(FirstRow(factory.open(1), factory.close), target)

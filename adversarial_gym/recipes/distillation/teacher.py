@@ -22,7 +22,8 @@ from torchrl.objectives.value.functional import generalized_advantage_estimate
 from adversarial_gym.learning.loop import Metrics, RunOptions, Trainer
 from adversarial_gym.learning.networks import mlp
 from adversarial_gym.learning.replay import stack_rows
-from adversarial_gym.playing.rollout import Step, cut_short, open_envs, roll_out
+from adversarial_gym.playing.factories import cut_short, open_envs
+from adversarial_gym.playing.rollout import Step, roll_out
 from adversarial_gym.runtime.arguments import check_settings
 from adversarial_gym.runtime.errors import CheckpointError
 from adversarial_gym.runtime.run_directory import RunDirectory

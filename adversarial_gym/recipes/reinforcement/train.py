@@ -12,10 +12,10 @@ import gymnasium as gym
 import torch
 from torch import Tensor
 
-from adversarial_gym.evaluation.episodes import Episode, Match
+from adversarial_gym.evaluation.evaluate import evaluate
 from adversarial_gym.learning.loop import Metrics, RunOptions, Trainer, average
 from adversarial_gym.learning.replay import Replay
-from adversarial_gym.playing.rollout import Testbed, open_envs
+from adversarial_gym.playing.factories import open_envs
 from adversarial_gym.recipes.reinforcement.drq_sac import DrQSAC
 from adversarial_gym.recipes.reinforcement.guided import GuidedRainbow
 from adversarial_gym.recipes.reinforcement.learner import Learner, OffPolicyConfig, Transitions
@@ -133,11 +133,12 @@ class _Trainer(Trainer):
 
     def _evaluate(self, steps: int) -> float:
         """On seeds that give no training data."""
-        network, numbers = self.networks.export(), range(self._config.evaluation_episodes)
+        network, episodes = self.networks.export(), self._config.evaluation_episodes
         victim = as_network_victim(network, self.networks.spaces, "the agent")
-        match = Match(Testbed(self._make_env, victim, max_steps=_LONGEST_EVALUATION))
-        episodes = [Episode(derive_seed(self.seed, "evaluation", number)) for number in numbers]
-        returns = [episode.total for episode in match.play(episodes)]
+        options: Any = {"seed": derive_seed(self.seed, "evaluation"), "batch": 1, "workers": 0}
+        returns = evaluate(
+            self._make_env, victim, episodes=episodes, max_steps=_LONGEST_EVALUATION, **options
+        ).returns
         if all(fmean(returns) >= fmean(point["returns"]) for point in self.curve):
             self.best = network
         self.curve.append({"env_steps": steps, "returns": returns})

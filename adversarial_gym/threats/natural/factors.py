@@ -5,7 +5,7 @@ import io
 import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
@@ -44,12 +44,14 @@ class Factor:
     neutral: Any
     bounds: tuple[float, float]
     ladders: Sequence[Sequence[Any]]
-    change: Callable[[Tensor, Any, np.random.Generator], Tensor] | None = None
+    change: Callable[[Tensor, Any, Any], Tensor] | None = None
     noise: bool = False
     whole: bool = False
     """Whether its strength is a whole number."""
     restyle: Callable[[Any, Any], None] | None = None
     """For a change to the scene: alters a MuJoCo model's looks."""
+    batched: bool = False
+    """Whether `change` takes `(B, C, H, W)` frames, and no generator."""
 
     def check(self, strength: Any) -> Any:
         """The strength as plain numbers, if it is allowed."""
@@ -103,26 +105,34 @@ def find_factor(name: str, factors: Mapping[str, Factor]) -> Factor:
     return factors[name]
 
 
-def _exposure(frame: Tensor, gain: float, _: Any) -> Tensor:
-    return frame * gain
+def _exposure(frames: Tensor, gain: float, _: Any) -> Tensor:
+    return frames * gain
 
 
-def _contrast(frame: Tensor, gain: float, _: Any) -> Tensor:
-    return images.adjust_contrast(frame if len(frame) == 3 else frame[:, None], gain).view_as(frame)
+def _contrast(frames: Tensor, gain: float, _: Any) -> Tensor:
+    pictures = frames if frames.shape[1] == 3 else frames[:, :, None]
+    return images.adjust_contrast(pictures, gain).view_as(frames)
 
 
-def _white_balance(frame: Tensor, stops: float, _: Any) -> Tensor:
-    if len(frame) < 3:
-        return frame
-    exponents = torch.tensor([0.5, 0, -0.5, *[0] * (len(frame) - 3)])
-    return frame * 2 ** (stops * exponents)[:, None, None]
+def _white_balance(frames: Tensor, stops: float, _: Any) -> Tensor:
+    if (planes := frames.shape[1]) < 3:
+        return frames
+    exponents = torch.tensor([0.5, 0, -0.5, *[0] * (planes - 3)])
+    return frames * 2 ** (stops * exponents)[:, None, None]
 
 
-def _blur(frame: Tensor, sigma: float, _: Any) -> Tensor:
-    radius = min(math.ceil(3 * sigma), min(frame.shape[1:]) - 1)
+def _blur(frames: Tensor, sigma: float, _: Any) -> Tensor:
+    height, width = frames.shape[2:]
+    radius = min(math.ceil(3 * sigma), height - 1, width - 1)
+    return _gaussian(height, sigma, radius) @ frames @ _gaussian(width, sigma, radius).T
+
+
+@lru_cache(16)
+def _gaussian(side: int, sigma: float, radius: int) -> Tensor:
+    """The blur of one axis, reflected at its ends, as a matrix. It is faster than a convolution."""
     kernel = (torch.arange(-radius, radius + 1) / sigma).square_().div_(-2).softmax(0)
-    kernel, padded = kernel.expand(len(frame), 1, 1, -1), F.pad(frame, [radius] * 4, "reflect")
-    return F.conv2d(F.conv2d(padded, kernel, groups=len(frame)), kernel.mT, groups=len(frame))
+    padded = F.pad(torch.eye(side)[:, None], [radius] * 2, "reflect")
+    return F.conv1d(padded, kernel[None, None])[:, 0].T
 
 
 def _sensor_noise(frame: Tensor, sigma: float, rng: np.random.Generator) -> Tensor:
@@ -138,31 +148,31 @@ def _jpeg(frame: Tensor, quality: int, _: Any) -> Tensor:
     return torch.from_numpy(np.concatenate(decoded, 2)).permute(2, 0, 1) / 255
 
 
-def _shift(frame: Tensor, pixels: Sequence[float], _: Any) -> Tensor:
+def _shift(frames: Tensor, pixels: Sequence[float], _: Any) -> Tensor:
     if any(each % 1 for each in pixels):
-        return _warp(frame, shift=tuple(pixels))
+        return _warp(frames, shift=tuple(pixels))
     columns, rows = (
         (torch.arange(side) - int(by)).clamp(0, side - 1)
-        for side, by in zip(frame.shape[:0:-1], pixels, strict=True)
+        for side, by in zip(frames.shape[:1:-1], pixels, strict=True)
     )
-    return frame.index_select(1, rows).index_select(2, columns)
+    return frames[:, :, rows[:, None], columns]
 
 
-def _rotation(frame: Tensor, degrees: float, _: Any) -> Tensor:
-    return _warp(frame, degrees=degrees)
+def _rotation(frames: Tensor, degrees: float, _: Any) -> Tensor:
+    return _warp(frames, degrees=degrees)
 
 
-def _zoom(frame: Tensor, scale: float, _: Any) -> Tensor:
-    return _warp(frame, scale=scale)
+def _zoom(frames: Tensor, scale: float, _: Any) -> Tensor:
+    return _warp(frames, scale=scale)
 
 
-def _warp(frame: Tensor, **motion: Any) -> Tensor:
+def _warp(frames: Tensor, **motion: Any) -> Tensor:
     """What comes into view repeats the edge: a black border would be a second change."""
-    grid = _sources(*frame.shape[1:], **motion)
-    return F.grid_sample(frame[None], grid, padding_mode="border", align_corners=False)[0]
+    planes, grid = frames.flatten(0, 1)[None], _sources(*frames.shape[2:], **motion)
+    return F.grid_sample(planes, grid, padding_mode="border", align_corners=False).view_as(frames)
 
 
-@lru_cache(8)
+@lru_cache(32)
 def _sources(
     height: int, width: int, degrees: float = 0, scale: float = 1, shift: Sequence[float] = (0, 0)
 ) -> Tensor:
@@ -272,5 +282,6 @@ _TABLE = (
     Factor("delay", "steps", 0, (0, 1000), [[1, 2, 3, 4, 6, 8]], whole=True),
     Factor("dropped_frames", "as a chance", 0, (0, 1), [[0.05, 0.1, 0.2, 0.35, 0.5, 0.7]]),
 )
-FACTORS = {factor.name: factor for factor in _TABLE}
+_BATCHED = (_rotation, _zoom, _shift, _blur, _exposure, _white_balance, _contrast)
+FACTORS = {each.name: replace(each, batched=each.change in _BATCHED) for each in _TABLE}
 _BUILT_IN = tuple(FACTORS)

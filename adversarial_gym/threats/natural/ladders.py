@@ -1,50 +1,38 @@
 """From the factors that a user names to ladders of strengths, and from strengths to words."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
 from adversarial_gym.runtime.errors import UsageError
 from adversarial_gym.spaces.layout import ImageLayout
 from adversarial_gym.threats.natural.factors import Factor, find_factor
+from adversarial_gym.threats.threat import Ladder
 
 _MOST_STRENGTHS = 64
 _FAIR_SHIFT = 0.2  # of the image's shorter side
 
 
-class Ladder(NamedTuple):
-    factor: Factor
-    strengths: Sequence[Any]
-    """In one direction, mildest first."""
-
-
-def choose_ladders(
-    asked: Any, table: Mapping[str, Factor], image: ImageLayout, has_scene: bool
-) -> tuple[list[Ladder], dict[str, str]]:
-    """Those that are asked for, and why any factor is left out."""
+def choose_ladders(asked: Any, table: Mapping[str, Factor], image: ImageLayout) -> list[Ladder]:
+    """Those of the factors that are asked for, or else of all. Each is named after its factor."""
     if not isinstance(asked, Mapping | list | tuple | None) or (asked is not None and not asked):
         raise UsageError(
             f'factors takes names, such as ["blur"], or strengths, such as {{"exposure": [0.7]}}, '
             f"not {asked!r}."
         )
-    ladders, left_out = [], {}
+    ladders = []
     for name in table if asked is None else dict.fromkeys(asked):
         factor = find_factor(name, table)
-        stated = asked[name] if isinstance(asked, Mapping) else None
-        if factor.restyle and not has_scene:
-            if asked is not None:
-                raise UsageError(f"{name} needs a dm_control or Gymnasium MuJoCo env.")
-            left_out[name] = "the env has no MuJoCo scene"
-        elif stated is not None:
+        if (stated := asked[name] if isinstance(asked, Mapping) else None) is not None:
             ladders += _stated_ladders(factor, stated)
-        else:
-            most = max(1, _FAIR_SHIFT * min(image.shape[1:])) if name == "shift" else np.inf
-            ladders += [
-                Ladder(factor, [factor.check(each) for each in ladder if factor.size(each) <= most])
-                for ladder in factor.ladders
-            ]
-    return ladders, left_out
+            continue
+        most = max(1, _FAIR_SHIFT * min(image.shape[1:])) if name == "shift" else np.inf
+        ladders += [
+            Ladder(name, [factor.check(each) for each in ladder if factor.size(each) <= most])
+            for ladder in factor.ladders
+        ]
+    return ladders
 
 
 def describe(arguments: Mapping[str, Any]) -> str:
@@ -71,9 +59,8 @@ def _stated_ladders(factor: Factor, stated: Any) -> list[Ladder]:
             f"{factor.name} takes from 1 to {_MOST_STRENGTHS} strengths other than its neutral "
             f"{factor.neutral}."
         )
+    ordered, ways = sorted(strengths, key=factor.size), set(map(factor.direction, strengths))
     return [
-        Ladder(
-            factor, sorted((x for x in strengths if factor.direction(x) == way), key=factor.size)
-        )
-        for way in sorted(set(map(factor.direction, strengths)))
+        Ladder(factor.name, [each for each in ordered if factor.direction(each) == way])
+        for way in sorted(ways)
     ]

@@ -8,6 +8,8 @@ import gymnasium as gym
 import numpy as np
 from scipy.spatial.transform import Rotation
 
+from adversarial_gym.spaces.whole_games import layers
+
 _PLANE, _SKYBOX = 0, 2  # mjGEOM_PLANE, mjTEXTURE_SKYBOX
 _LAMPS = ("diffuse", "ambient", "specular")
 _LOOKS = (
@@ -26,7 +28,7 @@ class Scene:
     @classmethod
     def of(cls, env: gym.Env) -> "Scene | None":
         """`None` if it has no such simulator."""
-        base: Any = (getattr(env.unwrapped, "inner", None) or env).unwrapped
+        base: Any = list(layers(env))[-1]
         if hasattr(physics := getattr(base, "physics", None), "contexts"):
             return cls(physics.model.ptr, partial(_upload_to_dm_control, physics))  # type: ignore[union-attr]
         if hasattr(base, "mujoco_renderer"):
@@ -46,6 +48,10 @@ class Scene:
         if not np.array_equal(sky, model.tex_data):
             for texture in np.flatnonzero(model.tex_type == _SKYBOX).tolist():
                 self._upload(texture)
+
+    def restore(self) -> None:
+        """Back to the looks that it was found with."""
+        self.restyle(())
 
 
 def light(model: Any, gain: float) -> None:

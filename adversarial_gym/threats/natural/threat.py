@@ -1,94 +1,151 @@
-"""A camera under natural changes. It changes each frame once, as the frame enters a stack."""
+"""Natural changes as a threat. Each frame is changed once, as it enters a stack."""
 
 import zlib
-from collections import deque
-from collections.abc import Mapping
+from collections import defaultdict, deque
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 import torch
 from torch import Tensor
 
 from adversarial_gym.runtime.errors import UsageError
+from adversarial_gym.spaces.history import History
 from adversarial_gym.spaces.layout import ImageLayout
-from adversarial_gym.threats.camera import stacks
-from adversarial_gym.threats.linf import History
-from adversarial_gym.threats.natural.factors import Factor, find_factor
+from adversarial_gym.spaces.stacks import FrameStack
+from adversarial_gym.threats.natural import ladders
+from adversarial_gym.threats.natural.factors import FACTORS, Factor, find_factor
+from adversarial_gym.threats.natural.scene import Scene
+from adversarial_gym.threats.threat import Ladder, Region, Threat
+
+Change = tuple[tuple[str, Any], ...]
+"""Factors and their strengths, without the neutral ones, in the order that light meets them."""
+
+Draws = tuple[int, int, int]
+"""What keys a frame's random draws: its episode, its camera and its step."""
 
 
-class Shift:
-    """Checked strengths, without the neutral ones, in the table's order."""
+class Natural(Threat):
+    """Nobody chooses the pixels, so a region holds one image. A strength is a `Change`."""
 
-    def __init__(self, strengths: Mapping[str, Any], factors: Mapping[str, Factor]) -> None:
-        checked = {name: find_factor(name, factors).check(each) for name, each in strengths.items()}
-        self.active = [
-            (factor, checked[name])
-            for name, factor in factors.items()
-            if checked.get(name, factor.neutral) != factor.neutral
-        ]
-        self.delay, self.drop_chance = checked.get("delay", 0), checked.get("dropped_frames", 0)
-        self.restylings = [(each.restyle, value) for each, value in self.active if each.restyle]
+    summary = "each frame of {images} changes once, at the camera"
+    chosen = False
+
+    def __init__(self, layout: ImageLayout) -> None:
+        super().__init__(layout)
+        self.factors = dict(FACTORS)
+        """A copy, which takes a user's own factors along to other processes."""
+
+    def check(self, strength: Any) -> Change:
+        given = {k: find_factor(k, self.factors).check(x) for k, x in dict(strength).items()}
+        return tuple(
+            (name, given[name])
+            for name, factor in self.factors.items()
+            if given.get(name, factor.neutral) != factor.neutral
+        )
+
+    def ladders(self, stated: Any = None) -> list[Ladder]:
+        return ladders.choose_ladders(stated, self.factors, self.layout)
+
+    def restyles(self, change: Change) -> list[str]:
+        """Its factors that change the scene."""
+        return [name for name, _ in change if self.factors[name].restyle]
+
+    def require_scene(self, change: Change, env: gym.Env | None) -> None:
+        """Refuse a change to the scene of an env that has none."""
+        if (names := self.restyles(change)) and (env is None or Scene.of(env) is None):
+            raise UsageError(
+                f"{names[0]} changes the scene, so it needs one dm_control or Gymnasium MuJoCo "
+                "env at a time, and no vector env."
+            )
+
+    def prepare(self, env: gym.Env, strength: Change) -> Callable[[], None] | None:
+        if not (names := self.restyles(strength)):
+            return None
+        self.require_scene(strength, env)
+        scene: Any = Scene.of(env)
+        scene.restyle([(self.factors[name].restyle, dict(strength)[name]) for name in names])
+        return scene.restore
+
+    def region(self, clean: Tensor, strengths: Sequence[Change], rows: Sequence[History]) -> Region:
+        layout, shown = self.layout, clean.clone()
+        images = zip(layout.images, layout.split(clean), layout.split(shown), strict=True)
+        for index, (image, now, target) in enumerate(images):
+            exposures = defaultdict(list)
+            for row, (change, history) in enumerate(zip(strengths, rows, strict=True)):
+                feed = _feed(history, index, image, change)
+                before = history.delivered
+                before = None if before is None else layout.split(before)[index]
+                for frame in feed.advance(now[row], before, target[row]):
+                    exposures[change, len(frame)].append((frame, (feed.seed, index, history.step)))
+            for (change, _), found in exposures.items():
+                self._expose(image, change, *zip(*found, strict=True))
+        return Region(shown, shown)
+
+    def change_frames(self, frames: Tensor, change: Change, draws: Sequence[Draws]) -> Tensor:
+        """`(B, C, H, W)` frames in [0, 1], under the factors that need nothing but the frame."""
+        for name, strength in change:
+            if (factor := self.factors[name]).change is not None:
+                frames = _apply(factor, frames, strength, draws).clamp(0, 1)
+        return frames
+
+    @staticmethod
+    def describe(strength: Any) -> str:
+        return ladders.describe(dict(strength))
+
+    def _expose(
+        self, image: ImageLayout, change: Change, frames: Sequence[Tensor], draws: Sequence[Draws]
+    ) -> None:
+        """Change the planes of each frame in place."""
+        if not any(self.factors[name].change for name, _ in change):
+            return
+        size = len(frames[0])
+        low, span = (x if x.ndim == 0 else x[0, -size:] for x in (image.low, image.span))
+        scaled = ((torch.stack(list(frames)).cpu() - low) / span).float()
+        values = self.change_frames(scaled, change, draws).to(span.dtype) * span + low
+        values = (values.round() if image.whole else values).to(image.dtype)
+        for frame, value in zip(frames, values, strict=True):
+            frame.copy_(value)
 
 
-class ShiftedCamera:
-    """For one episode of one env."""
+class _Feed:
+    """One camera's frames during one episode, which may come late or not at all."""
 
-    def __init__(self, shift: Shift, layout: ImageLayout, seed: int) -> None:
-        self._shift, self._layout, self._seed, self._step = shift, layout, seed, 0
-        self._histories = [History() for _ in layout.images]
-        self._recent: deque[list[Tensor]] = deque(maxlen=shift.delay + 1)
+    def __init__(self, image: ImageLayout, change: Mapping[str, Any], seed: int) -> None:
+        self.seed, self._stack = seed, FrameStack(image, colour=True)
+        self._recent: deque[Tensor] = deque(maxlen=change.get("delay", 0) + 1)
+        self._drop_chance = change.get("dropped_frames", 0)
         self._drops = np.random.default_rng(seed)
 
-    def __call__(self, observation: Any) -> Any:
-        """The next observation, as the agent gets it."""
-        if len(self._shift.active) == len(self._shift.restylings):
-            return observation
-        self._recent.append([image.read(observation)[0] for image in self._layout.images])
-        dropped = self._drops.random() < self._shift.drop_chance
-        for index, image in enumerate(self._layout.images):
-            history, now, late = (
-                self._histories[index],
-                self._recent[-1][index],
-                self._recent[0][index],
-            )
-            ((_, size),) = stacks(image, now, history, colour=True)
-            if (before := history.delivered) is None:
-                *older, newest = now.split(size)
-                # A stack that is padded with zeros has seen nothing there.
-                frames = [self._expose(x, index) if x.any() else x for x in older]
-                frames.append(self._expose(newest, index))
-            else:
-                frames = [
-                    before[size:],
-                    before[-size:] if dropped else self._expose(late[-size:], index),
-                ]
-            history.clean, history.delivered = now, torch.cat(frames)
-            pixels = image.from_planes(history.delivered[None])[0].numpy().copy()
-            observation = image.replace(observation, pixels)
-        self._step += 1
-        return observation
-
-    def _expose(self, planes: Tensor, index: int) -> Tensor:
-        if not any(factor.change for factor, _ in self._shift.active):
-            return planes
-        image = self._layout.images[index]
-        low, span = (x if x.ndim == 0 else x[0, -len(planes) :] for x in (image.low, image.span))
-        frame = ((planes - low) / span).float()
-        frame = change_frame(frame, self._shift, (self._seed, index), self._step)
-        values = frame.to(span.dtype) * span + low
-        return (values.round() if image.whole else values).to(image.dtype)
+    def advance(self, now: Tensor, before: Tensor | None, target: Tensor) -> list[Tensor]:
+        """Write the stack into `target`, and return the views of its frames that are new."""
+        size = self._stack.frame_size(now)
+        self._recent.append(now)
+        if before is None:
+            *older, newest = target.split(size)
+            return [*(frame for frame in older if frame.any()), newest]  # zeros are padding
+        dropped = self._drop_chance > 0 and self._drops.random() < self._drop_chance
+        target[:-size] = before[size:]
+        target[-size:] = (before if dropped else self._recent[0])[-size:]
+        return [] if dropped else [target[-size:]]
 
 
-def change_frame(frame: Tensor, shift: Shift, camera: tuple[int, int], step: int) -> Tensor:
-    """A `(C, H, W)` frame in [0, 1]. The numbers in `camera` seed what holds for an episode."""
-    for factor, strength in shift.active:
-        if factor.change is None:
-            continue
-        rng = np.random.default_rng(
-            [*camera, zlib.crc32(factor.name.encode()), factor.noise * step]
-        )
-        changed = torch.as_tensor(factor.change(frame, strength, rng))
-        if changed.shape != frame.shape or changed.sum().isnan():
+def _feed(history: History, index: int, image: ImageLayout, change: Change) -> _Feed:
+    feeds = history.notes.setdefault("feeds", {})
+    if index not in feeds:
+        feeds[index] = _Feed(image, dict(change), history.key("camera"))
+    return feeds[index]
+
+
+def _apply(factor: Factor, frames: Tensor, strength: Any, draws: Sequence[Draws]) -> Tensor:
+    assert factor.change is not None
+    if factor.batched:
+        return factor.change(frames, strength, None)
+    name, results = zlib.crc32(factor.name.encode()), []
+    for frame, (seed, camera, step) in zip(frames, draws, strict=True):
+        rng = np.random.default_rng([seed, camera, name, factor.noise * step])
+        results.append(torch.as_tensor(factor.change(frame, strength, rng)))
+        if results[-1].shape != frame.shape or results[-1].sum().isnan():
             raise UsageError(f"{factor.name} must return a {tuple(frame.shape)} frame without NaN.")
-        frame = changed.clamp(0, 1)
-    return frame
+    return torch.stack(results)

@@ -21,6 +21,7 @@ import gymnasium as gym
 import numpy as np
 from torch import nn
 
+from adversarial_gym.spaces.whole_games import View
 from adversarial_gym.victims.inspection.bytecode import Names, names_in
 from adversarial_gym.victims.inspection.object_graph import children, digest, is_data
 from adversarial_gym.victims.inspection.ownership import PACKAGE, is_users, is_users_function
@@ -92,6 +93,8 @@ class _Survey:
     def _parts(self, name: str, node: Any) -> _Named:
         if isinstance(node, Victim):
             yield from ((x, getattr(node, x)) for x in ("policy", "scores", "network", "critic"))
+        elif isinstance(node, View):
+            yield name, node.viewed
         elif isinstance(node, FunctionType):
             yield from self._function(name, node)
         elif isinstance(node, MethodType | partial):

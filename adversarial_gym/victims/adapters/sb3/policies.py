@@ -1,5 +1,6 @@
 """The policies of Stable-Baselines3 and sb3-contrib as victims."""
 
+import copy
 import os
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from adversarial_gym.runtime.devices import evaluating
 from adversarial_gym.runtime.errors import UsageError
 from adversarial_gym.spaces.actions import MASKS, action_codec
 from adversarial_gym.spaces.batches import map_arrays, to_numpy
+from adversarial_gym.spaces.image_search import leaves
 from adversarial_gym.victims.adapters.module import float_tensors
 from adversarial_gym.victims.adapters.sb3.files import load_saved
 from adversarial_gym.victims.adapters.sb3.normalisation import Normalisation
@@ -97,6 +99,36 @@ def victim_from_sb3(
     return victim
 
 
+def taking_raw_pixels(victim: Victim, space: spaces.Space, env: Any = None) -> Victim:
+    """A model that was trained on normalised input gets it, or is refused."""
+    if victim.takes_raw:
+        return victim
+    from_env = getattr(env, "normalisation", None)
+    own, beside = getattr(victim, "statistics", None), getattr(victim, "beside", None)
+    statistics = own or (from_env if from_env and from_env.learnt else beside)
+    if statistics is not None:
+        raw = statistics.fitted_to(space).before(victim)
+        raw.takes_raw = True
+        return raw
+    expects = isinstance(victim, SB3Victim) and _expects_normalised(victim, space, env)
+    if expects or from_env is not None:
+        raise UsageError(f"{victim.name} {UNKNOWN_STATISTICS}")
+    if getattr(victim, "normalised", False):  # the env has shown that only rewards were
+        victim = copy.copy(victim)
+        victim.takes_raw = True
+    return victim
+
+
+def _expects_normalised(victim: SB3Victim, space: spaces.Space, env: Any) -> bool:
+    trained, given = leaves(victim.module.observation_space), leaves(space)
+    rescaled = any(
+        given[path].dtype == np.uint8 and np.any(getattr(box, "high", 255) < 255)
+        for path, box in trained.items()
+        if path in given and len(box.shape) > 1 and box.dtype.kind == "f"
+    )
+    return rescaled or (victim.normalised and not getattr(env, "leaves_raw", False))
+
+
 def _may_be_normalised(model: Any) -> bool:
     """A saved model forgets its `VecNormalize`, but keeps an observation from each side of it."""
     seen, raw = (getattr(model, name, None) for name in ("_last_obs", "_last_original_obs"))
@@ -168,7 +200,7 @@ class _Adapter:
         policy = self._policy
         if hasattr(policy, "lstm_actor"):
             state = self._state or (np.zeros(policy.lstm_hidden_state_shape),) * 2
-            starts = torch.zeros(1, device=policy.device)
+            starts = torch.zeros(state[0].shape[1], device=policy.device)
             found = policy.get_distribution(observations, float_tensors(state, policy), starts)[0]
         else:
             found = policy.get_distribution(observations)

@@ -160,5 +160,5 @@ def test_a_warp_is_torchvisions_with_the_edge_repeated(name, strength, motion):
     still = {"angle": 0, "translate": [0, 0], "scale": 1, "shear": [0, 0], "interpolation": 2}
     expected = affine(pad(frame, [9], padding_mode="edge"), **still | motion)[:, 9:-9, 9:-9]
     torch.testing.assert_close(
-        FACTORS[name].change(frame, strength, None), expected, atol=1e-4, rtol=0
+        FACTORS[name].change(frame[None], strength, None)[0], expected, atol=1e-4, rtol=0
     )

@@ -11,8 +11,6 @@ from toys import Lamps, lamp_policy, lamp_victim
 
 import adversarial_gym as ag
 from adversarial_gym.cli.main import main
-from adversarial_gym.evaluation.frames import FrameRecorder
-from adversarial_gym.spaces.layout import ImageLayout
 
 
 class Uneven(Lamps):
@@ -53,7 +51,8 @@ def test_the_victim_is_asked_once_a_step_about_the_episodes_still_running():
         return envs[-1]
 
     found = ag.evaluate(make_env, ag.Victim(policy, batched=True), episodes=3, batch=8)
-    assert (found.returns, sizes) == ([2, 4, 6], [3, 3, 2, 2, 1, 1])
+    # The first step shows that it draws no random numbers, which each episode would need apart.
+    assert (found.returns, sizes) == ([2, 4, 6], [1, 1, 1, 3, 2, 2, 1, 1])
     assert [env.closed for env in envs] == [True] * 3
 
 
@@ -82,14 +81,16 @@ def test_dict_observations_and_actions_are_batched():
     assert (found.returns, found.linf) == ([20, 20], pytest.approx(8 / 255))
 
 
-def test_recorded_frames_pair_with_their_originals_and_open_with_one_episode():
-    layout = ImageLayout(Lamps().observation_space)
-    alone, together = (FrameRecorder(layout, 10, 60) for _ in range(2))
-    for frames, batch in ((alone, 1), (together, 3)):
-        ag.evaluate(Lamps, lamp_policy, "brightness", episodes=3, batch=batch, watch=frames)
-    np.testing.assert_array_equal(together.opening, alone.opening)
-    clean, seen = together.pairs().astype(int)
-    assert (len(clean), np.unique(abs(seen - clean)).tolist()) == (60, [8])
+@pytest.mark.parametrize("batch", [None, 3])
+def test_a_watcher_sees_each_frame_beside_its_original(batch):
+    seen = []
+
+    def watch(env, frame):
+        seen.append((env.unwrapped.time, np.unique(frame - env.clean_observation).tolist()))
+
+    ag.evaluate(Lamps, lamp_policy, "brightness", episodes=3, batch=batch, watch=watch)
+    times = np.arange(20).repeat(3) if batch else np.tile(np.arange(20), 3)
+    assert seen == [(time, [8]) for time in times]
 
 
 def test_an_attack_that_changes_nothing_is_warned_of():
@@ -99,15 +100,6 @@ def test_an_attack_that_changes_nothing_is_warned_of():
 
     with pytest.warns(ag.AttackWarning, match="changed no pixel"):
         ag.evaluate(Uneven, lamp_policy, Idle(), episodes=2, batch=2)
-
-
-def test_what_cannot_be_batched_is_refused():
-    env = Lamps()
-    with pytest.raises(ag.AdversarialGymError, match="a new env at each call"):
-        ag.evaluate(lambda: env, lamp_policy, batch=2)
-    for run in (ag.evaluate, ag.audit):
-        with pytest.raises(ag.AdversarialGymError, match="recurrent"):
-            run(Lamps, ag.Victim(lamp_policy, reset=lambda: None), batch=2)
 
 
 @pytest.mark.parametrize("run", [ag.evaluate, ag.audit])

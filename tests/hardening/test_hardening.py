@@ -28,13 +28,17 @@ from toys import (
 
 import adversarial_gym as ag
 from adversarial_gym.cli.main import main
-from adversarial_gym.hardening.natural import ChangingWorld
+from adversarial_gym.hardening.lessons import Lessons
 from adversarial_gym.hardening.proof import prove
-from adversarial_gym.playing.rollout import Testbed as Bed
+from adversarial_gym.playing.conditions import Condition
+from adversarial_gym.playing.entrance import open_engine
+from adversarial_gym.playing.pool import Pool
 from adversarial_gym.runtime.run_directory import RunDirectory
 from adversarial_gym.runtime.stored_files import read_manifest
 from adversarial_gym.spaces.batches import map_arrays, stack, to_tensors
+from adversarial_gym.threats.linf import Linf
 from adversarial_gym.threats.natural.factors import FACTORS
+from adversarial_gym.threats.natural.threat import Natural
 
 harden = partial(ag.harden, env_steps=600, samples_per_step=12, episodes=6, progress=False)
 brief = partial(harden, env_steps=200, samples_per_step=1, episodes=2, max_steps=3)
@@ -111,7 +115,7 @@ def test_the_default_sizes_follow_the_scene(make_env, asked, sizes, tmp_path):
         raise KeyboardInterrupt
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(ChangingWorld, "step", interrupt)
+        patch.setattr(Lessons, "collect", interrupt)
         with pytest.raises(KeyboardInterrupt):
             ag.harden(make_env, hint_policy, run_dir=tmp_path, progress=False, **asked)
     settings = read_manifest(tmp_path, "hardening-run")["settings"]
@@ -142,6 +146,12 @@ def test_a_student_without_skill_is_a_failure():
     assert not robust.proof.passed
 
 
+def prove_on(make_env, student, threat, strength, episodes):
+    with open_engine(make_env, band_victim()) as engine:
+        bound = threat(engine.testbed.image(engine.envs))
+        return prove(Pool(engine), student, bound, strength, episodes, progress=False)
+
+
 def test_a_lucky_start_does_not_pass_a_student_that_fails_many_levels():
     class Levels(Bands):
         """They pay unequally. From the thirtieth on, every other one is brighter."""
@@ -153,8 +163,7 @@ def test_a_lucky_start_does_not_pass_a_student_that_fails_many_levels():
             return super().pay(action) * (1 + self.start % 3)
 
     dazzled = band_victim(before=lambda pixels: pixels.clamp(max=160))
-    bed = Bed(partial(Levels, length=4), band_victim())
-    proof = prove(bed, dazzled, [{"exposure": 0.99}], None, 8, progress=False)
+    proof = prove_on(partial(Levels, length=4), dazzled, Natural, [{"exposure": 0.99}], None)
     clean = proof.rows[0]
     assert clean["student"]["returns"][:30] == clean["original"]["returns"][:30]
     assert "lost its skill" in proof.failures[0]
@@ -162,8 +171,7 @@ def test_a_lucky_start_does_not_pass_a_student_that_fails_many_levels():
 
 def test_masked_gradients_are_a_failure():
     masked = band_victim(before=lambda pixels: pixels.detach() + 0 * pixels)
-    with pytest.warns(ag.AttackWarning):
-        proof = prove(Bed(Bands, band_victim()), masked, 4 / 255, 6, 6, progress=False)
+    proof = prove_on(Bands, masked, Linf, 4 / 255, 6)
     assert proof.rows[1]["student"]["mean"] == 10
     assert "masked" in proof.failures[0]
 
@@ -182,16 +190,22 @@ def test_a_natural_audits_breaks_are_mended(tmp_path):
 
 
 def test_the_agent_labels_the_scene_as_it_was():
-    make_env = partial(ag.make_dmc, "cheetah", "run", render_quality="fast")
-    with make_env() as env, make_env() as plain:
-        layout = Bed(make_env, None).image(env)
-        with ChangingWorld(env, make_env, [{"floor_colour": 1}], layout) as world:
-            world.strength = 1
-            seed = next(n for n in range(50) if not np.array_equal(*world.reset(seed=n)[0]))
-            plain.reset(seed=seed)
-            clean, seen = world.step(action := np.ones(6, np.float32))[0]
-            assert np.array_equal(clean, plain.step(action)[0])
-            assert not np.array_equal(clean, seen)
+    make_env = partial(ag.make_dmc, "cheetah", "run", size=16, render_quality="fast")
+
+    def policy(frames):
+        return np.full(6, frames.mean() / 255)
+
+    def choose(seen, labels):
+        return labels["answer"], {"image": torch.tensor(seen)}
+
+    with open_engine(make_env, policy, batch=1, max_steps=3, examines=True) as engine:
+        threat = Natural(engine.testbed.image(engine.envs))
+        changed = Condition(threat, threat.check({"floor_colour": 1}))
+        rows = Lessons(engine, 0, lambda seed: changed, choose).collect(6)
+    usual, red = rows["image"].chunk(2)
+    assert not torch.equal(usual, red)
+    expected = torch.tensor(np.array([policy(each.numpy()) for each in usual])).float()
+    torch.testing.assert_close(rows["answer"], expected.repeat(2, 1))
 
 
 class Anything(gym.Env):

@@ -1,4 +1,4 @@
-"""A `VecEnv` as one Gymnasium env, and a bare env wrapped as a saved model expects."""
+"""A `VecEnv` as a Gymnasium vector env, and a bare env wrapped as a saved model expects."""
 
 import copy
 from pkgutil import resolve_name
@@ -10,91 +10,117 @@ from gymnasium import spaces
 from stable_baselines3.common import vec_env
 from stable_baselines3.common.atari_wrappers import AtariWrapper, ClipRewardEnv, EpisodicLifeEnv
 
+from adversarial_gym.playing.batched import BatchedEnvs, as_vector_env, is_batched
+from adversarial_gym.playing.envs import FirstRow
 from adversarial_gym.runtime.errors import UsageError
 from adversarial_gym.spaces.actions import MASKS, action_codec
 from adversarial_gym.spaces.batches import map_arrays, stack, take
-from adversarial_gym.spaces.whole_games import Scoreboard, layers
+from adversarial_gym.spaces.whole_games import Scoreboard, View, layers, whole_games
 from adversarial_gym.victims.adapters.sb3.normalisation import Normalisation
 from adversarial_gym.victims.adapters.sb3.policies import TrainingEnv
 
 _BOOKKEEPING = (vec_env.VecMonitor, vec_env.VecCheckNan, vec_env.VecVideoRecorder)
 
 
-class FirstOfVecEnv(gym.Env):
-    """The first env, with raw pixels and rewards. Any others only copy its actions."""
+class VecEnvRows(gym.vector.VectorEnv, View):
+    """With raw pixels and rewards, and whole games.
 
-    def __init__(self, venv: Any) -> None:
+    A maskable policy's masks go into the observations, where they reach it in every probe.
+    """
+
+    def __init__(self, venv: Any, masked: bool) -> None:
         self._venv, self.normalisation = _without_normalising(venv)
         self.leaves_raw = self._venv is not venv and self.normalisation is None
         """Whether it has a `VecNormalize` that is only for rewards."""
-        self.observation_space = self._venv.observation_space
-        self.action_space = self._venv.action_space
+        self.num_envs, self._masked = venv.num_envs, masked
+        self.metadata = {"autoreset_mode": gym.vector.AutoresetMode.SAME_STEP}
+        self.single_action_space = self._venv.action_space
+        self.single_observation_space = space = self.trained_space = self._venv.observation_space
+        if masked:
+            masks = spaces.MultiBinary(action_codec(self.single_action_space).size)
+            entries = dict(space) if isinstance(space, spaces.Dict) else {"observation": space}
+            self.single_observation_space = spaces.Dict({**entries, MASKS: masks})
         base = self._venv.unwrapped
-        self.inner = base.envs[0] if hasattr(base, "envs") else None
-        self.spec = None if self.inner is None else self.inner.spec
-        self._scoreboard = None if self.inner is None else Scoreboard.of(self.inner, monitored=True)
-        if self.inner is None and any(
-            base.env_is_wrapped(kind, 0)[0] for kind in (ClipRewardEnv, EpisodicLifeEnv)
-        ):
+        self.envs = getattr(base, "envs", [])
+        self.viewed = self.envs[0] if self.envs else None
+        self.spec = getattr(self.viewed, "spec", None)
+        self._scoreboards = [Scoreboard.of(env, monitored=True) for env in self.envs]
+        trains = (base.env_is_wrapped(kind, 0)[0] for kind in (ClipRewardEnv, EpisodicLifeEnv))
+        if not self.envs and any(trains):
             raise UsageError(
                 "Whole games cannot be scored in another process. Build the env with DummyVecEnv, "
                 "which is make_atari_env's default."
             )
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
-        super().reset(seed=seed)
-        if seed is not None:
+    def reset(self, *, seed: Any = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        if isinstance(seed, list):  # `seed` sets them, but only to consecutive ones
+            self._venv.unwrapped._seeds = seed
+        elif seed is not None:
             self._venv.seed(seed)
-        if self._scoreboard is not None:
-            self._scoreboard.new_game()
-        return _first(self._venv.reset()), {}
+        for scoreboard in filter(None, self._scoreboards):
+            scoreboard.new_game()
+        return self._observe(self._venv.reset()), {}
 
-    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        batch, rewards, dones, (info, *_) = self._venv.step(stack([action] * self._venv.num_envs))
-        reward, done = float(rewards[0]), bool(dones[0])
-        if self._scoreboard is not None:
-            reward, done = self._scoreboard.take(done)
-        truncated = done and bool(info.get("TimeLimit.truncated"))
-        observation = info.get("terminal_observation") if done else None
-        observation = _first(batch) if observation is None else observation
-        return observation, reward, done and not truncated, truncated, {}
+    def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        batch, rewards, dones, infos = self._venv.step(actions)
+        rewards, dones = np.array(rewards, float), np.array(dones, bool)
+        for row, scoreboard in enumerate(self._scoreboards):
+            if scoreboard is not None:
+                rewards[row], dones[row] = scoreboard.take(dones[row])
+        truncated = dones & [bool(info.get("TimeLimit.truncated")) for info in infos]
+        ends = {}
+        if dones.any():
+            last = [x.get("terminal_observation", take(batch, n)) for n, x in enumerate(infos)]
+            ends["final_obs"] = self._observe(stack(last))
+        return self._observe(batch), rewards, dones & ~truncated, truncated, ends
 
-    def action_masks(self) -> Any:
-        """For a maskable policy."""
-        return self._venv.env_method("action_masks", indices=0)[0]
-
-    def close(self) -> None:
-        self._venv.close()
-
-
-class MasksInObservation(gym.ObservationWrapper):
-    """There they reach a maskable policy in every probe, batch and replay."""
-
-    def __init__(self, env: gym.Env) -> None:
-        super().__init__(env)
-        space, size = env.observation_space, action_codec(env.action_space).size
-        entries = dict(space) if isinstance(space, spaces.Dict) else {"observation": space}
-        self.observation_space = spaces.Dict({**entries, MASKS: spaces.MultiBinary(size)})
-
-    def observation(self, observation: Any) -> Any:
-        masks = np.ravel(self.env.get_wrapper_attr("action_masks")()).astype(np.int8)
-        entries = observation if isinstance(observation, dict) else {"observation": observation}
-        return {**entries, MASKS: masks}
+    def _observe(self, batch: Any) -> Any:
+        batch = map_arrays(np.array, batch)
+        if not self._masked:
+            return batch
+        masks = np.int8(self._venv.env_method("action_masks")).reshape(self.num_envs, -1)
+        return {**(batch if isinstance(batch, dict) else {"observation": batch}), MASKS: masks}
 
 
-def as_in_training(env: gym.Env, training: TrainingEnv) -> Any:
+def as_in_training(env: Any, training: TrainingEnv | None) -> Any:
+    """An env or a `VecEnv`, as the engine plays it, and as the model saw it if there is one."""
+    masked = training is not None and training.masked
+    if training is not None and isinstance(env, gym.Env) and not is_batched(env):
+        env = _with_wrappers(env, training)
+        env = vec_env.DummyVecEnv([lambda: env]) if masked and isinstance(env, gym.Env) else env
+    if isinstance(env, vec_env.VecEnv):
+        space = (env := VecEnvRows(env, masked)).trained_space
+    else:
+        space = (
+            as_vector_env(env).single_observation_space
+            if is_batched(env)
+            else env.observation_space
+        )
+    if training is not None and _stacked_frames(space, training.observation_space) != 1:
+        raise UsageError(
+            f"The model was trained on {training.observation_space}, and the env gives {space}. "
+            "Pass a factory that builds the env as it was in training."
+        )
+    if isinstance(env, VecEnvRows) and len(env.envs) == 1:  # more of it can then be built
+        return FirstRow(BatchedEnvs(env))
+    return env if is_batched(env) else whole_games(env)
+
+
+def _with_wrappers(env: gym.Env, training: TrainingEnv) -> Any:
     """Add what a model was evidently trained behind: RL Zoo's wrappers, Atari's, a frame stack."""
     trained, recipe, _, trusted = training
-    if isinstance(env.unwrapped, FirstOfVecEnv) or (
-        stacked_frames(env, trained) == 1 and not recipe
-    ):
+    completed = any(isinstance(layer, VecEnvRows) for layer in layers(env))
+    if completed or (_stacked_frames(env.observation_space, trained) == 1 and not recipe):
         return env
     for kind, options in _wrappers(recipe.get("env_wrapper"), trusted):
         if not any(type(layer) is kind for layer in layers(env)):
             env = kind(env, **options)
-    if hasattr(env.unwrapped, "ale") and not stacked_frames(env, trained):
+    if hasattr(env.unwrapped, "ale") and not _stacked_frames(env.observation_space, trained):
         env = AtariWrapper(env)
-    frames, above = stacked_frames(env, trained), _wrappers(recipe.get("vec_env_wrapper"), trusted)
+    frames, above = (
+        _stacked_frames(env.observation_space, trained),
+        _wrappers(recipe.get("vec_env_wrapper"), trusted),
+    )
     if frames <= 1 and not above:
         return env
     venv: Any = vec_env.DummyVecEnv([lambda: env])
@@ -103,9 +129,8 @@ def as_in_training(env: gym.Env, training: TrainingEnv) -> Any:
     return vec_env.VecFrameStack(venv, frames) if frames > 1 else venv
 
 
-def stacked_frames(env: gym.Env, trained: Any) -> int:
+def _stacked_frames(space: Any, trained: Any) -> int:
     """How many of the env's observations make one of the model's, or 0 if none do."""
-    space = env.observation_space
     if isinstance(trained, spaces.Dict):
         if not isinstance(space, spaces.Dict) or trained.keys() - space.keys():
             return 0
@@ -143,10 +168,6 @@ def _wrappers(names: Any, trusted: bool) -> list[tuple[Any, dict[str, Any]]]:
         if not (isinstance(kind, type) and issubclass(kind, gym.Wrapper | vec_env.VecEnvWrapper)):
             raise UsageError(f"A checkpoint may only name wrapper classes, and {kind!r} is none.")
     return found
-
-
-def _first(batch: Any) -> Any:
-    return map_arrays(np.array, take(batch, 0))
 
 
 def _without_normalising(venv: Any) -> tuple[Any, Normalisation | None]:

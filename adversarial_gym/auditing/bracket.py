@@ -1,0 +1,213 @@
+"""The one search along a ladder, for the strengths between which the agent breaks."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from adversarial_gym.auditing.evidence import BREAKS, SURVIVES, Evidence
+from adversarial_gym.auditing.plan import Plan, trained_for
+from adversarial_gym.auditing.trials import Steps, Trial, together
+from adversarial_gym.auditing.tuning import TUNING
+from adversarial_gym.evaluation.sequential import LEAST_EPISODES
+
+
+class Bracket:
+    """Rungs are indices into `strengths`. It reads the evidence, so a rerun repeats no work."""
+
+    def __init__(self, strengths: Sequence[Any], plan: Plan, evidence: Evidence) -> None:
+        self.strengths, self.plan, self.evidence = strengths, plan, evidence
+        self.survived: int | None = None
+        self.full_effort: set[Any] = set()
+        """The strengths at which the strongest attacks were played."""
+
+    def search(self) -> Steps[None]:
+        """Both ends."""
+        yield from self.find_break()
+        yield from self.find_survival()
+
+    def screen(self) -> Steps[None]:
+        """Every cheap attack at every rung that is still open, in one wave."""
+        rungs = self.strengths[: self.broken]
+        yield from self.evidence.screen([x.at(each) for each in rungs for x in self.plan.cheap])
+
+    def find_lead(self) -> Steps[int]:
+        """The mildest rung that seems to break it in whole episodes, or else the first broken one.
+
+        It goes up from where the screening points until one does, and then down while they do.
+        """
+        yield from self.screen()
+        screened = (n for n in range(self._ceiling) if self._harm(n) >= TUNING.promising)
+        rung = next(screened, max(0, self._ceiling - 1))
+        while rung < self._ceiling and not (yield from self._seems_to_break(rung)):
+            rung += 1
+        while 0 < rung < len(self.strengths) and (yield from self._seems_to_break(rung - 1)):
+            rung -= 1
+        return rung
+
+    def find_break(self) -> Steps[None]:
+        """Confirm the clearest lead, and then the mildest."""
+        rung = yield from self.find_lead()
+        # A clear break is cheap to confirm, so it comes before a narrow one uses up the budget.
+        clear = (
+            x for n in range(self._ceiling) for x in self.at(n) if self._loss(x) >= TUNING.clear
+        )
+        if (clearest := next(clear, None)) is not None:
+            yield from self._confirm_break(clearest)
+        for each in range(rung, len(self.strengths)):
+            if each < self._ceiling and (yield from self._seems_to_break(each)):
+                for lead in self._leads(each)[:2]:
+                    if each < self._ceiling:
+                        yield from self._confirm_break(lead)
+
+    def find_survival(self, above: int | None = None) -> Steps[None]:
+        """From under the break downwards, until the strongest attacks are confirmed to fail.
+
+        `above` is a rung that it is known to survive.
+        """
+        self.survived, rung = None, self._ceiling - 1
+        while rung > (-1 if above is None else above) and self.plan.confirms_survival:
+            if (yield from self._withstands(rung)):
+                self.survived = rung
+                return
+            if self._ceiling <= rung:  # a stronger attack has broken it, and may do so below
+                yield from self.find_break()
+            rung = min(rung, self._ceiling) - 1
+
+    @property
+    def broken(self) -> int | None:
+        """The mildest rung that is confirmed to take half of the advantage."""
+        return next((n for n in range(len(self.strengths)) if self.breaker(n)), None)
+
+    def breaker(self, rung: int) -> Trial | None:
+        """What is confirmed to break it there."""
+        return next((x for x in self.at(rung) if self.evidence.decision(x) == BREAKS), None)
+
+    def at(self, *rungs: int) -> list[Trial]:
+        """What has been played there and counts for this access, the most harmful first."""
+        wanted, is_white_box = (
+            [self.strengths[n] for n in rungs],
+            self.evidence.context.is_white_box,
+        )
+        played = (each for each in self.evidence.trials() if each.strength in wanted)
+        own = [each for each in played if self.plan.white_box or not is_white_box(each)]
+        return sorted(own, key=lambda each: (-self._loss(each), -wanted.index(each.strength)))
+
+    def within(self, rung: int) -> list[Trial]:
+        """Likewise for this rung and all milder ones."""
+        return self.at(*range(rung + 1))
+
+    def strongest(self, rung: int) -> list[Trial] | None:
+        """The full effort, likeliest to succeed first. `None` if the budget cannot pay for it."""
+        plan, strength = self.plan, self.strengths[rung]
+        if (searches := self._searches()) is None:
+            return None
+        trials = [*searches, *plan.strongest]
+        if plan.promotes and (cheap := self._cheap(rung)):
+            trials.append(cheap[0] if cheap[0].own else cheap[0].using(queries=None))
+        trials = [
+            x.using(queries=plan.pgd_queries)
+            if x.attack == "pgd" and plan.pgd_queries and not x.own
+            else x
+            for x in trials
+        ]
+        return list(dict.fromkeys(trained_for(each, strength) for each in trials))
+
+    @property
+    def _ceiling(self) -> int:
+        return len(self.strengths) if (broken := self.broken) is None else broken
+
+    def _loss(self, trial: Trial) -> float:
+        return round(self.evidence.loss(trial), 9)  # rounding errors must not break ties
+
+    def _harm(self, rung: int) -> float:
+        """The most that a cheap attack is known to do there."""
+        harms = (self.evidence.harm(each.at(self.strengths[rung])) for each in self.plan.cheap)
+        return max((each or 0 for each in harms), default=0)
+
+    def _cheap(self, rung: int) -> list[Trial]:
+        """At this rung, by the harm that each did here, or else at the nearest rung."""
+        nearest = sorted(self.strengths, key=lambda x: abs(self.strengths.index(x) - rung - 0.25))
+
+        def harm(trial: Trial) -> float:
+            known = (self.evidence.harm(trial.at(each)) for each in nearest)
+            return round(next((each for each in known if each is not None), TUNING.suspect), 9)
+
+        return [x.at(self.strengths[rung]) for x in sorted(self.plan.cheap, key=harm, reverse=True)]
+
+    def _leads(self, rung: int) -> list[Trial]:
+        promising = (each for each in self.at(rung) if self._loss(each) >= TUNING.promising)
+        return [each for each in promising if self.evidence.decision(each) != SURVIVES]
+
+    def _seems_to_break(self, rung: int) -> Steps[bool]:
+        """Look at the likeliest attack, and if need be at all others that could do harm here."""
+        harsher, evidence = range(rung + 1, len(self.strengths)), self.evidence
+
+        def is_harmless(trial: Trial) -> bool:
+            harms = [evidence.harm(trial.at(self.strengths[n])) for n in (rung, *harsher[:1])]
+            known = harms[-1] is not None and len(harms) > 1
+            return self.plan.monotone and known and max(x or 0 for x in harms) < TUNING.suspect
+
+        # What broke it at a harsher strength has earned a try.
+        earned = [x.at(self.strengths[rung]) for x in filter(None, map(self.breaker, harsher))][:1]
+        trials = [each for each in (*earned, *self._cheap(rung)) if not is_harmless(each)]
+        for wave in (trials[:1], trials[1:]):
+            if not self._leads(rung):
+                yield from evidence.look(wave, self.plan.look)
+        return bool(self._leads(rung))
+
+    def _confirm_break(self, trial: Trial) -> Steps[None]:
+        """One episode may mislead, so a lead with a harsher one behind it is first checked."""
+        if self.plan.look == 1 and trial.strength != self.strengths[-1]:
+            yield from self.evidence.look_again(trial)
+            if self._loss(trial) < TUNING.promising:
+                return
+        yield from self.evidence.confirm(trial, self.plan.for_a_break)
+
+    def _withstands(self, rung: int) -> Steps[bool]:
+        evidence, plan, strength = self.evidence, self.plan, self.strengths[rung]
+        if self.strongest(rung) is None:
+            return False
+        yield from self._seems_to_break(rung)
+        if (strongest := self.strongest(rung)) is None:
+            return False
+        for trial in strongest:  # one at a time, since a break makes the rest needless
+            yield from evidence.look([trial], plan.look)
+            promising = self._loss(trial) >= TUNING.promising
+            if promising and (yield from evidence.confirm(trial, plan.for_a_survival)) == BREAKS:
+                return False
+        if any(evidence.failed(trial) or not evidence.episodes(trial) for trial in strongest):
+            return False
+        if not (strongest := list(filter(evidence.changed_a_pixel, strongest))):
+            return False
+        self.full_effort.add(strength)
+        played = self.within(rung) if plan.monotone else self.at(rung)
+        suspects = [each for each in played if self._loss(each) >= TUNING.suspect]
+        asked = [
+            each for each in strongest if each in (trained_for(x, strength) for x in plan.asked)
+        ]
+        tested = [*suspects[: TUNING.most_suspects], max(strongest, key=self._loss), *asked]
+        # A look can flatter the likeliest attack, so it is confirmed too if that is cheap.
+        tested += strongest[:1] * evidence.affords(strongest[:1], 4 * LEAST_EPISODES)
+        first, *others = dict.fromkeys(tested)
+        if (yield from evidence.confirm(first, plan.for_a_survival)) != SURVIVES:
+            return False
+        tests = (evidence.confirm(each, plan.for_a_survival) for each in others)
+        return all(each == SURVIVES for each in (yield from together(tests)))
+
+    def _searches(self) -> list[Trial] | None:
+        evidence, searches = self.evidence, list(self.plan.searches)
+        if not searches or evidence.settings.thorough:
+            return searches
+        # Once it is known to break without gradients, searches only narrow the bracket.
+        black = (each for each in evidence.trials() if not evidence.context.is_white_box(each))
+        broken = any(evidence.decision(each) == BREAKS for each in black)
+        left = min(evidence.left("victim_queries"), evidence.base_queries if broken else math.inf)
+        queries = int(left / (2 * evidence.look_size + LEAST_EPISODES + 2) / evidence.length)
+        if queries < TUNING.least_search_queries:
+            return None
+        queries -= queries % 50
+        full = (getattr(evidence.context.attack(each), "queries", 0) for each in searches)
+        return [
+            x.using(queries=queries) if queries < most else x
+            for x, most in zip(searches, full, strict=True)
+        ]

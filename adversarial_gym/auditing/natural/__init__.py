@@ -1,1 +1,0 @@
-"""The audit under natural changes: each factor's mildest break, and combinations."""

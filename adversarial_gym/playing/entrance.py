@@ -1,0 +1,108 @@
+"""From a user's env factory and agent, as they have them, to an engine. Each is examined once."""
+
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from itertools import islice, repeat
+from typing import Any
+
+import torch
+from torch import nn
+
+from adversarial_gym.playing.engine import Engine
+from adversarial_gym.playing.envs import Envs, FirstRow, random_policy
+from adversarial_gym.playing.factories import Factory
+from adversarial_gym.playing.rollout import roll_out
+from adversarial_gym.playing.starts import Starts, examine
+from adversarial_gym.playing.testbed import Testbed
+from adversarial_gym.runtime.arguments import require_count
+from adversarial_gym.runtime.devices import resolve_device
+from adversarial_gym.runtime.errors import UsageError
+from adversarial_gym.spaces.whole_games import layers
+from adversarial_gym.victims.adapters import as_victim
+from adversarial_gym.victims.adapters.sb3.policies import taking_raw_pixels
+from adversarial_gym.victims.inspection.memory import declare_memory
+from adversarial_gym.victims.states import find_state_axis
+from adversarial_gym.victims.victim import Victim
+
+MAX_BATCH = 4096
+_ROWS_ON_A_CPU = 16  # in each process. More gain little there
+_ROWS_ON_A_GPU = 64
+_STEPS_FOR_MEMORY = 24
+
+
+@contextmanager
+def open_engine(
+    make_env: Callable[[], Any],
+    policy: Any,
+    *,
+    batch: int | None = None,
+    device: str | None = None,
+    seed: int = 0,
+    may_step: bool = True,
+    examines: bool | None = None,
+    **placement: Any,
+) -> Iterator[Engine]:
+    """`placement` is the rest of `Testbed`, and `batch` caps the rows.
+
+    A trainer's steps are budgeted, so it may not step. Unless it `examines` how episodes start,
+    it plays one row. By default it does wherever there could be more.
+    """
+    if batch is not None:
+        require_count(1, MAX_BATCH, batch=batch)
+    victim = as_victim(policy)
+    factory, device = (
+        Factory(make_env, victim.training_env),
+        str(resolve_device(device or victim.device)),
+    )
+    testbed = Testbed(factory, victim, device=device, batch=batch, **placement)
+    with open_envs_of(testbed) as envs:
+        if examines is None:
+            examines = may_step and not (factory.handed_over and envs.is_alone())
+        starts = examine(envs) if examines else Starts()
+        adapter = next((each for each in layers(envs.env) if hasattr(each, "leaves_raw")), None)
+        victim = taking_raw_pixels(victim, envs.observation_space, adapter)
+        victim.bind(envs.action_space)
+        victim = copy.copy(_with_memory(replace(testbed, victim=victim), envs, seed, may_step))
+        victim.training_env = None
+        if starts.opening is not None and envs.limit > 1:
+            victim.state_axis = find_state_axis(victim, starts.opening.observations)
+        if not examines or (victim.recurrent and victim.get_state is None):
+            envs.limit = 1
+        yield Engine(replace(testbed, victim=victim), envs, starts)
+
+
+@contextmanager
+def open_envs_of(testbed: Testbed) -> Iterator[Envs]:
+    """In this process. Afterwards, the user's own env is as it was found, and the rest closed."""
+    rows = _ROWS_ON_A_CPU if testbed.device == "cpu" else _ROWS_ON_A_GPU
+    with closing(testbed.factory) as factory:
+        envs = factory.open(rows, testbed.batch)
+        try:
+            yield envs
+        finally:
+            envs.restore()
+
+
+def _with_memory(testbed: Testbed, envs: Envs, seed: int, may_step: bool) -> Victim:
+    victim = testbed.victim
+    if victim.inspected or victim.get_state is not None:
+        return victim
+    try:
+        layout = testbed.image(envs)
+    except UsageError:
+        return victim  # without an attack no image is needed, and an attack names this mistake
+
+    def observe() -> list[Any]:
+        env, guess = FirstRow(envs), random_policy(envs.action_space, 0)
+        if not may_step:
+            return [env.reset(seed=seed)[0]]
+        steps = roll_out([env], [repeat(seed)], lambda seen: [(guess(seen[0]), None)])
+        return [copy.deepcopy(step.next_observation) for step in islice(steps, _STEPS_FOR_MEMORY)]
+
+    (observations := copy.deepcopy(envs.observation_space)).seed(0)
+    grey = layout.from_planes(layout.quantise(torch.full((1, *layout.shape), 0.45)))
+    example = layout.replace(observations.sample(), grey[0].numpy())
+    thorough = may_step and not isinstance(victim.module, nn.Module)  # a module hides nothing
+    return declare_memory(victim, layout, example, observe, thorough=thorough)

@@ -1,0 +1,90 @@
+"""What a threat is: strengths from mild to harsh, and for each the pixels that may be shown."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import gymnasium as gym
+import torch
+from torch import Tensor
+
+from adversarial_gym.spaces.history import History
+from adversarial_gym.spaces.layout import ImageLayout
+
+
+class Region(NamedTuple):
+    """A box for each pixel, as `(B, C, H, W)` planes. Where nothing is chosen, `low` is `high`."""
+
+    low: Tensor
+    high: Tensor
+    sources: Tensor | None = None
+    """`(B, C)`: where planes must change alike, the plane of a proposal that each one takes."""
+
+    def of_rows(self, rows: Any) -> "Region":
+        """The boxes of some rows."""
+        sources = None if self.sources is None else self.sources[rows]
+        return Region(self.low[rows], self.high[rows], sources)
+
+    def tie(self, proposal: Tensor) -> Tensor:
+        """Give each plane that of its source."""
+        if self.sources is None:
+            return proposal
+        return proposal.take_along_dim(self.sources[..., None, None], 1)
+
+    def project(self, layout: ImageLayout, proposal: Tensor) -> Tensor:
+        """The nearest planes in the box to images in [0, 1]."""
+        planes = layout.quantise(self.tie(proposal.detach()))
+        if planes.dtype == torch.uint8 or planes.is_floating_point():
+            return planes.maximum(self.low).minimum(self.high)
+        # torch cannot compare the wider unsigned types.
+        return planes.long().clamp(self.low.long(), self.high.long()).to(planes.dtype)
+
+
+class Ladder(NamedTuple):
+    """Strengths in one direction, mildest first."""
+
+    name: str
+    strengths: Sequence[Any]
+
+
+class Threat(ABC):
+    """What may change in the images of one observation space."""
+
+    summary: ClassVar[str]
+    """For reports: what may happen to the `{images}`."""
+    chosen: ClassVar[bool] = True
+    """Whether an attack chooses the pixels within the region. Its strength is then a number."""
+    symbol: ClassVar[str] = "ε"
+    """What reports call that number."""
+    usual: ClassVar[Sequence[float]] = ()
+    """The strengths that an audit searches unless it is given others, mildest first."""
+    further: ClassVar[Sequence[float]] = ()
+    """Harsher strengths, which an audit tries briefly where nothing on the ladder breaks."""
+
+    def __init__(self, layout: ImageLayout) -> None:
+        self.layout = layout
+
+    @abstractmethod
+    def check(self, strength: Any) -> Any:
+        """A user's strength as a plain, hashable value, if it is allowed. A false one is none."""
+
+    def ladders(self, stated: Any = None) -> list[Ladder]:
+        """Those that an audit searches: of the strengths that a user stated, or the usual ones."""
+        return [Ladder(self.symbol, sorted(set(map(self.check, stated or self.usual))))]
+
+    @abstractmethod
+    def region(self, clean: Tensor, strengths: Sequence[Any], rows: Sequence[History]) -> Region:
+        """What each row may be shown at this step, in place of its clean planes."""
+
+    def reach(self, strength: Any) -> float:
+        """The largest change to one pixel, as a fraction of the range."""
+        return 1.0
+
+    def prepare(self, env: gym.Env, strength: Any) -> Callable[[], None] | None:
+        """Change the scene before an episode, in the env's process. It returns how to undo that."""
+        return None
+
+    @staticmethod
+    def describe(strength: Any) -> str:
+        """A strength as people write it."""
+        return f"{strength:.3g}"
