@@ -197,7 +197,7 @@ def _describe(attack: Attack) -> dict[str, Any]:
 
 def _names(engine: Engine, image: ImageLayout) -> Findings:
     """The agent, the env and its images, and what tells two envs of one name apart."""
-    envs, (*_, base) = engine.envs, layers(engine.envs.env)
+    envs, (*_, base) = engine.envs, layers(engine.envs.single() or engine.envs.env)
     spec, attacked = envs.env.spec, [each.path for each in image.images]
     spared = [path for path in image_paths(envs.observation_space) if path not in attacked]
     stated = {k: x for k, x in (spec.kwargs if spec else {}).items() if k not in _OF_A_VECTOR}

@@ -125,7 +125,7 @@ def _identity(context: Context, engine: Engine) -> dict[str, Any]:
     testbed, starts = engine.testbed, engine.starts
     agent = [testbed.victim, context.given, getattr(context.threat, "factors", None)]
     found = identify(agent, engine.envs.env, testbed.factory.make_env)
-    opening = starts.opening.digest if starts.paired and starts.opening else None
+    opening = starts.signature()
     settings = vars(context.settings)
     return {"settings": settings, "package": _package_digest(), "env's opening": opening, **found}
 

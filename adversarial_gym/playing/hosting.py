@@ -17,7 +17,7 @@ from adversarial_gym.playing.conditions import Condition
 from adversarial_gym.playing.engine import Engine
 from adversarial_gym.playing.entrance import open_envs_of
 from adversarial_gym.playing.envs import Envs, Transition
-from adversarial_gym.playing.starts import examine
+from adversarial_gym.playing.starts import Starts, examine
 from adversarial_gym.playing.testbed import Testbed
 from adversarial_gym.runtime.errors import UsageError, WorkerDiedError
 from adversarial_gym.runtime.remote import pack, unpack
@@ -27,6 +27,10 @@ from adversarial_gym.spaces.history import History
 from adversarial_gym.victims.victim import Victim
 
 _ROUNDING = 1e-3  # between two machines' kernels
+
+
+class UntrueCopyError(UsageError):
+    """Another process would have measured another agent, or another env."""
 
 
 def host_engine(
@@ -41,11 +45,11 @@ def host_engine(
     if not with_agent:
         testbed = replace(testbed, victim=Victim(tuple))
     payload = pack(testbed, "Use workers=0.", any_gpu)
-    answers = _answers(engine) if with_agent else None
-    if answers is not None and not _agree(answers, _answers(engine)):
-        answers = None  # it draws from a generator of its own
-    opening = engine.starts.opening if engine.starts.paired else None
-    return partial(_open, payload, spec, opening and opening.digest, answers)
+    frames = engine.starts.opening.observations if engine.starts.opening and with_agent else []
+    answers = _answers(engine, frames)
+    if not _agree(answers, _answers(engine, frames)):
+        frames, answers = [], []  # it draws from a generator of its own
+    return partial(_open, payload, spec, engine.starts, frames, answers)
 
 
 def on_hosted(job: Callable[[Engine], Any]) -> Any:
@@ -121,29 +125,26 @@ def _call(method: str, *arguments: Any) -> Any:
     return getattr(hosted["engine"].envs, method)(*arguments)
 
 
-def _open(payload: bytes, spec: bytes, digest: str | None, answers: Any) -> None:
+def _open(payload: bytes, spec: bytes, original: Starts, frames: list[Any], answers: Any) -> None:
     testbed: Testbed = unpack(payload)
     if spec:
         gym.registry.setdefault((registered := unpack(spec)).id, registered)
     envs = held_open.enter_context(open_envs_of(testbed))
-    engine = hosted["engine"] = Engine(testbed, envs, examine(envs))
-    opening, differs = engine.starts.opening, None
-    if digest is not None and (opening is None or opening.digest != digest):
-        differs = "env"
-    elif digest is not None and answers is not None and not _agree(answers, _answers(engine)):
-        differs = "agent"
-    if differs:
-        raise UsageError(
-            f"A copy of the {differs} in another process behaves differently. Set it up where its "
-            "module is imported, and not afterwards, or use workers=0."
+    engine = hosted["engine"] = Engine(testbed, envs, starts := examine(envs))
+    same_env = starts.opening and original.signature(starts.opening) == original.signature()
+    if not (same_env and _agree(answers, _answers(engine, frames))):
+        raise UntrueCopyError(
+            f"A copy of the {'agent' if same_env else 'env'} in another process behaves "
+            "differently. To use more processes, set it up where its module is imported, and not "
+            "afterwards."
         )
 
 
-def _answers(engine: Engine) -> list[np.ndarray] | None:
-    """The agent's actions and scores on each frame of the env's opening."""
-    if engine.starts.opening is None:
-        return None
-    policy, frames = engine.policy(), engine.starts.opening.observations
+def _answers(engine: Engine, frames: Sequence[Any]) -> list[np.ndarray]:
+    """The agent's actions and scores on each frame."""
+    if not frames:
+        return []
+    policy = engine.policy()
     batch, rows = stack(frames), [History(0, state=policy.initial_state()) for _ in frames]
     found = [policy.actions(batch, rows)]
     found += [policy.scores(batch, rows)] if policy.victim.scores else []
@@ -154,4 +155,4 @@ def _answers(engine: Engine) -> list[np.ndarray] | None:
 def _agree(first: Any, second: Any) -> bool:
     """On most frames, since rounding may tip a close choice."""
     close = [np.allclose(a, b, _ROUNDING, _ROUNDING) for a, b in zip(first, second, strict=True)]
-    return sum(close) > 0.75 * len(close)
+    return sum(close) >= 0.75 * len(close)

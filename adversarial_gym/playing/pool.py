@@ -5,6 +5,7 @@ proved long, and this one plays meanwhile.
 """
 
 import time
+import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import ExitStack, closing, suppress
@@ -17,7 +18,7 @@ import torch
 
 from adversarial_gym.playing.batched import BatchedEnvs
 from adversarial_gym.playing.engine import Engine
-from adversarial_gym.playing.hosting import ProcessEnvs, host_engine, on_hosted
+from adversarial_gym.playing.hosting import ProcessEnvs, UntrueCopyError, host_engine, on_hosted
 from adversarial_gym.runtime.arguments import require_count
 from adversarial_gym.runtime.errors import AdversarialGymError, UsageError, WorkerDiedError
 from adversarial_gym.runtime.remote import ray_connection
@@ -109,7 +110,8 @@ class Pool:
 
     def _dispatch(self) -> None:
         for future in [future for future in self._running if future.done()]:
-            self._collect(future, *self._running.pop(future))
+            if future in self._running:  # unless the last one's failure has stopped it
+                self._collect(future, *self._running.pop(future))
         needed = not self._plays_here or time.perf_counter() - self._began > _PATIENCE
         while needed and self._queue and self._unstarted:
             self._start_worker()
@@ -161,7 +163,10 @@ class Pool:
             task.future.set_result(value)
 
     def _do_without_workers(self, error: Exception) -> None:
-        """Unless the user asked for them."""
+        """Unless the user asked for them, and they cannot even start."""
+        if isinstance(error, UntrueCopyError) and not self._ray:
+            warnings.warn(f"{error} All is played in this one.", RuntimeWarning, stacklevel=2)
+            self._plays_here = True
         if not self._plays_here:
             raise error
         starting = [future for future, (_, task) in self._running.items() if task is None]

@@ -28,7 +28,9 @@ class Opening(NamedTuple):
     """The first steps of an episode under fixed actions."""
 
     observations: list[Any]
-    digest: str
+    pixels: str
+    rewards: str
+    """Digests of each."""
     seconds: float
     """For each step."""
 
@@ -43,6 +45,14 @@ class Starts(NamedTuple):
     distinct: int | None = None
     """How many starts such an env has in all."""
     opening: Opening | None = None
+    look_alike: bool = True
+    """Whether two envs show the same pixels. Gymnasium's MuJoCo envs each aim their own camera."""
+
+    def signature(self, opening: Opening | None = None) -> str | None:
+        """What every true copy of the env has in common, for this opening or else its own."""
+        if not self.paired or (opening := opening or self.opening) is None:
+            return None
+        return opening.rewards + opening.pixels * self.look_alike
 
     @property
     def doubts(self) -> list[str]:
@@ -84,14 +94,17 @@ def _of_singles(envs: Any) -> Starts:
         envs.draws_globally = True
         (first,) = _open(envs, [seed])
 
-    def repeats(seeds: Sequence[int]) -> bool:
-        return _open(envs, seeds)[seeds.index(seed)].digest == first.digest
+    def repeats(*seeds: int) -> bool:
+        return _digests(_open(envs, seeds))[0] == _digests([first])[0]
 
-    if repeats([seed]):
-        if envs.is_alone() or (repeats([seed, other]) and repeats([other, seed])):
+    if repeats(seed):
+        if envs.is_alone():
             return Starts(True, opening=first)
-        envs.limit = 1  # they share a simulator, or differ from one another
-        if repeats([seed]):
+        second = _open(envs, [other, seed])[1]
+        if second.rewards == first.rewards and repeats(seed, other):
+            return Starts(True, opening=first, look_alike=second.pixels == first.pixels)
+        envs.limit = 1  # they share a simulator, or are different tasks
+        if repeats(seed):
             return Starts(True, opening=first)
     envs.limit = 1
     period = _period(envs)
@@ -101,8 +114,8 @@ def _of_singles(envs: Any) -> Starts:
 def _of_batch(envs: BatchedEnvs) -> Starts:
     seeds = [_SEEDS[0] + row for row in range(envs.count)]
     first, again = (_open(envs, seeds) for _ in range(2))
-    digests = [each.digest for each in first]
-    distinct, repeats = len(set(digests)), digests == [each.digest for each in again]
+    digests = _digests(first)
+    distinct, repeats = len(set(digests)), digests == _digests(again)
     if not repeats:
         if distinct == 1:  # every row walks the same list
             envs.limit = 1
@@ -113,11 +126,11 @@ def _of_batch(envs: BatchedEnvs) -> Starts:
     for envs.seed_form in (list, np.array):
         with suppress(Exception):  # it takes no seeds in this form
             forwards, backwards = _open(envs, seeds), _open(envs, seeds[::-1])
-            if [x.digest for x in forwards] == [x.digest for x in backwards[::-1]]:
+            if _digests(forwards) == _digests(backwards[::-1]):
                 return Starts(True, opening=forwards[0])
     envs.seed_form = None
     others = _open(envs, [_SEEDS[1] + row for row in range(envs.count)])
-    if digests == [each.digest for each in others]:  # each row has a start of its own, for ever
+    if digests == _digests(others):  # each row has a start of its own, for ever
         return Starts(False, 1, envs.count, first[0])
     return Starts(False, opening=first[0])
 
@@ -137,9 +150,11 @@ def _open(envs: Envs, seeds: Sequence[int]) -> list[Opening]:
             row for row, x in zip(rows, steps, strict=True) if not (x.terminated or x.truncated)
         ]
     seconds = (time.perf_counter() - start) / sum(map(len, rewards))
-    return [
-        Opening(x, digest([_pixels(x), y]), seconds) for x, y in zip(seen, rewards, strict=True)
-    ]
+    return [Opening(x, _pixels(x), digest(y), seconds) for x, y in zip(seen, rewards, strict=True)]
+
+
+def _digests(openings: Sequence[Opening]) -> list[str]:
+    return [each.pixels + each.rewards for each in openings]
 
 
 def _pixels(observations: Any) -> str:

@@ -91,16 +91,24 @@ def ray_connection(cpus: int) -> Iterator[None]:
     if os.environ.get("RAY_ADDRESS"):
         ray.init(logging_level=logging.WARNING, log_to_driver=False)
     else:
-        _start_private_instance(cpus)
+        with on_loopback():
+            ray.init(
+                "local",
+                num_cpus=cpus,
+                object_store_memory=_OBJECT_STORE_BYTES,
+                include_dashboard=False,
+                logging_level=logging.WARNING,
+                log_to_driver=False,
+            )
     try:
         yield
     finally:
         ray.shutdown()
 
 
-def _start_private_instance(cpus: int) -> None:
-    import ray
-
+@contextmanager
+def on_loopback() -> Iterator[None]:
+    """Ray nodes that start in the block keep to this machine, and ask nothing of any other."""
     variables = {**_PRIVATE, **ONE_THREAD, "PYTHONPATH": os.pathsep.join(sys.path)}
     with (
         patch.dict(os.environ, variables),
@@ -109,11 +117,4 @@ def _start_private_instance(cpus: int) -> None:
         # addresses where it is running. Tasks and actors do not need it.
         patch("ray._private.node.Node.start_api_server"),
     ):
-        ray.init(
-            "local",
-            num_cpus=cpus,
-            object_store_memory=_OBJECT_STORE_BYTES,
-            include_dashboard=False,
-            logging_level=logging.WARNING,
-            log_to_driver=False,
-        )
+        yield
