@@ -23,7 +23,6 @@ from adversarial_gym.auditing.trials import EPISODES, Job, Steps, T
 from adversarial_gym.playing.engine import Engine
 from adversarial_gym.playing.entrance import open_engine
 from adversarial_gym.playing.pool import Pool
-from adversarial_gym.reporting.natural import NaturalReport
 from adversarial_gym.reporting.report import Report
 from adversarial_gym.runtime.arguments import require_extra
 from adversarial_gym.runtime.errors import UsageError
@@ -125,8 +124,7 @@ def audit(
         "command": f"adversarial_gym.audit(make_env, policy{written})",
         "versions": _versions(engine.testbed.device),
     }
-    kind_of_report = Report if kind.chosen else NaturalReport
-    return kind_of_report(json.loads(to_json(findings | origin)), pictures)
+    return Report(json.loads(to_json(findings | origin)), pictures)
 
 
 def _for_attacks(context: Context, engine: Engine) -> tuple[Context, Strategy]:

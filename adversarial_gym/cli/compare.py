@@ -47,7 +47,8 @@ def export_command(
         document := read_document(file, None)
     )["kind"] == KIND:
         with blame_checkpoint(file):
-            str(found := Comparison(document))  # a damaged one is named now
+            found = Comparison({"unpaired": []} | document)  # format 2 paired them all
+            str(found)  # a damaged one is named now
     else:
         found = load_report(source)
     for each in files:

@@ -1,4 +1,4 @@
-"""The report's charts, as figures for a page or a PDF file."""
+"""The charts of reports and comparisons, as figures for a page or a PDF file."""
 
 import io
 import re
@@ -7,78 +7,128 @@ from collections.abc import Iterable, Mapping
 from itertools import cycle
 from typing import Any
 
-from matplotlib import colormaps, rc_context
+import numpy as np
+from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.backends.backend_pdf import PdfPages
 from matplotlib.figure import Figure
 
 from adversarial_gym.attacks.registry import CONTROLS
-from adversarial_gym.threats.linf import levels
+from adversarial_gym.reporting.scales import ACCESSES, Findings, Scale, scales_of
+from adversarial_gym.runtime.pages import embed
 
-EPSILON_AXIS = "ε, in 255ths of the pixel range"
-_LONGEST_NAME = 84
+_LONGEST_NAME = 84  # three lines of a legend
+_SMALL = (5.4, 3.4)  # inches, for a chart whose legend is short
+_COLOURS = [f"C{index}" for index in range(10) if index != 7]  # grey is for the controls
 _CONTROL_MARKERS = dict(zip(CONTROLS, ".x+12", strict=True))
 
 
-def draw_charts(findings: Mapping[str, Any]) -> dict[str, Figure]:
-    """Keyed by their captions."""
-    rows, largest = findings["rows"], max(row["epsilon"] for row in findings["rows"])
-    curves, visibility, queries = (baseline_axes(findings) for _ in range(3))
-    labels = dict.fromkeys(row["label"] for row in rows)
-    colours = iter(cycle(colormaps["tab10"](range(10))[[0, 1, 2, 3, 4, 5, 6, 8, 9]]))
-    for label in labels:
+def draw_report(found: Findings) -> dict[str, Figure]:
+    """A chart for each natural factor by its name, or those of the attacks by their captions."""
+    figures = {}
+    for scale in scales_of(found):
+        if scale.threat.chosen:
+            return _draw_attacks(found, scale) if found["rows"] else {}
+        axes = _baseline_axes(found, _SMALL)
+        for rungs in scale.ladders(found["rows"]).values():
+            rows, label = [row for _, row in rungs], f"to {scale.describe(rungs[-1][0])}"
+            _draw_curve(axes, scale, rows, found["clean"], marker="o", label=label)
+        figures[scale.name] = _finish(axes, scale.title)
+    return figures
+
+
+def draw_comparison(agents: Mapping[str, Findings]) -> dict[str, Figure]:
+    """Each agent under the most access that it gave, with its clean return as a thin line."""
+    drawn: dict[str, Axes] = {}
+    for (name, agent), colour in zip(agents.items(), cycle(_COLOURS)):
+        access = next(filter(agent.get, reversed(ACCESSES)), None)
+        label = f"{name} ({ACCESSES[access].lower()})" if access else name
+        clean, *rows = (row for row in agent["rows"] if row.get("access", access) == access)
+        for scale in scales_of(agent):
+            axes = drawn[scale.title] = drawn.get(scale.title) or blank_axes(_SMALL)
+            _draw_curve(axes, scale, rows, clean, marker="o", color=colour, label=label)
+            axes.axhline(clean["mean"], color=colour, linewidth=0.6, linestyle="--")
+    for axes in drawn.values():
+        axes.plot([], [], "--", color="grey", linewidth=0.6, label="unattacked")
+    return {f"Return against {k}": _finish(x, k) for k, x in drawn.items()}
+
+
+def _draw_curve(
+    axes: Axes, scale: Scale, rows: list[Findings], clean: Findings, **style: Any
+) -> None:
+    """Return against strength, in a band of 95% intervals, with a line for each direction."""
+    for rungs in scale.ladders(rows).values():
+        if scale.threat.chosen:  # its ladder doubles, and so never reaches the neutral strength
+            ticks = sorted(
+                {*(axes.get_xticks() if axes.get_xscale() == "log" else ()), *dict(rungs)}
+            )
+            axes.set_xscale("log")
+            axes.set_xticks(ticks, list(map(scale.describe, ticks)), parse_math=False)
+            axes.minorticks_off()
+        else:
+            rungs.insert(0, (scale.neutral, clean))
+        across = [np.sum(strength) for strength, _ in rungs]
+        means, low, high = zip(*(_corrected(row) for _, row in rungs), strict=True)
+        (line,) = axes.plot(across, means, **style)
+        axes.fill_between(across, low, high, color=line.get_color(), alpha=0.12, linewidth=0)
+        style.pop("label", None)  # the legend names all its directions once
+
+
+def _corrected(row: Findings) -> np.ndarray:
+    """Its mean and the ends of its interval, corrected for the luck of its seeds."""
+    mean = row["mean"]
+    return np.add([mean, *(row["interval"] or (mean, mean))], row.get("paired_mean", mean) - mean)
+
+
+def _draw_attacks(found: Findings, scale: Scale) -> dict[str, Figure]:
+    rows, largest = found["rows"], max(row["epsilon"] for row in found["rows"])
+    curves, visibility, queries = (_baseline_axes(found) for _ in range(3))
+    colours = cycle(_COLOURS)
+    for label in dict.fromkeys(row["label"] for row in rows):
         own = [row for row in rows if row["label"] == label]
-        style: dict[str, Any] = {
-            "color": "grey",
-            "marker": _CONTROL_MARKERS.get(label),
-            "linewidth": 0.7,
-        }
-        if label not in CONTROLS:
-            style = {"color": next(colours), "marker": "s" if own[0]["white_box"] else "o"}
-        style["label"] = label.replace("objective=", "")
-        epsilons, means = [255 * row["epsilon"] for row in own], [row["mean"] for row in own]
-        curves.plot(epsilons, means, **style)
-        low, high = zip(*(row["interval"] for row in own), strict=True)
-        curves.fill_between(epsilons, low, high, color=style["color"], alpha=0.1, linewidth=0)
-        visibility.plot([row["ssim"] for row in own], means, **style)
+        style: dict[str, Any] = {"label": label.replace("objective=", "")}
+        if label in CONTROLS:
+            style |= {"color": "grey", "marker": _CONTROL_MARKERS[label], "linewidth": 0.7}
+        else:
+            style |= {"color": next(colours), "marker": "s" if own[0]["white_box"] else "o"}
+        _draw_curve(curves, scale, own, found["clean"], **style)
+        visibility.plot([row["ssim"] for row in own], [row["paired_mean"] for row in own], **style)
         if own[-1]["epsilon"] == largest:
-            queries.plot(_queries(own[-1]), means[-1], linestyle="none", **style)
-    mark_epsilons(curves, [row["epsilon"] for row in rows])
+            queries.plot(_queries(own[-1]), own[-1]["paired_mean"], linestyle="none", **style)
     queries.set_xscale("symlog", linthresh=100)
     queries.set_xlim(-20, 2 * max(100, *map(_queries, rows)))
     return {
-        "Return against ε, with 95% intervals": finish(curves, EPSILON_AXIS),
-        "Strength against visibility": finish(
+        f"Return against {scale.title}, with 95% intervals": _finish(curves, scale.title),
+        "Return against visibility": _finish(
             visibility, "SSIM to the clean frame (1 is identical)"
         ),
-        f"Strength against queries, at {levels(largest)}": finish(
+        f"Return against queries, at {scale.describe(largest)}": _finish(
             queries, "Victim queries for training and one episode"
         ),
     }
 
 
-def _queries(row: Mapping[str, Any]) -> float:
+def _queries(row: Findings) -> float:
     steps = sum(episode["length"] for episode in row["episodes"]) / len(row["episodes"])
     return row["queries_per_step"] * steps + (row["training"] or {}).get("victim_queries", 0)
 
 
-def baseline_axes(findings: Mapping[str, Any], size: tuple[float, float] = (5.4, 4.8)) -> Axes:
+def _baseline_axes(found: Findings, size: tuple[float, float] = (5.4, 4.8)) -> Axes:
     """With lines for the two ends of the advantage, and its middle."""
     axes = blank_axes(size)
-    axes.axhline(findings["clean"]["mean"], color="black", linewidth=0.8, label="unattacked")
-    if findings["threshold"] is not None:
-        axes.axhline(
-            findings["threshold"], color="black", linestyle="--", linewidth=0.8, label="half way"
-        )
-    axes.axhline(
-        findings["random"]["mean"], color="black", linestyle=":", linewidth=0.8, label="random"
-    )
+    for name, height, dashes in (
+        ("unattacked", found["clean"]["mean"], "-"),
+        ("half way", found["threshold"], "--"),
+        ("random", found["random"]["mean"], ":"),
+    ):
+        if height is not None:
+            axes.axhline(height, color="black", linestyle=dashes, linewidth=0.8, label=name)
     return axes
 
 
-def draw_timeline(why: Mapping[str, Any]) -> Figure:
+def draw_timeline(why: Findings) -> Figure:
     """The two returns as they grow, over shading for the steps whose action diverged."""
-    axes, timeline = blank_axes((5.4, 3.4)), why["timeline"]
+    axes, timeline = blank_axes(_SMALL), why["timeline"]
     axes.plot(timeline["steps"], timeline["clean_return"], color="black", label="unchanged")
     axes.plot(timeline["steps"], timeline["return"], color="tab:red", label=why["title"])
     if "diverged" in timeline:
@@ -87,7 +137,7 @@ def draw_timeline(why: Mapping[str, Any]) -> Figure:
         shading.stairs(shares, timeline["steps"], fill=True, color="tab:orange", alpha=0.2)
         shading.set(ylim=(0, 100), ylabel="Actions that diverged, % (shaded)")
         shading.spines["top"].set_visible(False)
-    return finish(axes, "Step", "Return so far")
+    return _finish(axes, "Step", "Return so far")
 
 
 def blank_axes(size: tuple[float, float] = (5.4, 4.8)) -> Axes:
@@ -97,15 +147,7 @@ def blank_axes(size: tuple[float, float] = (5.4, 4.8)) -> Axes:
     return axes
 
 
-def mark_epsilons(axes: Axes, epsilons: Iterable[float]) -> None:
-    """On a logarithmic axis, in 255ths."""
-    ticks = sorted({255 * each for each in epsilons})
-    axes.set_xscale("log")
-    axes.set_xticks(ticks, [f"{tick:.3g}" for tick in ticks])
-    axes.minorticks_off()
-
-
-def finish(axes: Axes, across: str, upwards: str = "Mean return") -> Figure:
+def _finish(axes: Axes, across: str, upwards: str = "Mean return") -> Figure:
     """With the legend beneath. Names stay text: a dollar starts no formula, and `_` hides none."""
     axes.set_xlabel(across, parse_math=False)
     axes.set_ylabel(upwards)
@@ -117,6 +159,11 @@ def finish(axes: Axes, across: str, upwards: str = "Mean return") -> Figure:
     for text in figure.legend(lines, names, loc="outside lower center", **style).get_texts():
         text.set_parse_math(False)
     return figure
+
+
+def embedded(figures: Mapping[str, Figure]) -> dict[str, str]:
+    """Each figure as an address that holds it."""
+    return embed({name: to_png(figure) for name, figure in figures.items()}, "png")
 
 
 def to_png(figure: Figure) -> bytes:

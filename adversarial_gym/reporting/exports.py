@@ -53,9 +53,9 @@ def _markdown(table: Table) -> str:
     def escape(text: str) -> str:
         return html.escape(re.sub(r"([\\`*_\[\]|~$#!])", r"\\\1", text), quote=False)
 
-    header, *rows = _cells(table, escape)
+    header, *rows = cells(table, escape)
     rule = ["---:" if numeric else "---" for numeric in _numeric(table)]
-    return "".join(f"| {' | '.join(cells)} |\n" for cells in (header, rule, *rows))
+    return "".join(f"| {' | '.join(row)} |\n" for row in (header, rule, *rows))
 
 
 def _latex(table: Table) -> str:
@@ -63,16 +63,18 @@ def _latex(table: Table) -> str:
         mantissa, _, exponent = digits.partition("e")
         return rf"${mantissa} \times 10^{{{int(exponent)}}}$" if exponent else f"${digits}$"
 
-    cells = _cells(table, lambda text: text.translate(_LATEX).replace("--", "-{}-"), number)
-    header, *rows = (" & ".join(row) + r" \\" for row in cells)
+    texts = cells(table, lambda text: text.translate(_LATEX).replace("--", "-{}-"), number)
+    header, *rows = (" & ".join(row) + r" \\" for row in texts)
     columns = "".join("r" if numeric else "l" for numeric in _numeric(table))
     lines = [rf"\begin{{tabular}}{{{columns}}}", r"\hline", header, r"\hline", *rows, r"\hline"]
     return "\n".join([*lines, r"\end{tabular}", ""])
 
 
-def _cells(
+def cells(
     table: Table, escape: Callable[[str], str], number: Callable[[str], str] = str
 ) -> list[list[str]]:
+    """The headings and the rows as text, with numbers to four digits."""
+
     def cell(value: Any) -> str:
         if isinstance(value, int | float):
             return number(f"{value:z.0f}" if 9999.5 <= abs(value) < 1e15 else f"{value:z.4g}")

@@ -6,16 +6,14 @@ from base64 import b64decode
 from typing import Any
 
 from adversarial_gym.attacks.registry import CONTROLS
-from adversarial_gym.reporting.natural import NaturalReport
 from adversarial_gym.reporting.report import DOCUMENT, KIND, Report
-from adversarial_gym.reporting.wording import ACCESSES
+from adversarial_gym.reporting.scales import ACCESSES
 from adversarial_gym.runtime.stored_files import (
     PathLike,
     blame_checkpoint,
     find_document,
     read_document,
 )
-from adversarial_gym.threats.natural.factors import NATURAL
 
 Findings = dict[str, Any]
 # What format 1 did not record, because it could not be changed.
@@ -33,12 +31,18 @@ def load_report(path: PathLike) -> Report:
     findings, page = read_document(file, KIND), file.with_suffix(".html")
     with blame_checkpoint(file):
         version, *_ = (findings.pop(key) for key in ("format_version", "format", "kind"))
-        findings = _from_format_1(findings) if version == 1 else findings
+        for migrate in (_from_format_1, _from_format_2)[version - 1 :]:
+            findings = migrate(findings)
         found = _PICTURE.findall(page.read_text("utf-8")) if page.is_file() else []
         pictures = {html.unescape(name or old): b64decode(data) for data, name, old in found}
-        report = (NaturalReport if findings["threat"] == NATURAL else Report)(findings, pictures)
+        report = Report(findings, pictures)
         str(report)  # a damaged one is named now
     return report
+
+
+def _from_format_2(old: Findings) -> Findings:
+    """It paired every env's episodes by their seeds."""
+    return {"migrated_from": 2, "paired": True} | old
 
 
 def _from_format_1(old: Findings) -> Findings:
@@ -65,14 +69,20 @@ def _from_format_1(old: Findings) -> Findings:
     spent = {k: x + sum(each.get(k, 0) for each in trainings.values()) for k, x in spent.items()}
     preset = "thorough" if settings["trains_at_each_epsilon"] else "quick"
     return old | {
-        **{"migrated_from": 1, "threat": "observation", "epsilons": epsilons, "beyond": None},
-        **{"attacked": [str(settings["key"] or "the image")], "not_attacked": [], "why": []},
+        "migrated_from": 1,
+        "threat": "observation",
+        "epsilons": epsilons,
+        "beyond": None,
+        "attacked": [str(settings["key"] or "the image")],
+        "not_attacked": [],
+        "why": [],
         "env_details": {name: settings[name] for name in ("observation_space", "action_space")},
         "has_advantage": old["threshold"] is not None,
         "access": ["actions", "gradients"] if old["white_box"] else ["actions"],
         "full_effort": sorted({row["epsilon"] for row in real if row["linf"]}),
         "settings": _UNSTATED | {"preset": preset} | settings | {"given": settings["trained"]},
-        **{"inherited": [], "work": {"spent": spent}},
+        "inherited": [],
+        "work": {"spent": spent},
         "warnings": [
             "This report is of format 1, whose breaks are estimates from few episodes and were "
             "never confirmed on fresh ones.",
@@ -84,12 +94,8 @@ def _from_format_1(old: Findings) -> Findings:
 def _complete(bracket: Findings, rows: list[Findings], epsilons: list[float]) -> None:
     counts = {(row["attack"], row["epsilon"]): len(row["episodes"]) for row in rows}
     for case in bracket["worst"]:
-        case |= {
-            "label": case["attack"],
-            "episodes": counts[case["attack"], case["attack_epsilon"]],
-        }
+        case["label"] = case["attack"]
+        case["episodes"] = counts[case["attack"], case["attack_epsilon"]]
     breaking = (case for case in bracket["worst"] if case["epsilon"] == bracket["breaks_at"])
-    bracket |= {
-        **{"survives": None, "survival_episodes": None, "broken_by": next(breaking, None)},
-        "undecided": [each for each in epsilons if each < (bracket["breaks_at"] or 1)],
-    }
+    bracket |= {"survives": None, "survival_episodes": None, "broken_by": next(breaking, None)}
+    bracket["undecided"] = [each for each in epsilons if each < (bracket["breaks_at"] or 1)]

@@ -18,7 +18,7 @@ from torch import Tensor
 from adversarial_gym.runtime.errors import CheckpointError, UsageError
 
 FORMAT = "adversarial-gym"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST = "manifest.json"
 PathLike = str | os.PathLike[str]
 

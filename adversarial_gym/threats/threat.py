@@ -1,5 +1,6 @@
 """What a threat is: strengths from mild to harsh, and for each the pixels that may be shown."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
@@ -56,6 +57,10 @@ class Threat(ABC):
     """Whether an attack chooses the pixels within the region. Its strength is then a number."""
     symbol: ClassVar[str] = "ε"
     """What reports call that number."""
+    column: ClassVar[tuple[str, float]] = ("Strength", 1)
+    """Its heading in a table, and what it is multiplied by there."""
+    ceiling: ClassVar[float] = math.inf
+    """A report's gate takes a strength this large for a mistake."""
     usual: ClassVar[Sequence[float]] = ()
     """The strengths that an audit searches unless it is given others, mildest first."""
     further: ClassVar[Sequence[float]] = ()

@@ -150,7 +150,7 @@ def test_the_page_stands_alone_and_shows_names_as_text(tmp_path):
     document = json.loads((tmp_path / "report.json").read_text())
     assert document == {
         "format": "adversarial-gym",
-        "format_version": 2,
+        "format_version": 3,
         "kind": "audit",
         **report.findings,
     }

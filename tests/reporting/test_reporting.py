@@ -73,7 +73,7 @@ def test_a_saved_report_comes_back_whole(weak, tmp_path):
     for path in ("a", "a/report.json", "a/report.html"):
         assert ag.load_report(tmp_path / path) == weak
     (tmp_path / "a/report.json").write_text(
-        json.dumps({"format": "adversarial-gym", "format_version": 2, "kind": "audit"})
+        json.dumps({"format": "adversarial-gym", "format_version": 3, "kind": "audit"})
     )
     with pytest.raises(ag.AdversarialGymError, match="damaged"):
         ag.load_report(tmp_path / "a")
@@ -95,6 +95,60 @@ def test_a_report_of_format_1_opens_saves_and_compares(weak, tmp_path):
     assert (tmp_path / "again/report.html").read_text().count("image/webp") == 2
     assert ag.load_report(tmp_path / "again") == old
     assert "old and new differ in env" in str(ag.compare({"new": weak, "old": old}))
+
+
+@pytest.mark.parametrize("kind", ["audit", "camera-audit", "natural-audit"])
+def test_a_report_of_format_2_is_paired_and_remembers_its_format(kind, weak, tmp_path):
+    shutil.unpack_archive(Path(__file__).parents[1] / f"stored/format-2/{kind}.zip", tmp_path)
+    old = ag.load_report(tmp_path / "finished/out")
+    assert (type(old), old.findings["paired"]) == (type(weak), True)
+    old.save(tmp_path / "again")
+    assert ag.load_report(tmp_path / "again") == old
+    assert "differ in format (2 against 3)" in str(ag.compare({"new": weak, "old": old}))
+
+
+@pytest.mark.parametrize(
+    ("within", "message"),
+    [
+        ({"epsilon": 2}, "such as 4/255"),
+        ({"epsilon": "2/255"}, "such as 4/255"),
+        ({"epsilon": float("nan")}, "such as 4/255"),
+        ({"exposure": 0.7}, "This gate takes: epsilon"),
+    ],
+)
+def test_the_gate_names_a_mistake(weak, within, message):
+    with pytest.raises(ag.AdversarialGymError, match=message):
+        weak.passes(0, **within)
+
+
+def test_rows_of_one_episode_are_shown_and_exported(tmp_path):
+    options = {"threat": "natural", "factors": ["blur"], "workers": 0, "progress": False}
+    report = ag.audit(partial(Bands, lead=60, length=201), band_policy, **options)
+    assert any(row["interval"] is None for row in report.findings["rows"])
+    for each in (ag.compare({"one": report, "other": report}), report):
+        each.save(tmp_path)
+        for suffix in ("md", "tex", "pdf", "csv"):
+            each.export(tmp_path / f"table.{suffix}")
+        with (tmp_path / "table.csv").open(newline="") as stream:
+            assert {x["Low"] for x in csv.DictReader(stream) if x["Episodes"] == "1"} == {""}
+
+
+def test_differences_from_an_env_that_ignores_its_seed_are_not_called_paired(weak, tmp_path):
+    class Unseeded(Bands):
+        def reset(self, *, seed=None, options=None):
+            return super().reset()
+
+    Unseeded.__name__ = "Bands"
+    unpaired = audit(partial(Unseeded, length=4), band_victim(), epsilons=EPSILONS)
+    comparison = ag.compare({"first": weak, "same": weak, "unseeded": unpaired})
+    assert comparison.findings["unpaired"] == ["unseeded"]
+    assert "The differences of unseeded from first are not paired" in str(comparison)
+    lines = [x for x in str(comparison).splitlines() if x.startswith("unseeded against")]
+    assert {"unpaired episodes" in line for line in lines} == {True}
+    comparison.export(tmp_path / "table.csv")
+    with (tmp_path / "table.csv").open(newline="") as stream:
+        assert {row["Agent"] for row in csv.DictReader(stream) if row["Pairs"]} == {"same"}
+    assert ag.compare({"unseeded": unpaired, "other": weak}).findings["unpaired"] == ["other"]
 
 
 def test_differences_are_paired_by_seed(weak, strong):
