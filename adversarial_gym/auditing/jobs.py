@@ -86,7 +86,7 @@ class Context:
         if job.kind in EPISODES:
             return partial(_play, jobs, list(map(self._request, jobs)), settings.fid)
         if job.kind == "screen":
-            return partial(_screen, job.screened, settings)
+            return partial(_screen, job.screened, settings, self.threat)
         if job.kind == "train":
             small = self.threat.layout.space.low.nbytes <= _LARGEST_SAVED_IMAGE
             return partial(_train, job, settings, home if small else None)
@@ -133,9 +133,11 @@ def _play(
     return outcomes
 
 
-def _screen(attacks: Sequence[str], settings: Settings, engine: Engine) -> list[Outcome]:
+def _screen(
+    attacks: Sequence[str], settings: Settings, threat: Threat, engine: Engine
+) -> list[Outcome]:
     epsilons = settings.ladder[0], settings.ladder[-1]
-    return [(screen(engine, attacks, epsilons, settings.seed, TUNING.fewer_queries), {})]
+    return [(screen(engine, attacks, epsilons, settings.seed, TUNING.fewer_queries, threat), {})]
 
 
 def _train(job: Job, settings: Settings, home: Path | None, engine: Engine) -> list[Outcome]:

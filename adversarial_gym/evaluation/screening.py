@@ -22,6 +22,7 @@ from adversarial_gym.runtime.seeding import derive_seed, seeded_globals
 from adversarial_gym.spaces.batches import stack, take
 from adversarial_gym.spaces.history import History
 from adversarial_gym.threats.linf import Linf
+from adversarial_gym.threats.threat import Threat
 from adversarial_gym.victims.access import Access
 
 GRADIENT_FAMILY = ("pgd", "apgd", "cw", "mad")
@@ -36,14 +37,15 @@ def screen(
     epsilons: Sequence[float],
     seed: int,
     fewer_queries: Sequence[int] = (),
+    threat: Threat | None = None,
 ) -> dict[str, Any]:
     """`gains` is how far each attack moved the victim's outputs, at each ε.
 
     `fewer` is the same for PGD with each of `fewer_queries`.
     """
     with seeded_globals(seed := derive_seed(seed, "screening")):
-        frames = _Frames(engine, seed)
-        found = frames.examine(epsilons[0])
+        frames = _Frames(engine, seed, threat)
+        found = frames.examine(threat.reach(epsilons[0]) if threat else epsilons[0])
         gains = {
             name: [frames.gain(name, epsilon) for epsilon in epsilons]
             for name in attacks
@@ -77,10 +79,12 @@ def has_masked_gradients(found: Mapping[str, Any]) -> bool:
 class _Frames:
     """Observations of clean play, each with a recurrent victim's state before it."""
 
-    def __init__(self, engine: Engine, seed: int) -> None:
+    def __init__(self, engine: Engine, seed: int, threat: Threat | None) -> None:
         testbed, self.policy = engine.testbed, engine.policy()
         observations, self._histories = _gather(engine, seed)
-        self._batch, self._threat = stack(observations), Linf(testbed.image(engine.envs))
+        if threat is None or isinstance(threat, Linf):  # a stored frame has no past at the camera
+            threat = Linf(testbed.image(engine.envs))
+        self._batch, self._threat = stack(observations), threat
         self._attacker = Attacker(self.policy, self.policy.action_space, testbed.device)
         self._access, layout = testbed.victim.access(self.policy.action_space), self._threat.layout
         clean = layout.read(self._batch, batched=True).to(testbed.device)
