@@ -39,6 +39,8 @@ class Student(nn.Module):
     extras_std: Tensor
     reach: Tensor
     """The size of each output. Only unbounded actions pass 1."""
+    order: Tensor
+    """Where each pixel of each patch lies in a flattened image."""
 
     def __init__(
         self,
@@ -88,6 +90,8 @@ class Student(nn.Module):
         self.register_buffer("extras_mean", torch.zeros(extras))
         self.register_buffer("extras_std", torch.ones(extras))
         self.register_buffer("reach", torch.ones(self.codec.size))
+        pixels = torch.arange(math.prod(cells)).view(channels, grid[0], self._patch, grid[1], -1)
+        self.register_buffer("order", pixels.permute(1, 3, 0, 2, 4).flatten(), persistent=False)
 
     @torch.no_grad()
     def calibrate(self, images: Tensor, extras: Tensor, actions: Tensor, epsilon: float) -> None:
@@ -140,7 +144,10 @@ class Student(nn.Module):
 
     def notice(self, strays: Tensor) -> Tensor:
         """Without what it ignores. Each pixel keeps its order, so a box stays a box."""
-        return strays.sub(strays.clamp(-self.ignored, self.ignored), alpha=1 - _LEAK)
+        hidden = (fixed := strays.detach()).clamp(-self.ignored, self.ignored)
+        if strays.requires_grad:  # the slope of `clamp`, whose own backward pass is far slower
+            hidden = hidden.addcmul(hidden.clone().eq_(fixed), strays - fixed)
+        return strays.sub(hidden, alpha=1 - _LEAK)
 
     def features(self, noticed: Tensor, extras: Tensor) -> Tensor:
         """What the actor and the critics share."""
@@ -169,9 +176,9 @@ class Student(nn.Module):
     def _patches(self, images: Tensor) -> Tensor:
         """In this order the first layer is a matrix product, which is far faster on a CPU."""
         (rows, columns, _), side = self.rest.shape, self._patch
-        cells = _padded(images, rows * side, columns * side)
-        cells = cells.unflatten(3, (columns, side)).unflatten(2, (rows, side))
-        return cells.permute(0, 2, 4, 1, 3, 5).flatten(3)
+        pixels = _padded(images, rows * side, columns * side).flatten(1)
+        # Gathering takes a third of the time that copying a permuted view does.
+        return pixels.gather(1, self.order.expand_as(pixels)).unflatten(1, self.rest.shape)
 
 
 def _padded(images: Tensor, height: int, width: int) -> Tensor:
