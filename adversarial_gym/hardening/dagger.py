@@ -9,9 +9,10 @@ from torch import Tensor
 
 from adversarial_gym.adversaries.problem import AttackProblem
 from adversarial_gym.adversaries.sameness import require_the_same
-from adversarial_gym.hardening.learner import Learner
+from adversarial_gym.hardening.learner import Learner, draw_seed
 from adversarial_gym.hardening.lessons import Lessons
 from adversarial_gym.hardening.student import Student
+from adversarial_gym.hardening.threads import two_threads
 from adversarial_gym.learning.critics import STEP_KEYS, fit_critics
 from adversarial_gym.learning.loop import Metrics, Trainer, average
 from adversarial_gym.learning.replay import Batch, Replay
@@ -69,14 +70,16 @@ class HardeningTrainer(Trainer):
         # Few updates at first, or the student memorises its first few episodes.
         samples = self._settings["samples_per_step"] * self._round_steps
         updates = math.ceil(samples / _BATCH_SIZE * min(1, 8 * (self.done + 1) / self.total))
-        losses = average(
-            learner.update(
-                self.replay.sample(_BATCH_SIZE, *_LESSON),
-                self._strength,
-                (self.done + update / updates) / self.total,
+        with two_threads(learner.temperature.device) as share:
+            losses = average(
+                learner.update(
+                    self.replay.sample(_BATCH_SIZE, *_LESSON),
+                    self._strength,
+                    (self.done + update / updates) / self.total,
+                    share,
+                )
+                for update in range(updates)
             )
-            for update in range(updates)
-        )
         played = {"env_steps": self.env_steps + self._round_steps, "strength": self._strength}
         return {"round": self.done, **played, "reward": rows["reward"].mean().item(), **losses}
 
@@ -94,7 +97,7 @@ class HardeningTrainer(Trainer):
         positions = torch.arange(self.env_steps - min(end, _CRITIC_STEPS), self.env_steps) % end
         with torch.no_grad():
             batches = (self.replay.take(p, *_LESSON) for p in positions.split(_BATCH_SIZE))
-            inputs = (self.networks.inputs(each, slice(0), 0)[:2] for each in batches)
+            inputs = (self.networks.inputs(each, slice(0), 0, 0)[:2] for each in batches)
             features = torch.cat([student.features(*each) for each in inputs])
             own_actions = student.codec.executed(student.actor(features) * student.reach)
         steps = {k: each.to(device) for k, each in self.replay.take(positions, *STEP_KEYS).items()}
@@ -134,8 +137,8 @@ class HardeningTrainer(Trainer):
         outputs, agents_share = answers, 1 - self.done / self.total / _AGENT_PLAYS_UNTIL
         if agents_share < 1:
             # Every other env is played under the change, to reach the states that it leads to.
-            changed = slice(self.done % 2, None, 2)
-            noticed, known, _ = learner.inputs(rows | {"label": answers}, changed, self._strength)
+            changed, lesson = slice(self.done % 2, None, 2), rows | {"label": answers}
+            noticed, known, _ = learner.inputs(lesson, changed, self._strength, draw_seed())
             own = student.outputs(noticed, known).cpu()
             outputs = answers.where(torch.rand(len(answers), 1) < agents_share, own)
         outputs = codec.join(_now_and_then_random, _with_noise, outputs, student.reach.cpu()[None])

@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from adversarial_gym.hardening.learner import ChangeFrames
@@ -54,8 +53,8 @@ def change_frames(changes: Sequence[Change], threat: Natural) -> ChangeFrames:
     """For the factors that need only the frame, so that each sample gets strengths of its own."""
     usable = _parts(changes, lambda factor: factor.change is not None)
 
-    def disturb(images: Tensor, strength: float) -> Tensor:
-        changed, rng = images.to("cpu", copy=True), np.random.default_rng(_draw_seed())
+    def disturb(images: Tensor, strength: float, rng: np.random.Generator) -> Tensor:
+        changed = images.to("cpu", copy=True)
         for planes in changed if usable else ():
             change, seed = threat.check(_draw(usable, strength, rng)), int(rng.integers(2**31))
             pieces = zip(threat.layout.images, threat.layout.split(planes), strict=True)
@@ -100,10 +99,6 @@ def _draw(changes: Sequence[Change], strength: float, rng: np.random.Generator) 
             rounded = factor.whole or (name == "shift" and not np.mod(limit, 1).any())
             strengths[name] = value.round() if rounded else value
     return strengths
-
-
-def _draw_seed() -> int:
-    return int(torch.randint(2**31, ()))
 
 
 def _frame_size(image: ImageLayout) -> int:

@@ -4,7 +4,8 @@ Training here is limited by samples per second on a CPU, and Muon needs far fewe
 Adam. torch's own version takes only 2-D weights and computes in bfloat16, which CPUs emulate.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,13 +23,16 @@ class Muon(torch.optim.Optimizer):
         for group in self.param_groups:
             group["lr"] = lr
 
-    @torch.no_grad()
-    def step(self, closure: Any = None) -> None:  # type: ignore[override]
+    def step(self, closure: Any = None, share: Callable[..., Iterable[Any]] = map) -> None:  # type: ignore[override]
+        """`share` is a `map`, which may use threads: each parameter moves on its own."""
         for group in self.param_groups:
-            for parameter in group["params"]:
-                if parameter.grad is not None:
-                    direction = self._direction(parameter, parameter.grad, group["momentum"])
-                    parameter.sub_(direction, alpha=group["lr"])
+            moved = [each for each in group["params"] if each.grad is not None]
+            list(share(partial(self._move, group), moved))
+
+    @torch.no_grad()
+    def _move(self, group: dict[str, Any], parameter: Any) -> None:
+        direction = self._direction(parameter, parameter.grad, group["momentum"])
+        parameter.sub_(direction, alpha=group["lr"])
 
     def _direction(self, parameter: Tensor, gradient: Tensor, momentum: float) -> Tensor:
         state = self.state[parameter]

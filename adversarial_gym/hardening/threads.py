@@ -1,0 +1,25 @@
+"""Two threads with a piece of work each, which scales better than two in each small kernel."""
+
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+Share = Callable[..., Iterable[Any]]
+"""A `map`, whose results come in order."""
+
+
+@contextmanager
+def two_threads(device: torch.device) -> Iterator[Share]:
+    """Each gets half of torch's threads. With only one, or on a GPU, the caller does the work."""
+    if (threads := torch.get_num_threads()) < 2 or device.type != "cpu":
+        yield map
+        return
+    try:
+        torch.set_num_threads(half := threads // 2)
+        with ThreadPoolExecutor(2, initializer=torch.set_num_threads, initargs=(half,)) as executor:
+            yield executor.map
+    finally:
+        torch.set_num_threads(threads)
