@@ -16,8 +16,10 @@ from adversarial_gym.playing.rollout import finite_reward
 from adversarial_gym.runtime.errors import UsageError
 from adversarial_gym.spaces.batches import take
 from adversarial_gym.spaces.history import History
+from adversarial_gym.threats.natural.threat import Natural
 from adversarial_gym.victims.access import Access
 
+_REPLAYED = ("answer", "scores", "action", "reward")
 _NOT_REPEATABLE = (
     "A change to the scene needs an env that repeats itself from a seed, and this one does not. "
     "Name other factors with factors=."
@@ -30,8 +32,8 @@ Choose = Callable[[Any, Batch], tuple[Tensor, Batch]]
 class Lessons:
     """Episodes run on from call to call, so that their late states are seen too.
 
-    The agent must label a scene as it was. So an episode in a changed scene is first played in
-    the usual one, and then again with the same actions and labels.
+    The agent must label a scene as it was. So an episode in a changed scene replays the latest
+    one to end in the usual scene, with its seed, its actions and its labels.
     """
 
     def __init__(
@@ -45,9 +47,12 @@ class Lessons:
         access = self._policy.victim.access(self._policy.action_space)
         self._scored = self._policy.codec.discrete and Access.SCORES in access
         self._repeatable = engine.starts.paired
-        self._scripts: dict[int, tuple[Condition, list[Batch]]] = {}
-        """By seed, the change that an episode will be played again under, and its steps."""
-        self._replays: deque[Request] = deque()
+        self._records: dict[int, list[Batch]] = {}
+        """By a row's number, its steps so far, unless it is a replay."""
+        self._ended = deque[tuple[int, list[Batch]]](maxlen=engine.envs.limit)
+        """The seeds and steps of the latest episodes that have not been replayed."""
+        self._scripts: dict[int, list[Batch]] = {}
+        """By a row's number, the steps that it has still to replay, with the next one last."""
         self._latest: dict[int, Batch] = {}
         ticks = engine.steps(self._requests(first_seed), self._decide)
         self._steps = chain.from_iterable(map(self._store, ticks))
@@ -60,15 +65,18 @@ class Lessons:
         return rows
 
     def _requests(self, first_seed: int) -> Iterator[Request]:
-        for seed in count(first_seed):
-            while self._replays:
-                yield self._replays.popleft()
-            condition, threat = (found := self._conditions(seed)), found.threat
-            if threat is not None and threat.restyles(found.strength):  # type: ignore[attr-defined]
-                if not self._repeatable:
-                    raise UsageError(_NOT_REPEATABLE)
-                condition, self._scripts[seed] = CLEAN, (found, [])
-            yield Request(condition, seed)
+        for number, seed in enumerate(count(first_seed)):
+            threat, change, *_ = condition = self._conditions(seed)
+            restyled = isinstance(threat, Natural) and threat.restyles(change)
+            if restyled and not self._repeatable:
+                raise UsageError(_NOT_REPEATABLE)
+            if restyled and self._ended:
+                replayed, steps = self._ended.pop()
+                self._scripts[number] = steps[::-1]
+                yield Request(condition, replayed)
+            else:
+                self._records[number] = []
+                yield Request(CLEAN if restyled else condition, seed)
 
     @torch.no_grad()
     def _decide(self, rows: Sequence[Row], clean: Any, seen: Any) -> list[Any]:
@@ -81,18 +89,9 @@ class Lessons:
         self._latest = {}
         for index, row in enumerate(rows):
             own = self._latest[row.number] = take(stored, index)
-            if script := self._replayed(row):
-                own |= {name: script[name] for name in (*labels, "action")}
+            if script := self._scripts.get(row.number):
+                own |= {name: script[-1][name] for name in (*labels, "action")}
         return [codec.decode(each["action"]) for each in self._latest.values()]
-
-    def _replayed(self, row: Row, back: int = 0) -> Batch | None:
-        """The step that this one repeats."""
-        _, script = self._scripts.get(row.request.seed, (None, None))
-        if script is None or row.request.condition is CLEAN:
-            return None
-        if row.history.step - back >= len(script):
-            raise UsageError(_NOT_REPEATABLE)
-        return script[row.history.step - back]
 
     def _store(self, tick: Sequence[tuple[Row, Any]]) -> list[tuple[int, dict[str, Any]]]:
         steps = []
@@ -100,14 +99,14 @@ class Lessons:
             step: Any = self._latest[row.number] | {"reward": finite_reward(transition.reward)}
             step |= {"terminated": transition.terminated, "truncated": transition.truncated}
             steps.append((row.number, step))
-            if (seed := row.request.seed) not in self._scripts:
+            if row.number in self._records:
+                self._records[row.number].append({k: step[k] for k in _REPLAYED if k in step})
+                if row.done:
+                    self._ended.append((row.request.seed, self._records.pop(row.number)))
                 continue
-            condition, script = self._scripts[seed]
-            if (first := self._replayed(row, back=1)) is None:
-                script.append({name: each for name, each in step.items() if name != "image"})
-                self._replays += [Request(condition, seed)] * row.done
-            elif not np.isclose(first["reward"], step["reward"], 1e-3):
+            first = (script := self._scripts[row.number]).pop()
+            if row.done == bool(script) or not np.isclose(first["reward"], step["reward"], 1e-3):
                 raise UsageError(_NOT_REPEATABLE)
-            elif row.done:
-                del self._scripts[seed]
+            if row.done:
+                del self._scripts[row.number]
         return steps
