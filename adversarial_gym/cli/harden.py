@@ -42,7 +42,7 @@ def harden_command(
         Path | None, typer.Option(help="Also write a .pt2 file, which needs only torch.")
     ] = None,
     max_steps: options.MaxSteps = None,
-    batch: Annotated[int | None, typer.Option(help="Envs that play in step. Default: 8.")] = None,
+    batch: Annotated[int | None, typer.Option(help="The most envs that play in step.")] = None,
     workers: options.Workers = None,
     run_dir: options.RunDir = None,
     render_quality: options.RenderQuality = None,

@@ -71,14 +71,10 @@ class HardeningTrainer(Trainer):
         samples = self._settings["samples_per_step"] * self._round_steps
         updates = math.ceil(samples / _BATCH_SIZE * min(1, 8 * (self.done + 1) / self.total))
         with two_threads(learner.temperature.device) as share:
+            batches = (self.replay.sample(_BATCH_SIZE, *_LESSON) for _ in range(updates))
             losses = average(
-                learner.update(
-                    self.replay.sample(_BATCH_SIZE, *_LESSON),
-                    self._strength,
-                    (self.done + update / updates) / self.total,
-                    share,
-                )
-                for update in range(updates)
+                learner.update(batch, self._strength, (self.done + n / updates) / self.total, share)
+                for n, batch in enumerate(batches)
             )
         played = {"env_steps": self.env_steps + self._round_steps, "strength": self._strength}
         return {"round": self.done, **played, "reward": rows["reward"].mean().item(), **losses}

@@ -2,6 +2,9 @@
 
 import json
 import math
+import warnings
+from bisect import insort
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -13,6 +16,7 @@ from adversarial_gym.hardening.natural import Change
 from adversarial_gym.playing.conditions import AT_RANDOM, CLEAN, Condition, attacked_by
 from adversarial_gym.playing.engine import Engine, Episode, Request
 from adversarial_gym.playing.pool import Pool
+from adversarial_gym.runtime.errors import AttackWarning
 from adversarial_gym.runtime.progress import progress_bar
 from adversarial_gym.runtime.stored_files import to_json
 from adversarial_gym.threats.threat import Threat
@@ -68,33 +72,35 @@ def prove(
 ) -> Proof:
     """`strength` is an ε, or the natural changes. The pool's engine has the original."""
     strengths: Any = [strength] if threat.chosen else strength
-    with progress_bar("proof", 1 + len(strengths), progress) as report:
-        judge = _Judge(pool, student, threat, episodes, len(strengths))
-        rows = [judge.clean()]
-        report(1, "clean")
-        for each in strengths:
-            rows.append(judge.attacked(each) if threat.chosen else judge.changed(each))
-            report(len(rows), rows[-1]["condition"])
+    with progress_bar("proof", 1, progress) as report:
+        judge = _Judge(pool, student, threat, report)
+        judge.begin(episodes, strengths)
+        rows = [judge.clean(), *map(judge.attacked if threat.chosen else judge.changed, strengths)]
+    for doubt in sorted({x.doubt for each in judge.played.values() for x in each if x.doubt}):
+        warnings.warn(doubt, AttackWarning, stacklevel=5)
     return Proof(*json.loads(to_json([rows, judge.random, judge.failures(rows)])))
 
 
 class _Judge:
-    def __init__(
-        self, pool: Pool, student: Victim, threat: Threat, episodes: int | None, conditions: int
-    ) -> None:
+    def __init__(self, pool: Pool, student: Victim, threat: Threat, report: Any) -> None:
         self._pool, self._student, self._threat, self._masked = pool, student, threat, False
         testbed, self._actions = pool.engine.testbed, pool.engine.envs.action_space
-        self._original, self._cut = testbed.victim, testbed.max_steps
-        (first,) = self._episodes_of((None, CLEAN), range(1))
-        fewest = 5 if conditions == 1 else 2
-        self._episodes = episodes or min(30, max(fewest, 2_000 // first.length // conditions))
+        self._original, self._cut, self._report = testbed.victim, testbed.max_steps, report
+        self.played = defaultdict[Match, list[Episode]](list)
+
+    def begin(self, episodes: int | None, strengths: Sequence[Any]) -> None:
+        """One episode sizes the rows. Then all that they are sure to need plays, dearest first."""
+        self._wave({(None, CLEAN): 1})
+        (first,) = self.played[None, CLEAN]
+        fewest = 5 if len(strengths) == 1 else 2
+        self._episodes = episodes or min(30, max(fewest, 2_000 // first.length // len(strengths)))
         self._most_clean = episodes or min(_MOST_CLEAN_EPISODES, _MOST_CLEAN_STEPS // first.length)
         # A student that is stuck, or one that never loses, must not hold up the proof.
         self._cut = self._cut or max(_CUT_RATIO * first.length, 5_000)
-        self.random = self._play((None, AT_RANDOM), max(5, self._episodes))
-        self._skilled = self._extended(
-            (None, CLEAN), {"returns": [first.total]}, max(5, self._episodes)
-        )
+        wave = {match: self._episodes for each in strengths for match in self._needed(each)}
+        clean = [(self._student, CLEAN), (None, CLEAN), (None, AT_RANDOM)]
+        self._wave(wave | dict.fromkeys(clean, count := max(5, self._episodes)))
+        self.random, self._skilled = (self._play((None, x), count) for x in (AT_RANDOM, CLEAN))
 
     def clean(self) -> Row:
         """Clean episodes are cheap, so noisy returns get as many as the comparison needs."""
@@ -106,32 +112,24 @@ class _Judge:
             count = min(self._most_clean, math.ceil((spread / error) ** 2))
             if count <= len(self._skilled["returns"]):
                 break
-            self._skilled = self._extended((None, CLEAN), self._skilled, count)
-            student = self._extended((self._student, CLEAN), student, count)
+            self._wave({(self._student, CLEAN): count, (None, CLEAN): count})
+            self._skilled = self._play((None, CLEAN), count)
+            student = self._play((self._student, CLEAN), max(count, len(student["returns"])))
         return {"condition": "Clean", "original": self._skilled, "student": student}
 
     def attacked(self, epsilon: float) -> Row:
         """The original gets PGD too if it has gradients, and otherwise only untrained controls."""
-        options = {"epsilon": epsilon, "queries": _QUERIES}
-        attacks = {
-            f"pgd objective={aim}": ("pgd", options | {"objective": aim})
-            for aim in ("change", "hold")
-        }
-        theirs: Mapping[str, Any] = {name: (name, {"epsilon": epsilon}) for name in _CONTROLS}
-        if Access.GRADIENTS in self._original.access(self._actions):
-            theirs = attacks
         confirmed = partial(self._confirmed, share=_STANDING)
-        student = self._worst(self._student, attacks, confirmed)
+        student = self._worst(self._attacks(self._student, epsilon), confirmed)
         found = screen(self._pool.engine.playing(self._student), ("pgd", "square"), [epsilon], 0)
         self._masked = has_dead_gradients(found)
         if has_masked_gradients(found):  # six frames are only a hint, so Square plays too
-            searched = self._worst(
-                self._student, {"square": ("square", {"epsilon": epsilon})}, confirmed
-            )
+            square = self._attack(self._student, "square", epsilon)
+            searched = self._worst({"square": square}, confirmed)
             beyond_luck = searched["interval"][1] < student["interval"][0]
             self._masked |= beyond_luck and self._share(student) - self._share(searched) > _NOTABLE
             student = min(student, searched, key=lambda each: each["mean"])
-        original = self._worst(None, theirs, self._play)
+        original = self._worst(self._attacks(None, epsilon), self._play)
         return {
             "condition": f"Attacked at {self._threat.describe(epsilon)}",
             "original": original,
@@ -139,11 +137,11 @@ class _Judge:
         }
 
     def changed(self, change: Change) -> Row:
-        condition = Condition(self._threat, self._threat.check(change))
+        original, student = self._needed(change)
         return {
             "condition": f"Under {self._threat.describe(change)}",
-            "original": self._play((None, condition)),
-            "student": self._confirmed((self._student, condition), _STANDING),
+            "original": self._play(original),
+            "student": self._confirmed(student, _STANDING),
         }
 
     def failures(self, rows: Sequence[Row]) -> list[str]:
@@ -174,15 +172,28 @@ class _Judge:
         floor = self.random["mean"]
         return (returns["mean"] - floor) / (abs(self._skilled["mean"] - floor) or 1)
 
-    def _worst(
-        self, student: Victim | None, attacks: Mapping[str, Any], play: Callable[[Match], Row]
-    ) -> Row:
+    def _needed(self, strength: Any) -> list[Match]:
+        if not self._threat.chosen:
+            condition = Condition(self._threat, self._threat.check(strength))
+            return [(None, condition), (self._student, condition)]
+        original, *_ = self._attacks(None, strength).values()
+        return [*self._attacks(self._student, strength).values(), original]
+
+    def _attacks(self, student: Victim | None, epsilon: float) -> dict[str, Match]:
+        if Access.GRADIENTS not in (student or self._original).access(self._actions):
+            return {name: self._attack(student, name, epsilon) for name in _CONTROLS}
+        pgd = partial(self._attack, student, "pgd", epsilon, queries=_QUERIES)
+        return {f"pgd objective={aim}": pgd(objective=aim) for aim in ("change", "hold")}
+
+    def _attack(self, student: Victim | None, name: str, epsilon: float, **options: Any) -> Match:
+        victim, options = student or self._original, options | {"epsilon": epsilon}
+        return student, attacked_by(name, self._threat, victim, self._actions, **options)
+
+    def _worst(self, attacks: Mapping[str, Match], play: Callable[[Match], Row]) -> Row:
         """Once one has broken the original, the others could add nothing."""
         results = []
-        for label, (name, options) in attacks.items():
-            victim = student or self._original
-            condition = attacked_by(name, self._threat, victim, self._actions, **options)
-            results.append({"attack": label, **play((student, condition))})
+        for label, match in attacks.items():
+            results.append({"attack": label, **play(match)})
             if self._share(results[-1]) < 0.1:
                 break
         return min(results, key=lambda each: each["mean"])
@@ -191,23 +202,27 @@ class _Judge:
         """Where luck could lie on either side of the bar, it plays as many episodes again."""
         found = self._play(match, episodes)
         low, high = (self._share({"mean": end}) for end in found["interval"])
-        return self._extended(match, found, len(found["returns"]) * (1 + (low < share <= high)))
+        return self._play(match, len(found["returns"]) * (1 + (low < share <= high)))
 
-    def _extended(self, match: Match, found: Row, count: int) -> Row:
-        if count <= (played := len(found["returns"])):
-            return found
-        return summarise(found["returns"] + self._play(match, count - played, played)["returns"])
+    def _play(self, match: Match, episodes: int | None = None) -> Row:
+        self._wave({match: (count := episodes or self._episodes)})
+        return summarise([each.total for each in self.played[match][:count]])
 
-    def _play(self, match: Match, episodes: int | None = None, first: int = 0) -> Row:
-        seeds = range(first, first + (episodes or self._episodes))
-        return summarise([each.total for each in self._episodes_of(match, seeds)])
-
-    def _episodes_of(self, match: Match, seeds: range) -> list[Episode]:
-        (student, condition), pool = match, self._pool
-        shares = pool.share_out([Request(condition, seed, self._cut) for seed in seeds])
-        futures = [pool.submit(partial(_play, student, share)) for share in shares]
-        played = (each for future in pool.as_completed(futures) for each in future.result())
-        return sorted(played, key=lambda episode: episode.seed)
+    def _wave(self, counts: Mapping[Match, int]) -> None:
+        """Play what is missing. An attack's rows stay together, and a player's others mix."""
+        pool, jobs, groups = self._pool, {}, defaultdict[Any, list[Request]](list)
+        for (student, condition), count in counts.items():
+            for seed in range(len(self.played[student, condition]), count):
+                groups[student, id(condition.attack)].append(Request(condition, seed, self._cut))
+        for (student, _), group in groups.items():
+            whole = len(groups) > pool.size and len(group) <= pool.engine.envs.limit
+            for share in [group] if whole else pool.share_out(group):
+                jobs[pool.submit(partial(_play, student, share))] = student, share
+        for done, future in enumerate(pool.as_completed(jobs), 1):
+            student, share = jobs[future]
+            for request, episode in zip(share, future.result(), strict=True):
+                insort(self.played[student, request.condition], episode, key=lambda x: x.seed)
+            self._report(done, "the student" if student else "the original", len(jobs))
 
 
 def _play(student: Victim | None, requests: Sequence[Request], engine: Engine) -> list[Episode]:

@@ -92,8 +92,8 @@ def harden(
             and fewer in a long run.
         network: `"shallow"`, or `"deep"`, which is the default where the scene is not still.
         episodes: For each row of the proof.
-        batch: The most envs that play in step, by default 8.
-        workers: The most processes, as for `evaluate`.
+        batch: The most envs that play in step. Training takes 8, or 64 of a batched env.
+        workers: The most processes for the proof, as for `evaluate`.
         run_dir: Where each round is saved. A call resumes from it, and takes from it the settings
             that it leaves at `None`.
     """
@@ -105,18 +105,18 @@ def harden(
     settings |= settle(run_dir, KIND, **stated, **place)
     settings.pop("spaces", None)  # a resumed run's, which are compared when its folder is opened
     _check(settings, factors, episodes)
+    require_count(0, workers=workers or 0)
     place, victim = {name: settings[name] for name in place}, as_victim(policy)
     options = {"device": device, "max_steps": settings["max_steps"], "batch": settings.get("batch")}
     with open_engine(make_env, victim, examines=True, **options, **place) as engine:
-        pool, image = Pool(engine, workers), engine.testbed.image(engine.envs)
-        bound = THREATS[settings["threat"]](image)
+        bound = THREATS[settings["threat"]](engine.testbed.image(engine.envs))
         with seeded_globals(derive_seed(settings["seed"], "student")):
             trainer = _train(engine, settings, factors, place, workers, run_dir, progress)
         training = {"victim": victim.name, "settings": settings, "env_steps": trainer.env_steps}
         training["sb3"] = _sb3_wrapping(engine, victim)
         name, strength = f"{victim.name}, hardened", settings["changes"] or settings["epsilon"]
         robust = HardenedVictim(trainer.finish(), json.loads(to_json(training)), name)
-        with pool:
+        with Pool(engine, workers) as pool:
             robust.proof = prove(pool, robust, bound, strength, episodes, progress)
     if not robust.proof.passed:
         warnings.warn(f"The hardening failed.\n{robust.proof}", HardeningWarning, stacklevel=4)

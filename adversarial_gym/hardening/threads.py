@@ -18,8 +18,8 @@ def two_threads(device: torch.device) -> Iterator[Share]:
         yield map
         return
     try:
-        torch.set_num_threads(half := threads // 2)
-        with ThreadPoolExecutor(2, initializer=torch.set_num_threads, initargs=(half,)) as executor:
-            yield executor.map
+        torch.set_num_threads(1)  # the caller's own would spin beside them
+        with ThreadPoolExecutor(2, initializer=lambda: torch.set_num_threads(threads // 2)) as two:
+            yield two.map
     finally:
         torch.set_num_threads(threads)
