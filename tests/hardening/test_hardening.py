@@ -28,12 +28,15 @@ from toys import (
 
 import adversarial_gym as ag
 from adversarial_gym.cli.main import main
+from adversarial_gym.hardening.learner import Learner
 from adversarial_gym.hardening.lessons import Lessons
 from adversarial_gym.hardening.proof import prove
-from adversarial_gym.playing.conditions import Condition
+from adversarial_gym.hardening.threads import two_threads
+from adversarial_gym.playing.conditions import CLEAN, Condition
 from adversarial_gym.playing.entrance import open_engine
 from adversarial_gym.playing.pool import Pool
 from adversarial_gym.runtime.run_directory import RunDirectory
+from adversarial_gym.runtime.seeding import seeded_globals
 from adversarial_gym.runtime.stored_files import read_manifest
 from adversarial_gym.spaces.batches import map_arrays, stack, to_tensors
 from adversarial_gym.threats.linf import Linf
@@ -171,7 +174,8 @@ def test_a_lucky_start_does_not_pass_a_student_that_fails_many_levels():
 
 def test_masked_gradients_are_a_failure():
     masked = band_victim(before=lambda pixels: pixels.detach() + 0 * pixels)
-    proof = prove_on(Bands, masked, Linf, 4 / 255, 6)
+    with pytest.warns(ag.AttackWarning, match="only zero or NaN gradients"):
+        proof = prove_on(Bands, masked, Linf, 4 / 255, 6)
     assert proof.rows[1]["student"]["mean"] == 10
     assert "masked" in proof.failures[0]
 
@@ -206,6 +210,40 @@ def test_the_agent_labels_the_scene_as_it_was():
     assert not torch.equal(usual, red)
     expected = torch.tensor(np.array([policy(each.numpy()) for each in usual])).float()
     torch.testing.assert_close(rows["answer"], expected.repeat(2, 1))
+
+
+def test_a_scene_that_is_changed_late_replays_the_latest_episode_at_once(monkeypatch):
+    monkeypatch.setattr(Natural, "prepare", lambda *_: None)
+
+    def choose(seen, labels):
+        return labels["answer"].roll(np.random.randint(2), 1), {"image": torch.tensor(seen)}
+
+    with open_engine(Hinted, hint_policy, batch=1, examines=True) as engine:
+        threat = Natural(engine.testbed.image(engine.envs))
+        changed = Condition(threat, threat.check({"floor_colour": 1}))
+        lessons = Lessons(engine, 0, lambda seed: changed if seed == 2 else CLEAN, choose)
+        for steps in lessons.collect(30).values():
+            assert torch.equal(steps[10:20], steps[20:])
+
+
+def test_one_thread_and_two_learn_the_same(hardened):
+    batch = {"image": torch.randint(256, (64, 3, 16, 16)).byte(), "extras": torch.zeros(64, 0)}
+    batch["label"], learnt = torch.rand(64, 4).softmax(1), []
+    for threads in (2, 1):
+        learner = Learner(copy.deepcopy(hardened.module).requires_grad_(), EPSILON)
+        torch.set_num_threads(threads)
+        with seeded_globals(0), two_threads(torch.device("cpu")) as share:
+            losses = [learner.update(batch, 1, 0, share) for _ in range(3)]
+        assert torch.get_num_threads() == threads
+        learnt.append((losses, learner.student.actor.weight.tolist()))
+    assert learnt[0] == learnt[1]
+
+
+def test_a_students_gradient_is_that_of_what_it_notices(hardened):
+    student, strays = hardened.module, EPSILON * torch.randn(2, *hardened.module.rest.shape)
+    plain = strays.requires_grad_() - 0.98 * strays.clamp(-student.ignored, student.ignored)
+    found, wanted = (torch.autograd.grad(x.sum(), strays) for x in (student.notice(strays), plain))
+    torch.testing.assert_close(found, wanted)
 
 
 class Anything(gym.Env):
@@ -328,3 +366,12 @@ def test_the_command_saves_a_failure_and_says_so(tmp_path, capsys):
         json.loads(capsys.readouterr().out)["failures"]
         == ag.load_victim(tmp_path / "out").proof.failures
     )
+
+
+def test_a_proof_is_the_same_in_other_processes():
+    proofs = []
+    for workers in (0, 1):
+        with open_engine(Bands, band_victim()) as engine, Pool(engine, workers) as pool:
+            threat = Linf(engine.testbed.image(engine.envs))
+            proofs.append(prove(pool, band_victim(), threat, 3 / 255, 5, progress=False))
+    assert proofs[0] == proofs[1]
