@@ -214,9 +214,7 @@ class Evidence:
         """In the order of their seeds. One that only repeats another from its start is left out."""
         found: dict[Any, tuple[int, dict[str, Any]]] = {}
         for number, result in sorted(self._played.get(trial, {}).items()):
-            episode, start = result["episode"], result["start"]
-            same = number if start is None else (start, episode["return"], episode["length"])
-            found.setdefault(same, (number, episode))
+            found.setdefault(result["identity"], (number, result["episode"]))
         return dict(found.values())
 
     def returns(self, trial: Trial) -> list[float]:

@@ -110,11 +110,11 @@ class _Judge:
             spread = max(student["std"], self._skilled["std"])
             error = _CLEAN_ERROR * (self._skilled["mean"] - self.random["mean"])
             count = min(self._most_clean, math.ceil((spread / error) ** 2))
-            if count <= len(self._skilled["returns"]):
+            if count <= len(self.played[None, CLEAN]):
                 break
             self._wave({(self._student, CLEAN): count, (None, CLEAN): count})
             self._skilled = self._play((None, CLEAN), count)
-            student = self._play((self._student, CLEAN), max(count, len(student["returns"])))
+            student = self._play((self._student, CLEAN), len(self.played[self._student, CLEAN]))
         return {"condition": "Clean", "original": self._skilled, "student": student}
 
     def attacked(self, epsilon: float) -> Row:
@@ -202,11 +202,14 @@ class _Judge:
         """Where luck could lie on either side of the bar, it plays as many episodes again."""
         found = self._play(match, episodes)
         low, high = (self._share({"mean": end}) for end in found["interval"])
-        return self._play(match, len(found["returns"]) * (1 + (low < share <= high)))
+        return self._play(match, (episodes or self._episodes) * (1 + (low < share <= high)))
 
     def _play(self, match: Match, episodes: int | None = None) -> Row:
         self._wave({match: (count := episodes or self._episodes)})
-        return summarise([each.total for each in self.played[match][:count]])
+        played = self.played[match][:count]
+        distinct = list({each.identity: each for each in played}.values())
+        # A lone start that always ends alike is known exactly, and two show that it has no spread.
+        return summarise([each.total for each in (distinct if distinct[1:] else played[:2])])
 
     def _wave(self, counts: Mapping[Match, int]) -> None:
         """Play what is missing. An attack's rows stay together, and a player's others mix."""

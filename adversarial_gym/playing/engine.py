@@ -58,6 +58,11 @@ class Episode:
         """In steps."""
         return len(self.rewards)
 
+    @property
+    def identity(self) -> str:
+        """The same for one that only repeats another from its start, and so is no new evidence."""
+        return str(self.seed if self.start is None else (self.start, self.total, self.length))
+
 
 @dataclass(eq=False)
 class Row:

@@ -43,6 +43,14 @@ class Unseeded(Hinted):
         return super().reset()
 
 
+class ThreeStarts(Hinted):
+    resets = 0
+
+    def reset(self, *, seed=None, options=None):
+        self.resets += 1
+        return super().reset(seed=self.resets % 3)
+
+
 def only_once():
     built = count()
 
@@ -69,6 +77,12 @@ def test_the_student_learns_and_passes(kind):
     proof = harden(KINDS[kind], lambda frame: hint_policy(np.asarray(frame))).proof
     assert proof.passed
     assert proof.rows[1]["student"]["mean"] > 9
+
+
+@pytest.mark.filterwarnings("ignore::adversarial_gym.HardeningWarning")
+def test_the_proof_counts_each_of_a_list_of_starts_once():
+    proof = harden(ThreeStarts, hint_policy, env_steps=200, samples_per_step=1, episodes=9).proof
+    assert len(proof.rows[0]["original"]["returns"]) == 3
 
 
 @pytest.mark.filterwarnings("ignore::adversarial_gym.HardeningWarning")
