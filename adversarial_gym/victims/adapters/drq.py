@@ -65,7 +65,7 @@ def victim_from_drq(
         raise UsageError("This is a DrQ-v2 actor: also pass encoder=agent.encoder.state_dict().")
     network = _DrQ({**actor, **(encoder or {})}, critic, names).to(resolve_device(device))
     value = None if critic is None else network.value
-    victim = victim_from_module(network, "actions", preprocess=lambda x: x / 255, critic=value)
+    victim = victim_from_module(network, "actions", critic=value)
     victim.name = "DrQ-v2" if names is _V2 else "DrQ"
     return victim
 
@@ -102,13 +102,19 @@ def _read_snapshot(path: Any) -> Any:
 
 
 class _DrQ(nn.Module):
+    """Takes pixels from 0 to 255. Its weights are rearranged, to spare passes over the images."""
+
     def __init__(self, actor: StateDict, critic: StateDict | None, names: _Names) -> None:
         super().__init__()
         self.first_version = names is _V1
-        self.convolutions = _layers(actor, names.convolutions)
-        self.projection, self.actor = _layers(actor, names.projection), _layers(actor, names.actor)
+        self.convolutions = _layers(actor, names.convolutions).to(memory_format=torch.channels_last)
+        kernel, offset = self.convolutions[0]
+        if not self.first_version:  # it centres its images, and pads nothing
+            offset -= kernel.sum((1, 2, 3)) / 2
+        kernel /= 255
+        self.projection, self.actor = self._projection(actor, names), _layers(actor, names.actor)
         if critic is not None:
-            self.critic_projection = _layers(critic, names.projection)
+            self.critic_projection = self._projection(critic, names)
             self.critics = nn.ModuleList(_layers(critic, name) for name in ("Q1", "Q2"))
 
     def forward(self, images: Tensor) -> Tensor:
@@ -120,12 +126,20 @@ class _DrQ(nn.Module):
         joint = torch.cat([self._features(images, self.critic_projection), actions], 1)
         return torch.cat([_mlp(critic, joint) for critic in self.critics], 1).amin(1)
 
+    def _projection(self, weights: StateDict, names: _Names) -> Any:
+        """One that reads the feature maps with their channels last."""
+        layers, channels = _layers(weights, names.projection), len(self.convolutions[-1][0])
+        matrix = layers[0][0]
+        matrix.copy_(matrix.unflatten(1, (channels, -1)).mT.flatten(1).clone())
+        return layers
+
     def _features(self, images: Tensor, projection: Any) -> Tensor:
-        maps = images if self.first_version else images - 0.5
+        maps = images.contiguous(memory_format=torch.channels_last)
         for index, (kernel, offset) in enumerate(self.convolutions):
-            maps = F.conv2d(maps, kernel, offset, stride=1 if index else 2).relu()
+            maps = F.conv2d(maps, kernel, offset, stride=1 if index else 2).relu_()
         linear, (weight, bias) = projection
-        return F.layer_norm(F.linear(maps.flatten(1), *linear), weight.shape, weight, bias).tanh()
+        features = F.linear(maps.permute(0, 2, 3, 1).flatten(1), *linear)
+        return F.layer_norm(features, weight.shape, weight, bias).tanh()
 
 
 def _mlp(layers: Any, inputs: Tensor) -> Tensor:
