@@ -1,5 +1,7 @@
 """Arcade Learning Environment games, preprocessed as in DQN."""
 
+from typing import Any
+
 import gymnasium as gym
 from gymnasium.wrappers import AtariPreprocessing, FrameStackObservation
 
@@ -7,6 +9,18 @@ from adversarial_gym.runtime.arguments import require_extra
 from adversarial_gym.runtime.errors import UsageError
 
 _FRAMES_PER_EPISODE = 108_000  # 30 minutes of play, ALE's usual limit
+
+
+class _Preprocessing(AtariPreprocessing):
+    """It reads the screens that it needs, so the emulator need not convert one for each frame."""
+
+    def step(self, action: Any) -> Any:
+        emulator: Any = self.unwrapped
+        emulator._obs_type = "ram"
+        try:
+            return super().step(action)
+        finally:
+            emulator._obs_type = "grayscale"
 
 
 def make_atari_env(
@@ -37,7 +51,7 @@ def make_atari_env(
     )
     # As for the DMC envs, "human" is left to the window that `gym.make` adds.
     emulator.metadata = {**emulator.metadata, "render_modes": ["rgb_array"]}
-    return FrameStackObservation(AtariPreprocessing(emulator, screen_size=size), frames)
+    return FrameStackObservation(_Preprocessing(emulator, screen_size=size), frames)
 
 
 make_atari_env.metadata = {"render_modes": ["rgb_array"]}  # type: ignore[attr-defined]

@@ -99,12 +99,13 @@ class DMCPixelEnv(gym.Env[np.ndarray, np.ndarray]):
         camera = _CAMERAS.get(domain, 0) if camera is None else camera
         self.physics = self._simulator.physics
         self._view: dict[str, Any] = {"height": size, "width": size, "camera_id": camera}
+        self._flags = {"shadow": False} if render_quality == "fast" else {}
+        self._camera: Any = None
         if render_quality == "fast":
             quality = self._simulator.physics.model.vis.quality
             quality.shadowsize, quality.numslices, quality.numstacks = 0, 8, 4
             buffer = self.physics.model.vis.global_  # all of it is cleared for each frame
             buffer.offwidth = buffer.offheight = size
-            self._view["render_flag_overrides"] = {"shadow": False}
         self._frames: deque[np.ndarray] = deque(maxlen=frames)
         self.render_mode = render_mode
         self.metadata = {**self.metadata, "render_fps": round(1 / self._simulator.seconds_per_step)}
@@ -135,9 +136,16 @@ class DMCPixelEnv(gym.Env[np.ndarray, np.ndarray]):
     def close(self) -> None:
         self._simulator.close()
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_camera": None}  # a copy has its own physics to look at
+
     def _draw(self) -> np.ndarray:
+        if self._camera is None:  # `physics.render` builds one for each frame, at half of the cost
+            from dm_control.mujoco import Camera
+
+            self._camera = Camera(self.physics, **self._view)
         # The copy also removes the renderer's negative strides, which torch refuses.
-        return self._simulator.physics.render(**self._view).transpose(2, 0, 1).copy()
+        return self._camera.render(render_flag_overrides=self._flags).transpose(2, 0, 1).copy()
 
 
 def _flatten(observation: dict[str, np.ndarray]) -> np.ndarray:
