@@ -1,5 +1,6 @@
 import pickle
 from contextlib import closing
+from copy import deepcopy
 
 import gymnasium as gym
 import numpy as np
@@ -99,6 +100,14 @@ def test_any_task_or_game_gets_the_same_preprocessing():
         ag.make_dmc("cheetah", "fly")
     with pytest.raises(ag.AdversarialGymError, match="no game 'pang'"):
         ag.make_atari("pang")
+
+
+def test_a_copy_of_a_dmc_env_draws_its_own_physics():
+    with closing(ag.make_dmc("cartpole", "swingup", size=32, render_quality="fast")) as env:
+        env.reset(seed=0)
+        with closing(deepcopy(env)) as twin:
+            ahead = [twin.step(env.action_space.high)[0] for _ in range(10)]
+        np.testing.assert_array_equal([env.step(env.action_space.high)[0] for _ in ahead], ahead)
 
 
 def test_make_dmc_follows_drq_v2():

@@ -50,6 +50,12 @@ def test_it_acts_and_values_like_the_layers_it_came_from(version):
         value = min(head(torch.cat([critic_trunk(maps), action], 1)) for head in heads.values())
     assert np.allclose(victim(pixels[0].numpy()), action[0], atol=1e-5)
     assert victim.critic(pixels.float(), action).item() == pytest.approx(value.item(), abs=1e-5)
+    floats = pixels.float().requires_grad_()
+    plain = actor(actor_trunk(convnet(floats / 255 - 0.5 * (version - 1)).flatten(1)))[:, :6].tanh()
+    found, wanted = (
+        torch.autograd.grad(y.sum(), floats)[0] for y in (victim.network(floats), plain)
+    )
+    assert (found - wanted).norm() < 1e-4 * wanted.norm()
 
 
 @pytest.mark.parametrize(

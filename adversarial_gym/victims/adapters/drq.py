@@ -65,7 +65,7 @@ def victim_from_drq(
         raise UsageError("This is a DrQ-v2 actor: also pass encoder=agent.encoder.state_dict().")
     network = _DrQ({**actor, **(encoder or {})}, critic, names).to(resolve_device(device))
     value = None if critic is None else network.value
-    victim = victim_from_module(network, "actions", critic=value)
+    victim = victim_from_module(network.eval(), "actions", critic=value)
     victim.name = "DrQ-v2" if names is _V2 else "DrQ"
     return victim
 
