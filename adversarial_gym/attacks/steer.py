@@ -19,6 +19,7 @@ from adversarial_gym.runtime.arguments import require_choice, require_count
 from adversarial_gym.victims.access import Access
 
 _BATCH, _DRAWS = 32, 24
+_ASKED_ALONE = 2**18  # values; joined to others, so many would leave a CPU's cache
 _MOST_SAVED = 3  # steps' worth of queries that one step may spend
 _FINEST_CELLS, _DRAWN_CELLS = 32, 16  # to a side
 _FIRST_PATCHES, _PATCHES = (2, 2, 4, 4), (8, 16, 4, 16)  # likewise
@@ -45,7 +46,7 @@ class Steer(BuiltIn):
         require_choice(harm.OBJECTIVES, objective=self.objective)
 
     def propose(self, images: Tensor, context: AttackContext) -> Tensor:
-        # Each image has a search of its own, and all that they ask goes in one batch.
+        # Each image has a search of its own, and what they ask goes in shared batches.
         searches = [self._search(x[None], context.of_rows([row])) for row, x in enumerate(images)]
         answers: dict[int, Any] = dict.fromkeys(range(len(images)))
         while True:
@@ -56,10 +57,7 @@ class Steer(BuiltIn):
             if not asked:
                 signs = torch.cat([memory["signs"] for memory in context.memory])
                 return images.addcmul(signs, context.radius)
-            rows = [row for row, proposals in asked.items() for _ in range(len(proposals))]
-            outputs = context.query(torch.cat(list(asked.values())), rows, within_budget=False)
-            sizes = list(map(len, asked.values()))
-            answers = dict(zip(asked, outputs.split(sizes), strict=True))
+            answers = _answer(asked, context)
 
     def _search(self, image: Tensor, context: AttackContext) -> Asking[None]:
         (memory,) = context.memory
@@ -72,6 +70,20 @@ class Steer(BuiltIn):
         search = _refine_cells if exact else _evolve_signs
         memory["signs"] = yield from search(step, free.nonzero()[:, 0])
         memory["credit"] = credit - (allowance - step.left)
+
+
+def _answer(asked: dict[int, Tensor], context: AttackContext) -> dict[int, Tensor]:
+    """The victim's outputs for each row's proposals."""
+    answers = {
+        row: context.query(proposals, row, within_budget=False)
+        for row, proposals in asked.items()
+        if proposals.is_cpu and proposals.numel() > _ASKED_ALONE
+    }
+    if rest := {row: proposals for row, proposals in asked.items() if row not in answers}:
+        rows = [row for row, proposals in rest.items() for _ in range(len(proposals))]
+        outputs = context.query(torch.cat(list(rest.values())), rows, within_budget=False)
+        answers.update(zip(rest, outputs.split(list(map(len, rest.values()))), strict=True))
+    return answers
 
 
 class _Step:
