@@ -25,9 +25,11 @@ class Best:
 
 def choose(rows: Tensor, if_true: Tensor, otherwise: Tensor) -> Tensor:
     """Each image from one batch or the other, by a `(B,)` mask."""
-    if rows.is_cpu and rows.all():  # on a GPU, asking would cost more than it saves
-        return if_true
-    return torch.where(rows[:, None, None, None], if_true, otherwise)
+    if not rows.is_cpu:  # there, reading the mask would cost more than it saves
+        return torch.where(rows[:, None, None, None], if_true, otherwise)
+    if all(flags := rows.tolist()) or not any(flags):
+        return if_true if all(flags) else otherwise
+    return torch.stack([(if_true if flag else otherwise)[row] for row, flag in enumerate(flags)])
 
 
 class SignSearch:

@@ -24,7 +24,7 @@ from adversarial_gym.spaces.history import History
 from adversarial_gym.threats.threat import Threat
 from adversarial_gym.victims.policy import Policy
 
-_CACHED_VALUES = 2**19  # a CPU attacks a larger batch faster in pieces that stay in its cache
+_CACHED_VALUES = 2**20  # more leave a CPU's cache, and fewer read the agent's weights too often
 _IDLE_STEPS = 20  # so many in a row are no accident
 
 keep_forks_from_hanging()  # async vector envs fork
@@ -67,7 +67,9 @@ class Attacker:
         shown, notes = clean.clone(), torch.zeros(3, len(rows), device=clean.device)
         for group in _groups(conditions, applied, clean):
             first, own = conditions[group[0]], [rows[row] for row in group]
-            at: Any = slice(None) if len(group) == len(rows) else group
+            # A slice is a view, where a list would copy its rows out and in again.
+            in_a_run = group[-1] - group[0] < len(group)
+            at: Any = slice(group[0], group[-1] + 1) if in_a_run else group
             assert first.threat is not None
             strengths = [conditions[row].strength * int(applied[row]) for row in group]
             if first.attack is None or not applied[group[0]]:
@@ -123,11 +125,13 @@ class Attacker:
                 f"{type(attack).__name__}.propose must return a tensor of shape "
                 f"{tuple(clean.shape)}, like its images."
             )
-        planes, sloped = region.project(layout, proposal), clean.new_ones((), dtype=torch.bool)
-        flat = ~torch.stack([torch.stack(row.slopes or [sloped]).any() for row in rows])
-        nan = proposal.detach().sum((1, 2, 3)).isnan()
+        planes, nan = region.project(layout, proposal), proposal.detach().sum((1, 2, 3)).isnan()
+        flat = torch.zeros_like(nan)
+        for index, row in enumerate(rows):
+            if row.slopes:
+                flat[index] = ~torch.stack(row.slopes).any()
         linf = layout.largest_change(clean, planes).to(clean.device)
-        return planes, torch.stack([linf, flat.float(), nan.float()])
+        return planes, torch.stack([linf, flat, nan])
 
 
 def _groups(conditions: Sequence[Condition], applied: np.ndarray, clean: Tensor) -> list[list[int]]:
@@ -138,7 +142,9 @@ def _groups(conditions: Sequence[Condition], applied: np.ndarray, clean: Tensor)
             groups[id(threat), id(attack), attack.mixes_budgets or strength].append(row)
         elif threat is not None and strength is not None:
             groups[id(threat), None, None].append(row)
-    most = max(1, _CACHED_VALUES // clean[0].numel()) if clean.is_cpu else len(clean)
+    if not clean.is_cpu or clean.numel() <= _CACHED_VALUES:
+        return list(groups.values())
+    most = max(1, _CACHED_VALUES // clean[0].numel())
     pieces = (np.array_split(rows, -(-len(rows) // most)) for rows in groups.values())
     return [piece.tolist() for each in pieces for piece in each]
 

@@ -113,6 +113,8 @@ class ImageLayout:
 
     def split(self, planes: Tensor) -> list[Tensor]:
         """Views of each image's own planes, without any padding."""
+        if len(self.images) == 1:
+            return [planes]
         pieces = planes.split([image.shape[0] for image in self.images], -3)
         return [
             piece[..., : image.shape[1], : image.shape[2]]
@@ -149,7 +151,8 @@ class ImageLayout:
     def quantise(self, images: Tensor) -> Tensor:
         """The nearest planes that the space holds."""
         if self.full_bytes:
-            return self.exact(images).clamp(0, 1).mul_(255).round_().byte()
+            levels = self.exact(images).clamp(0, 1).mul_(255).round_()
+            return levels.short().byte()  # a CPU converts floats straight to bytes one at a time
         values = self.to_units(self.exact(images).clamp(0, 1))
         return (
             values.round()
