@@ -23,7 +23,9 @@ def named(**parts):
 
 
 @pytest.mark.parametrize("version", [1, 2])
-def test_it_acts_and_values_like_the_layers_it_came_from(version):
+@pytest.mark.parametrize("bfloat16", [False, True])
+def test_it_acts_and_values_like_the_layers_it_came_from(version, bfloat16, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: bfloat16)
     torch.manual_seed(0)
     convolutions = [nn.Conv2d(32 if n else 9, 32, 3, 1 if n else 2) for n in range(4)]
     convnet = nn.Sequential(*(layer for each in convolutions for layer in (each, nn.ReLU())))
@@ -55,7 +57,8 @@ def test_it_acts_and_values_like_the_layers_it_came_from(version):
     found, wanted = (
         torch.autograd.grad(y.sum(), floats)[0] for y in (victim.network(floats), plain)
     )
-    assert (found - wanted).norm() < 1e-4 * wanted.norm()
+    assert (found * wanted.sign()).sum() > 0.95 * wanted.abs().sum()
+    assert ((found - wanted).norm() < 1e-4 * wanted.norm()) != bfloat16
 
 
 @pytest.mark.parametrize(

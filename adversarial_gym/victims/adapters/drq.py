@@ -4,6 +4,7 @@ import os
 import pickle
 import re
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -12,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from adversarial_gym.runtime.devices import resolve_device
+from adversarial_gym.runtime.devices import mixed_precision, resolve_device
 from adversarial_gym.runtime.errors import UsageError
 from adversarial_gym.victims.adapters.module import victim_from_module
 from adversarial_gym.victims.victim import Victim
@@ -135,10 +136,13 @@ class _DrQ(nn.Module):
 
     def _features(self, images: Tensor, projection: Any) -> Tensor:
         maps = images.contiguous(memory_format=torch.channels_last)
-        for index, (kernel, offset) in enumerate(self.convolutions):
-            maps = F.conv2d(maps, kernel, offset, stride=1 if index else 2).relu_()
+        # Only a search's convolutions: in bfloat16, a saturated tanh would lose its gradient.
+        searching = images.requires_grad and images.is_cpu
+        with mixed_precision(images.device) if searching else nullcontext():
+            for index, (kernel, offset) in enumerate(self.convolutions):
+                maps = F.conv2d(maps, kernel, offset, stride=1 if index else 2).relu_()
         linear, (weight, bias) = projection
-        features = F.linear(maps.permute(0, 2, 3, 1).flatten(1), *linear)
+        features = F.linear(maps.permute(0, 2, 3, 1).flatten(1).float(), *linear)
         return F.layer_norm(features, weight.shape, weight, bias).tanh()
 
 
