@@ -83,15 +83,16 @@ def audit_command(
     from adversarial_gym.auditing.run import audit
     from adversarial_gym.reporting.report import KIND, PAGE
     from adversarial_gym.runtime.stored_files import check_writable
-    from adversarial_gym.threats.linf import EPSILONS
+    from adversarial_gym.threats.registry import threat_class
 
     check_writable(out, KIND)
     if at and fail_under is None:
         raise typer.BadParameter("--at needs --fail-under.")
     gates = list(map(_parse_gate, at or ())) or [{}]
     for bound in (gate["epsilon"] for gate in gates if "epsilon" in gate):
-        if not any(math.isclose(bound, each) for each in epsilon or EPSILONS):
-            epsilon = [*(epsilon or EPSILONS), bound]
+        ladder = epsilon or threat_class(threat or "observation").usual
+        if not any(math.isclose(bound, each) for each in ladder):
+            epsilon = [*ladder, bound]
     factors = options.parse_factors([*(factor or ()), *(each for each in at or () if "=" in each)])
     with prints_to_stderr():
         source = find_env(env, render_quality, victim=victim)
