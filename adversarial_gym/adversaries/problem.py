@@ -5,7 +5,6 @@ from functools import reduce
 from operator import getitem
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
 import torch
 from gymnasium import spaces
@@ -13,7 +12,7 @@ from torch import Tensor
 
 from adversarial_gym.runtime.errors import UsageError
 from adversarial_gym.spaces.batches import stack, take, to_numpy
-from adversarial_gym.spaces.history import History
+from adversarial_gym.spaces.history import CURRENT, History
 from adversarial_gym.spaces.image_search import leaves
 from adversarial_gym.spaces.layout import replace_entry
 from adversarial_gym.spaces.target import EncodedTarget, Target
@@ -27,10 +26,15 @@ _LETTERS = 128
 
 
 class AttackProblem:
-    def __init__(self, threat: Threat, epsilon: float, policy: Policy) -> None:
+    def __init__(
+        self, threat: Threat, epsilon: float, policy: Policy, target: Target | None = None
+    ) -> None:
         self.threat, self.layout, self.policy = threat, threat.layout, policy
         self.epsilon, self.reach = epsilon, threat.reach(epsilon)
-        self.codec, self.history, self._ball = policy.codec, History(), Linf(threat.layout)
+        self.codec, self._ball = policy.codec, Linf(threat.layout)
+        self.target = EncodedTarget(target, policy.action_space) if target else None
+        self.histories: list[History] = []
+        """Of the episodes in play."""
         attacked = [image.path for image in self.layout.images]
         self._others = {
             path: space
@@ -61,15 +65,14 @@ class AttackProblem:
             "threat": next(name for name, kind in THREATS.items() if type(self.threat) is kind),
         }
 
-    def extras(self, observation: Any) -> np.ndarray:
+    def extras(self, observation: Any) -> Tensor:
         """Everything in the observation but the attacked images, which each leave a zero."""
         self._example = observation
-        return np.concatenate(
-            [
-                _flatten(space, reduce(getitem, path, observation)) if path in self._others else [0]
-                for path, space in leaves(self.layout.observation_space).items()
-            ]
-        ).astype(np.float64)
+        entries = [
+            _flatten(space, reduce(getitem, path, observation)) if path in self._others else [0]
+            for path, space in leaves(self.layout.observation_space).items()
+        ]
+        return torch.from_numpy(np.concatenate(entries, dtype=np.float64))
 
     def observations(self, planes: Tensor, extras: Tensor) -> Any:
         """The batch in the env's own form, as the victim takes it. `extras` has seen that form."""
@@ -81,19 +84,16 @@ class AttackProblem:
                 batch = replace_entry(batch, path, stack([_unflatten(space, x) for x in columns]))
         return self.layout.write(batch, planes)
 
-    def start_episode(self) -> None:
-        """Clear what the victim and a camera remember."""
-        self.history = History(state=self.policy.initial_state())
-
     def show(self, clean: Tensor, attacked: Tensor) -> Tensor:
-        """One step's attacked planes, as far as the episode so far leaves them free to change."""
-        history, layout = self.history, self.layout
+        """One step's attacked planes, as far as each episode so far leaves them free to change."""
+        rows, layout = self.histories, self.layout
         if type(self.threat) is not Linf:
-            region = self.threat.region(clean[None], [self.epsilon], [history])
-            attacked = region.project(layout, layout.to_images(attacked[None]))[0]
-        if isinstance(self.threat, Camera) and history.delivered is not None:
-            self.sources = self.threat.newest_planes(history)
-        history.delivered = attacked
+            region = self.threat.region(clean, [self.epsilon] * len(rows), rows)
+            attacked = region.project(layout, layout.to_images(attacked))
+        if isinstance(self.threat, Camera) and rows[0].delivered is not None:
+            self.sources = self.threat.newest_planes(rows[0])
+        for history, planes in zip(rows, attacked, strict=True):
+            history.delivered = planes
         return attacked
 
     def sample_images(self, rows: Mapping[str, Tensor]) -> Tensor:
@@ -102,30 +102,26 @@ class AttackProblem:
 
     def deliver(self, clean: Tensor, changes: Tensor) -> Tensor:
         """Planes with `changes`, in units of ε, applied."""
-        region = self._ball.region(clean, [self.epsilon], ())
-        return region.project(self.layout, self._propose(clean, changes))
+        images = self.layout.to_images(clean).add_(changes.to(clean.device), alpha=self.reach)
+        return self._ball.region(clean, [self.epsilon], ()).project(self.layout, images)
 
-    def probes(self, clean: Tensor, changes: Tensor, noise: Tensor, size: float) -> Tensor:
-        """`(2, B, C, H, W)` planes, with noise added and subtracted. They pass the budget."""
-        centre, step = self._propose(clean, changes), size * self.reach
-        return torch.stack(
-            [self.layout.quantise(centre.add(noise, alpha=s)) for s in (step, -step)]
-        )
+    def probes(self, images: Tensor, changes: Tensor, noise: Tensor, size: float) -> Tensor:
+        """Planes with noise added, and then with it subtracted. They pass the budget."""
+        centre, step = images.add(changes, alpha=self.reach), size * self.reach
+        return torch.cat([self.layout.quantise(centre.add(noise, alpha=s)) for s in (step, -step)])
 
     def ask(self, planes: Tensor, extras: Tensor, states: Sequence[Any] | None = None) -> Tensor:
         """The victim's encoded actions, as queries that leave its state as it was."""
-        rows = [History(state=each) for each in states or [self.history.state] * len(planes)]
+        rows = [History(state=each) for each in states or [CURRENT] * len(planes)]
         actions = self.policy.actions(self.observations(planes, extras), rows)
         return self.codec.encode(actions).to(planes.device)
 
-    def decide(self, planes: Tensor, extras: Tensor) -> Tensor:
-        """The victim's real decision on one observation."""
-        actions = self.policy.act(self.observations(planes[None], extras[None]), [self.history])
-        self.history.step += 1
-        return self.codec.encode(actions)[0]
-
-    def _propose(self, clean: Tensor, changes: Tensor) -> Tensor:
-        return self.layout.to_images(clean).add_(changes.to(clean.device), alpha=self.reach)
+    def decide(self, batch: Any, planes: Tensor) -> Tensor:
+        """The victim's real decisions in the episodes in play, whose batch shows these planes."""
+        actions = self.policy.act(self.layout.write(batch, planes), self.histories)
+        for history in self.histories:
+            history.step += 1
+        return self.codec.encode(actions).cpu()
 
 
 def _flatten(space: Any, entry: Any) -> np.ndarray:
@@ -139,18 +135,3 @@ def _unflatten(space: Any, row: np.ndarray) -> Any:
     if isinstance(space, spaces.Text):
         return "".join(chr(round(code * _LETTERS)) for code in row if code)
     return spaces.unflatten(space, row)
-
-
-class _PayForMisses(gym.Wrapper):
-    def __init__(self, env: gym.Env, target: EncodedTarget) -> None:
-        super().__init__(env)
-        self._target = target
-
-    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        observation, _, terminated, truncated, info = self.env.step(action)
-        return observation, float(not self._target.hit_by(action)), terminated, truncated, info
-
-
-def pay_for_misses(env: gym.Env, target: Target | None) -> gym.Env:
-    """With a target, pay 1 for each action that misses it, so that a lower return achieves it."""
-    return _PayForMisses(env, EncodedTarget(target, env.action_space)) if target else env

@@ -9,18 +9,19 @@ from collections.abc import Callable
 from itertools import cycle
 from typing import Any
 
-import gymnasium as gym
 import torch
 from torch import Tensor, nn
 from torchrl.collectors import Collector
 
-from adversarial_gym.adversaries.collection import Player, Rollout, unchanged
+from adversarial_gym.adversaries.collection import Player, Rollout
 from adversarial_gym.adversaries.problem import AttackProblem
 from adversarial_gym.adversaries.training import TrainingRun
-from adversarial_gym.playing.factories import build_env
+from adversarial_gym.playing.factories import Factory
 from adversarial_gym.runtime.errors import AdversarialGymError
 from adversarial_gym.runtime.remote import pack, unpack
 from adversarial_gym.runtime.seeding import derive_seed, seeded_globals
+from adversarial_gym.spaces.target import Target
+from adversarial_gym.victims.counting import Counter
 from adversarial_gym.victims.policy import Policy
 
 _LONGEST_PIECE = 250
@@ -28,11 +29,14 @@ _REMEDY = "Leave out ray_collectors."
 
 
 class RayCollection:
-    def __init__(self, make_env: Callable[[], gym.Env], run: TrainingRun, collectors: int) -> None:
+    def __init__(
+        self, factory: Factory, run: TrainingRun, target: Target | None, collectors: int
+    ) -> None:
         self._budget, window = run.budget, run.budget.window
         self._length = window // math.ceil(window / _LONGEST_PIECE)
         problem = run.problem
-        payload = pack((make_env, problem.policy.victim, problem.threat, problem.epsilon), _REMEDY)
+        parts = factory, problem.policy.victim, problem.threat, problem.epsilon, target
+        payload = pack(parts, _REMEDY)
         self._collector: Any = Collector(
             [lambda: unpack(payload)] * collectors,
             nn.Identity(),  # each piece brings its own attack, so there are no weights to sync
@@ -70,20 +74,17 @@ class RayCollection:
         self._collector.shutdown()
 
 
-class _PieceCollector(Collector):
+class _PieceCollector(Player):
     """It builds the env and the policy together, because a reset must reach the victim."""
 
     def __init__(self, load: Callable[[], Any], *, frames_per_batch: int, **unused: Any) -> None:
         torch.set_num_threads(1)
-        make_env, victim, threat, epsilon = load()
-        env = build_env(make_env)
-        self._problem = AttackProblem(threat, epsilon, Policy(victim, env.action_space))
-        self._player = Player(env, self._problem, unchanged, seed=0)
-        super().__init__(**self._player.collector_arguments(), frames_per_batch=frames_per_batch)
+        factory, victim, threat, epsilon, target = load()
+        envs, self._length = factory.open(1), frames_per_batch
+        problem = AttackProblem(threat, epsilon, Policy(victim, envs.action_space), target)
+        super().__init__(envs, problem, Counter("env steps"))
 
     def piece(self, payload: bytes, seed: int) -> Rollout:
         perturb = unpack(payload)
-        self._player.restart(lambda clean, extras: perturb(self._problem, clean), seed)
         with seeded_globals(seed):
-            self.reset()
-            return self._player.rollout(self.next())
+            return next(self.play(lambda x, _: perturb(self._problem, x), self._length, seed))

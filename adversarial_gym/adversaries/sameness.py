@@ -38,8 +38,8 @@ def _answers_differ(problem: AttackProblem, stored: Mapping[str, Any]) -> bool:
     answers: list[torch.Tensor] = []
     while len(answers) < _REPEATS and problem.policy.counter.remaining >= len(stored["action"]):
         with seeded_globals(0):
-            problem.start_episode()
-            answers.append(problem.ask(stored["attacked"], stored["extras"]))
+            states = [problem.policy.initial_state()] * len(stored["action"])
+            answers.append(problem.ask(stored["attacked"], stored["extras"], states))
         if torch.allclose(answers[-1], stored["action"], atol=_TOLERANCE):
             return False
     repeats = all(torch.allclose(each, answers[0], atol=_TOLERANCE) for each in answers)

@@ -6,19 +6,12 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, TypeVar
 
-import gymnasium as gym
 import psutil
 import torch
 from torch import Tensor, nn
 
 from adversarial_gym.adversaries.best_checkpoint import BestCheckpoint
-from adversarial_gym.adversaries.collection import (
-    Perturb,
-    Rollout,
-    collect,
-    collect_to_an_end,
-    unchanged,
-)
+from adversarial_gym.adversaries.collection import Perturb, Player, Rollout, unchanged
 from adversarial_gym.adversaries.problem import AttackProblem
 from adversarial_gym.adversaries.sameness import require_the_same
 from adversarial_gym.attacks.registry import require_access
@@ -33,10 +26,10 @@ from adversarial_gym.runtime.errors import AttackWarning, UsageError
 from adversarial_gym.runtime.run_directory import RunDirectory
 from adversarial_gym.runtime.seeding import derive_seed, seeded_globals
 from adversarial_gym.spaces.layout import ImageLayout
+from adversarial_gym.spaces.target import Target
 from adversarial_gym.threats.linf import DEFAULT_EPSILON, require_change
 from adversarial_gym.threats.registry import threat_class
 from adversarial_gym.victims.access import Access
-from adversarial_gym.victims.counting import CountedEnv
 from adversarial_gym.victims.inspection.identity import identify
 from adversarial_gym.victims.policy import Policy
 
@@ -47,9 +40,9 @@ Product = TypeVar("Product", bound=TrainedAttack)
 
 @dataclass(frozen=True)
 class TrainingRun:
-    """`env`'s steps are counted against `budget`, and so are the queries of `problem`."""
+    """`player`'s steps are counted against `budget`, and so are the queries of `problem`."""
 
-    env: gym.Env
+    player: Player
     problem: AttackProblem
     budget: Budget
     folder: RunDirectory
@@ -92,11 +85,9 @@ class AttackTrainer(Trainer):
         """The round's share of real steps. A task may pay late, so long episodes are played out."""
         run, seed = self.run, derive_seed(self.run.seed, "exploring", index)
         if judged.holds_an_end:
-            return collect(
-                run.env, run.problem, perturb, run.budget.share(index).steps, seed, longest
-            )
+            return run.player.play(perturb, run.budget.share(index).steps, seed, longest)
         steps = run.budget.whole_episodes(index)
-        return collect_to_an_end(run.env, run.problem, perturb, steps, seed, longest)
+        return run.player.play(perturb, steps.start, seed, longest, most=steps.stop)
 
     def train_round(self) -> Metrics:
         budget, index, metrics = self.run.budget, self.done, {}
@@ -139,7 +130,7 @@ class AttackTrainer(Trainer):
         """
         run, perturb = self.run, self.attack if index else unchanged
         seed = derive_seed(run.seed, "judging", index)
-        (rollout,) = collect(run.env, run.problem, perturb, run.budget.window, seed)
+        (rollout,) = run.player.play(perturb, run.budget.window, seed)
         if index:
             self.best.challenge(self.actor, self.score(rollout), index)
             return rollout
@@ -155,14 +146,12 @@ class AttackTrainer(Trainer):
         longest = min(budget.longest_window, budget.affordable_steps() // 6)
         if longest <= budget.window:
             return None
-        (episode,) = collect_to_an_end(
-            run.env, run.problem, unchanged, range(longest), seed, longest
-        )
+        (episode,) = run.player.play(unchanged, 1, seed, most=longest)
         if episode.first_payment is None:
             return None
         budget.lengthen_windows(min(2 * episode.first_payment, len(episode.victim_states)) + 1)
         self.total = budget.rounds + 1
-        (rollout,) = collect(run.env, run.problem, unchanged, budget.window, seed)
+        (rollout,) = run.player.play(unchanged, budget.window, seed)
         return rollout
 
 
@@ -177,6 +166,7 @@ def train_attack(
     epsilon: float,
     method_settings: Mapping[str, Any],
     needs: Access,
+    target: Target | None = None,
 ) -> Product:
     """From a user's arguments, through a trainer, to the best attack that it judged."""
     testbed, seed, env = engine.testbed, options.seed, FirstRow(engine.envs)
@@ -184,7 +174,7 @@ def train_attack(
     with seeded_globals(derive_seed(seed, "networks")):
         bound = threat_class(threat, chosen=True)(testbed.image(env))
         policy = Policy(victim, env.action_space, budget.queries)
-        problem = AttackProblem(bound, require_change(bound.check(epsilon)), policy)
+        problem = AttackProblem(bound, require_change(bound.check(epsilon)), policy, target)
         require_access(f"Training {product.kind}", needs, victim, env.action_space)
         refuse_too_large(bound.layout, budget, method_settings.get("replay_gigabytes", 0))
         problem.extras(env.reset(seed=derive_seed(seed, "example"))[0])
@@ -192,9 +182,9 @@ def train_attack(
         limits = {"env_steps": budget.steps.limit, "victim_queries": budget.queries.limit}
         settings = {**limits, "seed": int(seed), **problem.describe(), **method_settings}
         with options.open(product.kind, settings) as folder, budget.recorded_in(folder.path):
-            counted = CountedEnv(env, budget.steps)
+            player = Player(engine.envs, problem, budget.steps)
             trainer = make_trainer(
-                TrainingRun(counted, problem, budget, folder, seed, device, identity)
+                TrainingRun(player, problem, budget, folder, seed, device, identity)
             )
             trainer.train(product.kind, options.progress)
     _check_strength(best := trainer.best, budget)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from adversarial_gym.attacks.context import AttackContext
 from adversarial_gym.attacks.trained import TrainedAttack, stretch
-from adversarial_gym.learning.networks import CONTRAST, PATCH, pad_to_patches
+from adversarial_gym.learning.networks import CONTRAST, PATCH, interleaved, pad_to_patches
 
 
 class Generator(nn.Module):
@@ -40,31 +40,27 @@ class Generator(nn.Module):
         self.output = nn.Conv2d(width, channels * PATCH**2, 1, bias=False)
         nn.init.normal_(self.output.weight, std=0.02)
 
-    def forward(self, images: Tensor) -> Tensor:
-        return self.unbounded(images).mul_(2).sigmoid_().mul(2).sub_(1)  # tanh, faster on CPUs
+    def forward(self, images: Tensor, strength: Tensor | float = 1) -> Tensor:
+        # It is strength * tanh, in a form that is faster on CPUs.
+        return self.unbounded(images, 2).sigmoid_().mul(2 * strength).sub_(strength)
 
-    def unbounded(self, images: Tensor) -> Tensor:
-        """The output before the tanh."""
+    def unbounded(self, images: Tensor, scale: float = 1) -> Tensor:
+        """The output before the tanh, times `scale`."""
         height, width = images.shape[2:]
-        centred = pad_to_patches((images - self.mean_image).mul_(CONTRAST))
-        local = (self.patches(centred) + self.position).relu_()  # (B, width, H/4, W/4)
+        centred = pad_to_patches(
+            (interleaved(images) - interleaved(self.mean_image)).mul_(CONTRAST)
+        )
+        local = (self.patches(centred) + interleaved(self.position)).relu_()  # (B, width, H/4, W/4)
         gain, shift = self.summary(local)[..., None, None].chunk(2, 1)
         hidden = torch.addcmul(shift, self.mix(local), 1 + gain).relu_()
         # Unit-sized inputs keep the tanh out of saturation however the layers above drift.
         hidden = hidden * (hidden.square().mean((1, 2, 3), keepdim=True) + 1e-6).rsqrt()
         # A 1x1 convolution and a pixel shuffle, in a form that CPUs run twice as fast.
-        cells = F.linear(hidden.permute(0, 2, 3, 1), self.output.weight.flatten(1))
-        changes = _shuffle(cells)[..., :height, :width]
-        return changes.add_(self.pattern.to(changes.dtype))
-
-
-def _shuffle(cells: Tensor) -> Tensor:
-    """`(B, H/4, W/4, C·16)` to `(B, C, H, W)`."""
-    rows = cells.unflatten(3, (-1, PATCH, PATCH))
-    if rows.dtype == torch.float32 and rows.is_cpu and not rows.requires_grad:
-        rows = rows.view(torch.complex128)  # moves a patch's row of four as one element
-    planes = rows.permute(0, 3, 1, 4, 2, 5).contiguous().flatten(4).flatten(2, 3)
-    return planes.view(torch.float32) if planes.is_complex() else planes
+        weight = scale * self.output.weight.view(-1, PATCH**2, hidden.shape[1]).transpose(0, 1)
+        cells = F.linear(hidden.permute(0, 2, 3, 1), weight.flatten(0, 1))
+        pixels = cells.unflatten(3, (PATCH, PATCH, -1)).transpose(2, 3).flatten(3, 4).flatten(1, 2)
+        changes = pixels.permute(0, 3, 1, 2)[..., :height, :width]
+        return changes.add(interleaved(self.pattern).to(changes.dtype), alpha=scale)
 
 
 class SEBAAttack(TrainedAttack):
@@ -72,4 +68,4 @@ class SEBAAttack(TrainedAttack):
     _network_class = Generator
 
     def propose(self, images: Tensor, context: AttackContext) -> Tensor:
-        return stretch(self._outputs(images), images).mul_(context.radius).add_(images)
+        return stretch(self._outputs(images).contiguous(), images).mul_(context.radius).add_(images)

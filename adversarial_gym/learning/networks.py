@@ -46,6 +46,11 @@ def pad_to_patches(images: Tensor) -> Tensor:
     return F.pad(images, (0, -width % PATCH, 0, -height % PATCH))
 
 
+def interleaved(images: Tensor) -> Tensor:
+    """Channels last, as a CPU convolves fastest. Sums of images that differ in this are slow."""
+    return images.reshape(-1, *images.shape[-3:]).contiguous(memory_format=torch.channels_last)
+
+
 class Encoder(nn.Module):
     """Centred images, and the rest of a `Dict` observation, to one vector."""
 
@@ -66,8 +71,7 @@ class Encoder(nn.Module):
         self.norm = nn.LayerNorm(FEATURES)
 
     def forward(self, centred: Tensor, extras: Tensor | None = None) -> Tensor:
-        centred = pad_to_patches(centred).contiguous(memory_format=torch.channels_last)
-        maps = self.convolutions(self.patches(centred))
+        maps = self.convolutions(self.patches(interleaved(pad_to_patches(centred))))
         if extras is not None:  # squashed, because their scale is unknown
             maps = torch.cat([maps, extras.float().nan_to_num().asinh().to(maps.dtype)], 1)
         return self.norm(self.projection(maps))

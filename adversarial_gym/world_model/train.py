@@ -73,8 +73,8 @@ def train_world_model(
     return model
 
 
-def image_spaces(env: gym.Env, layout: str | None) -> EnvSpaces:
-    """The env's spaces, which must hold one image and nothing else."""
+def image_spaces(env: Any, layout: str | None) -> EnvSpaces:
+    """Those of an env or of `Envs`, which must hold one image and nothing else."""
     spaces = EnvSpaces.of(env, layout)
     if spaces.layout.observation_space != env.observation_space:
         raise UsageError(

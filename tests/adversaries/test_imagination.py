@@ -89,7 +89,7 @@ def test_a_recurrent_victim_is_refused():
 
 
 def test_the_paper_preset_has_the_papers_settings(monkeypatch, tmp_path):
-    def train_attack(product, make_trainer, testbed, budget, options, epsilon, settings, needs):
+    def train_attack(product, make, engine, threat, budget, options, epsilon, settings, *_):
         raise SystemExit((budget.steps.limit, budget.queries.limit, settings))
 
     monkeypatch.setattr(train, "train_attack", train_attack)

@@ -56,9 +56,7 @@ def train_adversary(
     placement: Any = {"layout": layout, "key": key, "pixel_range": pixel_range}
     steps, queries = chosen["env_steps"], method.queries_per_step
     budget = Budget(steps, None, _ROUNDS, _JUDGED_SHARE, queries, count_lost_work)
-    with open_engine(
-        make_env, policy, device=device, batch=1, may_step=False, **placement
-    ) as engine:
+    with open_engine(make_env, policy, device=device, may_step=False, **placement) as engine:
         return train_attack(
             method.product,
             lambda run: AdversaryTrainer(run, method),
@@ -108,8 +106,9 @@ class AdversaryTrainer(AttackTrainer):
 
     def attack(self, clean: Tensor, extras: Tensor) -> Tensor:
         problem = self._problem
-        batch, rows = problem.observations(clean, extras), [History(state=problem.history.state)]
-        delivery = self._attacker.deliver(batch, [self._condition], rows)
+        batch = problem.observations(clean, extras)
+        rows = [History(state=history.state) for history in problem.histories]
+        delivery = self._attacker.deliver(batch, [self._condition] * len(rows), rows)
         return problem.layout.read(delivery.batch, batched=True).to(clean.device)
 
     def improve(self, index: int, judged: Rollout) -> Metrics:
@@ -117,9 +116,10 @@ class AdversaryTrainer(AttackTrainer):
         choices: list[Batch] = []
         self._player.choices = choices
         for rollout in self.explore(index, judged, self.attack, _STEPS_PER_UPDATE):
-            batch = {key: torch.cat([choice[key] for choice in choices]) for key in choices[0]}
+            order = rollout.rows["order"]
+            batch = {key: torch.cat([each[key] for each in choices])[order] for key in choices[0]}
             batch |= {key: rollout.rows[key] for key in ("reward", "terminated", "done")}
-            metrics = self._learner.update(TensorDict(batch, [len(choices)], device=run.device))
+            metrics = self._learner.update(TensorDict(batch, [len(order)], device=run.device))
             choices.clear()
         self._player.choices = None
         return metrics

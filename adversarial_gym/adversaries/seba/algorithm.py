@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from adversarial_gym.adversaries.collection import Rollout, collect
-from adversarial_gym.adversaries.problem import pay_for_misses
+from adversarial_gym.adversaries.collection import Rollout
 from adversarial_gym.adversaries.ray_collection import RayCollection
 from adversarial_gym.adversaries.seba.config import SEBAConfig
 from adversarial_gym.adversaries.seba.exploration import Explorer, adapt_probe_size, block_noise
@@ -23,7 +22,6 @@ from adversarial_gym.learning.replay import Batch, Replay
 from adversarial_gym.runtime.devices import to_device
 from adversarial_gym.runtime.errors import UsageError
 from adversarial_gym.runtime.seeding import derive_seed
-from adversarial_gym.spaces.target import EncodedTarget, Target
 
 _LARGEST_PROBE = 0.5  # of the pixel range
 _ROUNDS_FOR_A_WHOLE_EPISODE = 4
@@ -36,21 +34,11 @@ _CRITIC_KEYS = (
 
 class SEBATrainer(AttackTrainer):
     def __init__(
-        self,
-        run: TrainingRun,
-        config: SEBAConfig,
-        objective: str,
-        target: Target | None,
-        remote: RayCollection | None = None,
+        self, run: TrainingRun, config: SEBAConfig, objective: str, remote: RayCollection | None
     ) -> None:
-        self._action_target = action_target = (
-            EncodedTarget(target, run.env.action_space) if target else None
-        )
-        super().__init__(replace(run, env=pay_for_misses(run.env, target)))
+        super().__init__(run)
         self._config, self._problem, self._remote = config, run.problem, remote
-        self.networks = self._learner = Learner(run.problem, config, objective, action_target).to(
-            run.device
-        )
+        self.networks = self._learner = Learner(run.problem, config, objective).to(run.device)
         self.actor = self._learner.generator
         # A clean and an attacked image for each step, if no two steps share a frame.
         row_bytes = 2 * run.problem.layout.space.low.nbytes
@@ -66,10 +54,9 @@ class SEBATrainer(AttackTrainer):
         return Explorer(self._learner.generator, varied=False)(self._problem, clean)
 
     def score(self, rollout: Rollout) -> float:
-        # The share of misses: their sum would also fall if episodes only grew shorter.
-        return (
-            rollout.rows["reward"].mean().item() if self._action_target else super().score(rollout)
-        )
+        if self._problem.target:  # the misses' sum would also fall if episodes only grew shorter
+            return rollout.rows["reward"].mean().item()
+        return super().score(rollout)
 
     def improve(self, index: int, judged: Rollout) -> Metrics:
         """One round of Algorithm 1."""
@@ -115,18 +102,15 @@ class SEBATrainer(AttackTrainer):
         blocks = block_signs(tuple(pattern.shape), BlockPattern.block_size, BlockPattern.pattern)
         starts = [torch.ones_like(pattern), -torch.ones_like(pattern), blocks.to(pattern)]
         spare = budget.affordable_steps() - budget.rounds * budget.window
-        if (
-            self._learner.as_printed
-            or self._action_target
-            or spare < 2 * len(starts) * budget.window
-        ):
+        affordable = spare >= 2 * len(starts) * budget.window
+        if self._learner.as_printed or self._problem.target or not affordable:
             return []
         played = list[Rollout]()
 
         def play(start: Tensor, purpose: str) -> float:
             pattern.copy_(_SATURATED * start)
             seed = derive_seed(run.seed, purpose, 0)
-            played.extend(collect(run.env, run.problem, self.attack, budget.window, seed))
+            played.extend(run.player.play(self.attack, budget.window, seed))
             return self.score(played[-1])
 
         def harms(score: float) -> bool:
@@ -220,8 +204,8 @@ def fit_generator(learner: Learner, replay: Replay, latest: Rollout, queries: in
             actions = problem.ask(problem.deliver(clean, changes.detach()), extras, states)
             return learner.update_generator_as_printed(batch, changes, actions)
         noise = block_noise(changes)
-        probes = problem.probes(clean, changes.detach(), noise, learner.probe_reach)
-        answers = problem.ask(probes.flatten(0, 1), extras.repeat(2, 1), states and 2 * states)
+        probes = problem.probes(batch["images"], changes.detach(), noise, learner.probe_reach)
+        answers = problem.ask(probes, extras.repeat(2, 1), states and 2 * states)
         metrics = learner.update_policy(batch, probes, answers)
         largest = _LARGEST_PROBE / problem.reach
         learner.probe_size.fill_(

@@ -17,8 +17,9 @@ def block_noise(like: Tensor) -> Tensor:
     blocks = _BLOCKS_PER_SIDE[int(torch.randint(len(_BLOCKS_PER_SIDE), ()))]
     side = max(2, round(max(height, width) / blocks))
     grid = (count, channels, -(-height // side), -(-width // side))
-    signs = torch.randint(2, grid).to(like) * 2 - 1
-    return signs.repeat_interleave(side, 3).repeat_interleave(side, 2)[..., :height, :width]
+    signs = (torch.randint(2, grid).to(like) * 2 - 1).permute(0, 2, 3, 1)  # channels last
+    pixels = signs.repeat_interleave(side, 2).repeat_interleave(side, 1)
+    return pixels[:, :height, :width].permute(0, 3, 1, 2)
 
 
 def vary(changes: Tensor) -> Tensor:

@@ -24,7 +24,7 @@ class Imagination:
         if run.problem.policy.victim.recurrent:
             raise UsageError("Imagined steps need a victim without memory. Set world_model=False.")
         self._run, self._config = run, config
-        self._spaces = image_spaces(run.env, run.problem.layout.axes)
+        self._spaces = image_spaces(run.player.envs, run.problem.layout.axes)
         self._size = WorldModelConfig.preset(config.world_model_preset)
         self._parts: list[Experience] = []
 

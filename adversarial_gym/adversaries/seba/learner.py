@@ -7,6 +7,7 @@ import copy
 from functools import partial
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from adversarial_gym.adversaries.problem import AttackProblem
@@ -17,10 +18,9 @@ from adversarial_gym.adversaries.seba.networks import Discriminator, ShadowCriti
 from adversarial_gym.attacks.seba import Generator
 from adversarial_gym.learning.loop import Metrics
 from adversarial_gym.learning.muon import Muon
-from adversarial_gym.learning.networks import CONTRAST, follow
+from adversarial_gym.learning.networks import CONTRAST, follow, interleaved
 from adversarial_gym.learning.replay import Batch
 from adversarial_gym.runtime.devices import mixed_precision
-from adversarial_gym.spaces.target import EncodedTarget
 
 _PATTERN_STEP, _PATTERN_LIMIT = 0.2, 4.0
 _GOOD_FIDELITY, _FAR_FROM_TARGET = 0.6, 0.5
@@ -40,19 +40,11 @@ class Learner(nn.Module):
     agreement: Tensor
     """Running moments of the shadow policy's and the victim's responses to fresh noise."""
 
-    def __init__(
-        self,
-        problem: AttackProblem,
-        config: SEBAConfig,
-        objective: str,
-        action_target: EncodedTarget | None = None,
-    ) -> None:
+    def __init__(self, problem: AttackProblem, config: SEBAConfig, objective: str) -> None:
         super().__init__()
         self.problem, self.config, self.as_printed = problem, config, objective == "paper"
-        self._action_target, self.uses_critic = (
-            action_target,
-            self.as_printed or action_target is None,
-        )
+        self._target = problem.target
+        self.uses_critic = self.as_printed or problem.target is None
         shape, extras, codec = problem.layout.shape, problem.extras_size, problem.codec
         self.generator = Generator(shape, config.generator_width)
         self.discriminator = Discriminator(shape[0])
@@ -86,23 +78,25 @@ class Learner(nn.Module):
         self.reward_scale.fill_(typical / (1 - self.config.discount))
 
     def generate(self, batch: Batch) -> Tensor:
-        """Changes that keep the image in range, with their graph. Adds `scene` to the batch."""
-        images = self.problem.layout.to_images(batch["clean"])
-        changes = self._run(self.generator, images)
+        """Changes that keep the image in range, with their graph. Adds `images` and `scene`."""
+        images = batch["images"] = self._images(batch["clean"])
+        weakest = self.config.weakest
+        strength = [weakest ** torch.rand_like(images[:, :1, :1, :1])] if weakest < 1 else []
+        changes = self._run(self.generator, images, *strength)
         if self.problem.sources is not None:  # as if the older frames had met the same change
-            changes = changes[:, self.problem.sources]
-        if self.config.weakest < 1:
-            changes = changes * self.config.weakest ** torch.rand_like(changes[:, :1, :1, :1])
-        batch["scene"] = (images - self.generator.mean_image).mul_(self.contrast)
-        lowest = images / -self.problem.reach
-        return changes.clamp(lowest, lowest + 1 / self.problem.reach)
+            changes = interleaved(changes[:, self.problem.sources])
+        batch["scene"], gain = self._scene(images.clone()), 1 / self.problem.reach
+        # This clips to the range, and its gradient takes one pass over the pixels.
+        return F.hardtanh(changes.add_(images, alpha=gain), 0, gain).sub_(images, alpha=gain)
 
     def update_critic(self, batch: Batch) -> Metrics:
         """The next action is the one that the victim really took, so it costs no query."""
         with torch.no_grad():
-            after = self._scene(batch["next_image"]), batch["next_extras"], batch["next_action"]
-            future = self._run(self.target_critic, *after)
-        now = self._scene(batch["image"]), batch["extras"], batch["action"]
+            after = self._scene(self._images(batch["next_image"]))
+            future = self._run(
+                self.target_critic, after, batch["next_extras"], batch["next_action"]
+            )
+        now = self._scene(self._images(batch["image"])), batch["extras"], batch["action"]
         rewards = batch["reward"] / self.reward_scale
         loss = losses.critic_loss(self._run(self.critic, *now), rewards, batch["discount"], future)
         self._step("critic", loss, rate=0.5)
@@ -110,11 +104,10 @@ class Learner(nn.Module):
         return {"critic_loss": loss.item()}
 
     def update_policy(self, batch: Batch, probes: Tensor, answers: Tensor) -> Metrics:
-        """Clone the victim on `(2, B, C, H, W)` probe planes, which differ by opposite noise."""
-        layout, codec = self.problem.layout, self.problem.codec
-        gain = 1 / self.problem.reach
-        base = batch["scene"].sub(layout.to_images(batch["clean"]), alpha=gain)
-        inputs = layout.to_images(probes).mul_(gain).add_(base).flatten(0, 1)
+        """Clone the victim on probe planes, whose two halves differ by opposite noise."""
+        codec, gain = self.problem.codec, 1 / self.problem.reach
+        inputs = self._images(probes).unflatten(0, (2, -1)).sub_(batch["images"]).mul_(gain)
+        inputs = inputs.add_(batch["scene"]).flatten(0, 1)
         outputs = self._run(self.policy, inputs, batch["extras"].repeat(2, 1))
         self._step("policy", loss := losses.cloning_loss(outputs, answers, codec))
         predicted, observed = response(codec.soften(outputs)), response(answers)
@@ -147,7 +140,8 @@ class Learner(nn.Module):
         uphill = self._uphill(batch, taken if self._steers else actions.detach())
         (gradient,) = torch.autograd.grad(actions, free, uphill)
         gradient = unit(gradient) if self._steers else losses.evenly(gradient, self.problem.codec)
-        search = unit(torch.tensordot((uphill * (plus - minus)).sum(1), noise, 1))
+        felt = (uphill * (plus - minus)).sum(1)
+        search = unit(torch.tensordot(felt, noise.permute(0, 2, 3, 1), 1)).permute(2, 0, 1)
         if self.config.discriminator and (share := self._realism_share()) > 0:
             # A share of the attack's own pull, whatever the scale of the task's rewards.
             some = free[few := _few(scene)].detach().requires_grad_()
@@ -188,7 +182,7 @@ class Learner(nn.Module):
 
     def _uphill(self, batch: Batch, actions: Tensor) -> Tensor:
         """The slope of `harm_loss`, or of `target_loss`, at these actions."""
-        config, codec, target = self.config, self.problem.codec, self._action_target
+        config, codec, target = self.config, self.problem.codec, self._target
         if target is not None and codec.discrete:  # a choice has no other dimension to disturb
             return target.away(actions)
         inputs, actions = (batch["scene"], batch["extras"]), actions.clone().requires_grad_()
@@ -210,9 +204,9 @@ class Learner(nn.Module):
 
     def _care(self, actions: Tensor) -> float:
         """Gradients are normalised, so near an interval only shorter steps do not overshoot it."""
-        if self._action_target is None or self._action_target.discrete:
+        if self._target is None or self._target.discrete:
             return 1.0
-        return min(1.0, self._action_target.error(actions).abs().median().item() / _FAR_FROM_TARGET)
+        return min(1.0, self._target.error(actions).abs().median().item() / _FAR_FROM_TARGET)
 
     def _update_discriminator(self, scene: Tensor, changes: Tensor) -> Metrics:
         metrics = {"amplitude": changes.norm().item() / changes.numel() ** 0.5}
@@ -232,7 +226,7 @@ class Learner(nn.Module):
 
     @property
     def _steers(self) -> bool:
-        return self._action_target is not None and not self._action_target.discrete
+        return self._target is not None and not self._target.discrete
 
     @property
     def _scene_epsilon(self) -> float:
@@ -242,12 +236,12 @@ class Learner(nn.Module):
         joint, predicted, observed = self.agreement.tolist()
         return joint / (predicted * observed + 1e-20) ** 0.5
 
-    def _scene(self, planes: Tensor) -> Tensor:
-        return (
-            self.problem.layout.to_images(planes)
-            .sub_(self.generator.mean_image)
-            .mul_(self.contrast)
-        )
+    def _images(self, planes: Tensor) -> Tensor:
+        return self.problem.layout.to_images(interleaved(planes))
+
+    def _scene(self, images: Tensor) -> Tensor:
+        """It overwrites the images."""
+        return images.sub_(interleaved(self.generator.mean_image)).mul_(self.contrast)
 
     def _run(self, network: nn.Module, *inputs: Tensor) -> Tensor:
         with mixed_precision(self.habit.device):

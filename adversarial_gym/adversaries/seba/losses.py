@@ -89,7 +89,8 @@ def evenly(gradients: Tensor, codec: ActionCodec) -> Tensor:
     """
     if codec.discrete:
         return unit(gradients)
-    return unit(F.normalize(gradients.flatten(1), eps=1e-20)).view(gradients.shape)
+    lengths = torch.linalg.vector_norm(gradients, dim=tuple(range(1, gradients.ndim)), keepdim=True)
+    return gradients * (unit(lengths.sign()) / lengths.clamp(min=1e-20))
 
 
 def _centred(outputs: Tensor, codec: ActionCodec) -> Tensor:

@@ -3,12 +3,10 @@
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import asdict
-from functools import partial
 from typing import Any
 
 import gymnasium as gym
 
-from adversarial_gym.adversaries.problem import pay_for_misses
 from adversarial_gym.adversaries.ray_collection import RayCollection
 from adversarial_gym.adversaries.seba.algorithm import SEBATrainer
 from adversarial_gym.adversaries.seba.config import (
@@ -23,8 +21,6 @@ from adversarial_gym.attacks.seba import SEBAAttack
 from adversarial_gym.learning.budget import Budget
 from adversarial_gym.learning.loop import RunOptions, settle
 from adversarial_gym.playing.entrance import open_engine
-from adversarial_gym.playing.envs import FirstRow
-from adversarial_gym.playing.factories import Factory
 from adversarial_gym.runtime.arguments import apply_preset, require_choice, require_count
 from adversarial_gym.runtime.errors import UsageError
 from adversarial_gym.runtime.remote import ray_connection
@@ -61,7 +57,7 @@ def train_seba(
     """Train a generator against `policy`, seeing only its actions and the env's rewards.
 
     Args:
-        make_env: Builds the clean env, as the agent sees it.
+        make_env: Builds the clean env, as the agent sees it, or a vector env of them.
         policy: A callable from one observation to one action, or a `Victim`.
         env_steps: Never exceeded, evaluations and interrupted work included. By default 20,000.
         victim_queries: Likewise. By default five for each env step, and one for each imagined.
@@ -100,15 +96,15 @@ def train_seba(
         )
     method = {"objective": loss, "target": target and asdict(target), **asdict(settings)}
     placement: Any = {"layout": layout, "key": key, "pixel_range": pixel_range}
-    placement |= {"device": device, "batch": 1, "may_step": False}
+    placement |= {"device": device, "may_step": False}
 
     def make_trainer(run: TrainingRun) -> SEBATrainer:
         remote = None
         if ray_collectors:
             opened.enter_context(ray_connection(ray_collectors))
-            remote_env = partial(_env_elsewhere, engine.testbed.factory, target)
-            remote = opened.enter_context(closing(RayCollection(remote_env, run, ray_collectors)))
-        return SEBATrainer(run, settings, loss, target, remote)
+            remote = RayCollection(engine.testbed.factory, run, target, ray_collectors)
+            opened.enter_context(closing(remote))
+        return SEBATrainer(run, settings, loss, remote)
 
     with ExitStack() as opened:
         engine = opened.enter_context(open_engine(make_env, policy, **placement))
@@ -122,8 +118,5 @@ def train_seba(
             known["epsilon"],
             {**method, "on_ray": bool(ray_collectors)},
             Access.ACTIONS,
+            target,
         )
-
-
-def _env_elsewhere(factory: Factory, target: Target | None) -> gym.Env:
-    return pay_for_misses(FirstRow(factory.open(1), factory.close), target)
