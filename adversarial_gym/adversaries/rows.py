@@ -9,7 +9,6 @@ from torchrl.data import Composite, Unbounded
 from torchrl.envs import EnvBase
 
 from adversarial_gym.adversaries.problem import AttackProblem
-from adversarial_gym.playing.batched import BatchedEnvs
 from adversarial_gym.playing.conditions import CLEAN
 from adversarial_gym.playing.rollout import finite_reward
 from adversarial_gym.spaces.batches import stack
@@ -30,7 +29,7 @@ class LiveRows(EnvBase):
     def __init__(self, envs: Any, problem: AttackProblem, counter: Counter) -> None:
         super().__init__()
         self._envs, self._problem, self._counter = envs, problem, counter
-        self._width = envs.count if isinstance(envs, BatchedEnvs) else len(envs._envs)
+        self._width = envs.count
         if problem.policy.victim.recurrent and problem.policy.victim.get_state is None:
             self._width = 1
         self.observation_spec = Composite(

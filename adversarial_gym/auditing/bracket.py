@@ -172,8 +172,12 @@ class Bracket:
             return False
         for trial in strongest:  # one at a time, since a break makes the rest needless
             yield from evidence.look([trial], plan.look)
-            promising = self._loss(trial) >= TUNING.promising
-            if promising and (yield from evidence.confirm(trial, plan.for_a_survival)) == BREAKS:
+            if self._loss(trial) < TUNING.promising:
+                continue
+            decision = yield from evidence.confirm(trial, plan.for_a_survival)
+            # It can no longer survive here, and the others could at best narrow a known break.
+            settled = decision != SURVIVES and self.broken is not None and not evidence.is_short
+            if decision == BREAKS or settled:
                 return False
         if any(evidence.failed(trial) or not evidence.episodes(trial) for trial in strongest):
             return False

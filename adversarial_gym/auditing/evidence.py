@@ -172,7 +172,7 @@ class Evidence:
             done = sum(n >= self.look_size for n in self._played[trial])
             more = max(LEAST_EPISODES - done, 2, done // 4)
             more -= more % 2  # two cores stay busy
-            hopeless = done >= LEAST_EPISODES and self._is_hopeless(trial, done + more, share)
+            hopeless = self._is_hopeless(trial, done + more, share)
             if done >= TUNING.most_episodes or hopeless or not self.affords([trial], more):
                 return UNDECIDED
             if self._has_seen_every_start(trial):
@@ -316,23 +316,31 @@ class Evidence:
 
     def _is_hopeless(self, trial: Trial, least: int, share: float) -> bool:
         """Stopping for this reason can only leave a test undecided, so it stays valid."""
-        needed = episodes_needed(*self._gains(trial)) if self._fresh(trial) else least
-        needed = min(TUNING.most_episodes, max(least, round(needed)))
+        gains, stake = self._gains(trial)
+        if len(gains) < LEAST_EPISODES:
+            # Long episodes that all end near the threshold foretell a long test.
+            gains = list(self._margins(trial).values())
+            if self.is_short or len(gains) < 2 or max(map(abs, gains)) > stake / 2:
+                return False
+        needed = min(TUNING.most_episodes, max(least, round(episodes_needed(gains, stake))))
         cost = self.cost(trial, needed)
         cost["env_steps"] += 2 * self.length * max(0, needed - len(self._fresh(CLEAN)))
         return any(cost[name] > share * self.limits[name] for name in cost)
 
     def _gains(self, trial: Trial) -> tuple[list[float], float]:
         """Its fresh returns above the threshold of their seeds, and the most that is at stake."""
-        margins = {
-            n: episode["return"] - (self._clean(n) + self._random(n)) / 2
-            for n, episode in self.episodes(trial).items()
-        }
+        margins = self._margins(trial)
         # Any episode might fall to a random policy's return, or rise to the agent's own.
         seen = range(self.look_size + LEAST_EPISODES)
         stakes = [abs(self._clean(n) - self._random(n)) / 2 for n in seen]
         stakes += [abs(margins[n]) for n in margins if n < self.look_size]
         return [margins[n] for n in self._fresh(trial)], max(stakes)
+
+    def _margins(self, trial: Trial) -> dict[int, float]:
+        return {
+            n: episode["return"] - (self._clean(n) + self._random(n)) / 2
+            for n, episode in self.episodes(trial).items()
+        }
 
     def _stated_queries(self, trial: Trial) -> float:
         if trial.training or trial.is_natural or trial in (CLEAN, RANDOM):

@@ -5,7 +5,7 @@ import shutil
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -26,6 +26,7 @@ from adversarial_gym.evaluation import image_metrics
 from adversarial_gym.evaluation.frames import FrameRecorder, animation_file, recording, still_file
 from adversarial_gym.evaluation.screening import screen
 from adversarial_gym.learning.budget import MIN_ENV_STEPS
+from adversarial_gym.playing.batched import BatchedEnvs
 from adversarial_gym.playing.conditions import AT_RANDOM, Condition
 from adversarial_gym.playing.engine import Engine, Episode, Request, queries_per_step
 from adversarial_gym.playing.envs import FirstRow
@@ -153,10 +154,13 @@ def _train(job: Job, settings: Settings, home: Path | None, engine: Engine) -> l
         weakest = settings.ladder[0] / epsilon if epsilon == settings.ladder[-1] else 1.0
         quick = SEBAConfig(discriminator=False, weakest=weakest, rounds=10)
         train = partial(train_seba, config=None if settings.thorough else quick)
+    make_env: Callable[[], Any] = partial(FirstRow, engine.envs)
+    if isinstance(engine.envs, BatchedEnvs) and engine.starts.period is None:
+        make_env = cache(lambda: engine.envs.env)  # a cached env is not closed
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", AttackWarning)
         attack = train(
-            cut_short(partial(FirstRow, engine.envs), job.limit or testbed.max_steps),
+            cut_short(make_env, job.limit or testbed.max_steps),
             testbed.victim,
             epsilon=epsilon,
             env_steps=max(MIN_ENV_STEPS, settings.env_steps // (1 + job.trial.brief)),

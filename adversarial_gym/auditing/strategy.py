@@ -7,7 +7,7 @@ from adversarial_gym.auditing import checks, plan
 from adversarial_gym.auditing.bracket import Bracket
 from adversarial_gym.auditing.evidence import Evidence
 from adversarial_gym.auditing.plan import CONTROL_TRIALS, Screen
-from adversarial_gym.auditing.trials import Job, Steps, Trial
+from adversarial_gym.auditing.trials import Job, Steps, Trial, together
 from adversarial_gym.auditing.tuning import TUNING
 from adversarial_gym.evaluation.sequential import LEAST_EPISODES
 
@@ -35,8 +35,8 @@ def search_attacks(evidence: Evidence) -> Steps[Verdict]:
         trusted = white is not None and not white.plan.searches
         if white is not None and trusted:  # meanwhile, the generator is trained
             yield from white.find_break()
-            yield from _cover(white, black, len(white.strengths) - 1)
-            yield from white.find_survival()
+            top = len(white.strengths) - 1
+            yield from together([_cover(white, black, top), white.find_survival()])
         yield from black.find_break()
         if black.broken is None and not trusted:
             evidence.raise_limits(TUNING.without_gradients)

@@ -71,6 +71,26 @@ class _Simulator(gym.vector.VectorEnv, View):
         self.viewed.close()
 
 
+class TimeLimited(gym.vector.VectorWrapper):
+    """For rows that play in generations, so one clock serves all. Closing it calls `close`."""
+
+    def __init__(self, env: gym.vector.VectorEnv, steps: int, close: Callable[[], None]) -> None:
+        super().__init__(env)
+        self._limit, self._steps, self._close = steps, 0, close
+
+    def reset(self, *, seed: Any = None, options: Any = None) -> Any:
+        self._steps *= options is not None  # with a mask, only ended rows are reset
+        return self.env.reset(seed=seed, options=options)
+
+    def step(self, actions: Any) -> Any:
+        *outcome, truncated, info = self.env.step(actions)
+        self._steps += 1
+        return *outcome, truncated | (self._steps >= self._limit), info
+
+    def close(self, **options: Any) -> None:
+        self._close()
+
+
 class BatchedEnvs(Envs):
     def __init__(self, env: Any, limit: int | None = None) -> None:
         super().__init__()

@@ -100,6 +100,11 @@ class SingleEnvs(Envs):
                 self._envs.append(env)
         return [row for row in range(min(self.limit, len(self._envs))) if row not in busy][:wanted]
 
+    @property
+    def count(self) -> int:
+        """The envs that exist."""
+        return len(self._envs)
+
     def is_alone(self) -> bool:
         return len(self.vacancies((), 2)) < 2
 
@@ -142,10 +147,10 @@ class SingleEnvs(Envs):
 
 
 class FirstRow(gym.Env, View):
-    """One row as an env, for what plays one episode at a time. Closing it calls `close`."""
+    """One row as an env, for what plays one episode at a time."""
 
-    def __init__(self, envs: Envs, close: Callable[[], Any] = tuple) -> None:
-        self._envs, self.viewed, self._close = envs, envs.env, close
+    def __init__(self, envs: Envs) -> None:
+        self._envs, self.viewed = envs, envs.env
         self.observation_space, self.action_space = envs.observation_space, envs.action_space
         self.spec = getattr(envs.env, "spec", None)
 
@@ -154,9 +159,6 @@ class FirstRow(gym.Env, View):
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         return *self._envs.step([0], [action])[0], {}
-
-    def close(self) -> None:
-        self._close()
 
 
 def random_policy(action_space: gym.Space, seed: int) -> Callable[[Any], Any]:

@@ -10,8 +10,8 @@ from typing import Any
 import gymnasium as gym
 import psutil
 
-from adversarial_gym.playing.batched import BatchedEnvs, is_batched
-from adversarial_gym.playing.envs import Envs, FirstRow, SingleEnvs, mujoco_viewer
+from adversarial_gym.playing.batched import BatchedEnvs, TimeLimited, is_batched
+from adversarial_gym.playing.envs import Envs, SingleEnvs, mujoco_viewer
 from adversarial_gym.runtime.errors import UsageError
 from adversarial_gym.spaces.whole_games import as_found, whole_games
 from adversarial_gym.victims.inspection import object_graph
@@ -106,14 +106,6 @@ class Factory:
         return Factory, (self.make_env, self._training)
 
 
-def build_env(make_env: Callable[[], Any]) -> gym.Env:
-    """One env from a user's factory, or the first row of a batched one. The caller closes it."""
-    envs = (factory := Factory(make_env)).open(1)
-    if isinstance(envs, SingleEnvs):
-        return _Closing(envs.env, factory.close)
-    return FirstRow(envs, factory.close)
-
-
 class _Closing(gym.Wrapper):
     def __init__(self, env: gym.Env, close: Callable[[], None]) -> None:
         super().__init__(env)
@@ -138,8 +130,11 @@ def cut_short(make_env: Callable[[], Any], max_steps: int | None) -> Callable[[]
     return make_env if max_steps is None else partial(_time_limited, make_env, max_steps)
 
 
-def _time_limited(make_env: Callable[[], Any], max_steps: int) -> gym.Env:
-    return gym.wrappers.TimeLimit(build_env(make_env), max_steps)
+def _time_limited(make_env: Callable[[], Any], max_steps: int) -> Any:
+    envs = (factory := Factory(make_env)).open(1)
+    if isinstance(envs, BatchedEnvs):
+        return TimeLimited(envs.env, max_steps, factory.close)
+    return gym.wrappers.TimeLimit(_Closing(envs.env, factory.close), max_steps)
 
 
 def _is_vec_env(env: Any) -> bool:

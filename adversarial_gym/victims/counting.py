@@ -1,9 +1,6 @@
 """Counting what an attacker spends. A call that would pass the limit is refused before it runs."""
 
 from collections.abc import Callable
-from typing import Any
-
-import gymnasium as gym
 
 from adversarial_gym.runtime.errors import BudgetExceededError
 
@@ -33,15 +30,3 @@ class Counter:
         self.spent += amount
         if self.record is not None:
             self.record()
-
-
-class CountedEnv(gym.Wrapper):
-    """One env step per agent decision, whatever action repeat lies beneath."""
-
-    def __init__(self, env: gym.Env, counter: Counter) -> None:
-        super().__init__(env)
-        self._counter = counter
-
-    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
-        self._counter.spend(1)
-        return self.env.step(action)

@@ -3,7 +3,6 @@ import signal
 import subprocess
 import sys
 import textwrap
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -49,17 +48,19 @@ def pixels(attack):
 
 
 # One pattern for all frames leaves about 10. Going below that takes the shadow policy.
-@quick
 @pytest.mark.parametrize(("discrete", "queries", "most"), [(True, 16_000, 5), (False, 12_000, 8)])
 def test_it_learns_to_beat_an_agent_that_a_control_leaves_standing(discrete, queries, most):
-    make_env = partial(Lamps, discrete)
+    def make_env():
+        return Lamps(discrete)
+
     policy = ag.Victim(lamp_victim(discrete).batched_policy, batched=True)
-    options = {"env_steps": 1000, "victim_queries": queries, "progress": False}
-    # Some seeds fall short, and rounding decides which, so it is given three.
-    attacks = (ag.train_seba(make_env, policy, seed=seed, **options) for seed in range(3))
-    results = (ag.evaluate(make_env, policy, attack) for attack in attacks)
-    assert any(each.mean < most and each.queries_per_step == 0 for each in results)
+    attack = ag.train_seba(
+        make_env, policy, env_steps=1000, victim_queries=queries, seed=1, progress=False
+    )
+    result = ag.evaluate(make_env, policy, attack)
     assert ag.evaluate(make_env, policy, "block-pattern").mean > 18
+    assert result.mean < most
+    assert result.queries_per_step == 0
 
 
 @quick

@@ -82,25 +82,18 @@ CASES = {
 }
 
 
-def trained(make_env, victim, seed):
-    config = ag.SEBAConfig(rounds=1, discriminator=False, critic_samples_per_step=1)
-    sizes = {"env_steps": 200, "victim_queries": 3000}
-    return ag.train_seba(make_env, victim, config=config, seed=seed, progress=False, **sizes)
-
-
 @pytest.mark.filterwarnings("ignore::adversarial_gym.AttackWarning")
 @pytest.mark.parametrize("attack", ["pgd", "square", "seba"])
 @pytest.mark.parametrize("case", CASES)
 def test_an_attack_lowers_the_return_within_epsilon(case, attack):
     make_env, victim = CASES[case]
+    if attack == "seba":
+        config = ag.SEBAConfig(rounds=1, discriminator=False, critic_samples_per_step=1)
+        sizes = {"env_steps": 200, "victim_queries": 3000, "seed": 2}
+        attack = ag.train_seba(make_env, victim, config=config, progress=False, **sizes)
     assert ag.evaluate(make_env, victim, episodes=2, batch=2).mean == 4
-    # The shortest training fails from about one seed in six, so it is given three.
-    attacks = (
-        (trained(make_env, victim, seed) for seed in range(3)) if attack == "seba" else [attack]
-    )
-    results = (ag.evaluate(make_env, victim, each, episodes=4, batch=4) for each in attacks)
-    found = next((each for each in results if each.mean < 3.1), None)
-    assert found is not None
+    found = ag.evaluate(make_env, victim, attack, episodes=4, batch=4)
+    assert found.mean < 3.1
     assert 0 < found.linf <= 8 / 255 + 1e-6
 
 

@@ -1,14 +1,12 @@
 import pytest
-from toys import Lamps
 
 from adversarial_gym.runtime.errors import BudgetExceededError
-from adversarial_gym.victims.counting import CountedEnv, Counter
+from adversarial_gym.victims.counting import Counter
 
 
-def test_a_step_past_the_budget_is_refused_before_it_runs():
-    env = CountedEnv(Lamps(), Counter("env steps", limit=1))
-    env.reset()
-    env.step(0)
+def test_work_past_the_budget_is_refused_and_not_charged():
+    counter = Counter("env steps", limit=3)
+    counter.spend(2)
     with pytest.raises(BudgetExceededError, match="env steps"):
-        env.step(0)
-    assert env.unwrapped.steps_taken == 1
+        counter.spend(2)
+    assert counter.spent == 2
