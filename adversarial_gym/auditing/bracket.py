@@ -40,13 +40,13 @@ class Bracket:
         rung = next(screened, max(0, self._ceiling - 1))
         while rung < self._ceiling and not (yield from self._seems_to_break(rung)):
             rung += 1
-        while 0 < rung < len(self.strengths) and (yield from self._seems_to_break(rung - 1)):
+        while self._points_lower(rung) and (yield from self._seems_to_break(rung - 1)):
             rung -= 1
         return rung
 
     def find_break(self) -> Steps[None]:
         """Confirm the clearest lead, and then the mildest."""
-        rung = yield from self.find_lead()
+        ceiling, rung = self._ceiling, (yield from self.find_lead())
         # A clear break is cheap to confirm, so it comes before a narrow one uses up the budget.
         clear = (
             x for n in range(self._ceiling) for x in self.at(n) if self._loss(x) >= TUNING.clear
@@ -58,6 +58,13 @@ class Bracket:
                 for lead in self._leads(each)[:2]:
                     if each < self._ceiling:
                         yield from self._confirm_break(lead)
+        # A narrow lead has proved clear, so the rung beneath it is worth a look after all.
+        if (
+            ceiling > (found := self._ceiling)
+            and self._points_lower(found)
+            and not self.at(found - 1)
+        ):
+            yield from self.find_break()
 
     def find_survival(self, above: int | None = None) -> Steps[None]:
         """From under the break downwards, until the strongest attacks are confirmed to fail.
@@ -118,6 +125,12 @@ class Bracket:
 
     def _loss(self, trial: Trial) -> float:
         return round(self.evidence.loss(trial), 9)  # rounding errors must not break ties
+
+    def _points_lower(self, rung: int) -> bool:
+        """Where episodes are long, only a clear loss suggests a break at a milder strength."""
+        if not 0 < rung < len(self.strengths):
+            return False
+        return self.evidence.is_short or any(self._loss(x) >= TUNING.clear for x in self.at(rung))
 
     def _harm(self, rung: int) -> float:
         """The most that a cheap attack is known to do there."""

@@ -319,7 +319,7 @@ class Evidence:
         gains, stake = self._gains(trial)
         if len(gains) < LEAST_EPISODES:
             # Long episodes that all end near the threshold foretell a long test.
-            gains = list(self._margins(trial).values())
+            gains = gains or list(self._margins(trial).values())
             if self.is_short or len(gains) < 2 or max(map(abs, gains)) > stake / 2:
                 return False
         needed = min(TUNING.most_episodes, max(least, round(episodes_needed(gains, stake))))

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+import adversarial_gym
 from adversarial_gym.adversaries.seba.config import SEBAConfig
 from adversarial_gym.attacks.attack import Attack
 from adversarial_gym.attacks.loading import load_attack
@@ -143,17 +144,14 @@ def _screen(
 
 
 def _train(job: Job, settings: Settings, home: Path | None, engine: Engine) -> list[Outcome]:
-    # torchrl takes seconds to import, which a worker that only plays is spared.
-    from adversarial_gym.adversaries.ppo.train import train_adversary
-    from adversarial_gym.adversaries.seba.train import train_seba
-
     testbed, epsilon = engine.testbed, job.trial.strength
-    train: Callable[..., Any] = partial(train_adversary, job.trial.attack)
+    # The public names load on first use, so a worker that only plays is spared torchrl's import.
+    train: Callable[..., Any] = partial(adversarial_gym.train_adversary, job.trial.attack)
     if job.trial.attack == "seba":
         # A quick generator is asked only to be strong, and the largest serves every ε.
         weakest = settings.ladder[0] / epsilon if epsilon == settings.ladder[-1] else 1.0
         quick = SEBAConfig(discriminator=False, weakest=weakest, rounds=10)
-        train = partial(train_seba, config=None if settings.thorough else quick)
+        train = partial(adversarial_gym.train_seba, config=None if settings.thorough else quick)
     make_env: Callable[[], Any] = partial(FirstRow, engine.envs)
     if isinstance(engine.envs, BatchedEnvs) and engine.starts.period is None:
         make_env = cache(lambda: engine.envs.env)  # a cached env is not closed

@@ -97,7 +97,7 @@ def evaluate(
         raise UsageError(f"{sorted(options)} configure an attack, and none was given.")
     if watch is not None:
         batch, workers = 1 if batch is None else batch, 0
-    alone = episodes == 1 or (batch == 1 and workers == 0)
+    alone = episodes == 1 or (batch == 1 and watch is not None)
     placement |= {"max_steps": max_steps, "seed": seed, "examines": False if alone else None}
     with open_engine(make_env, policy, batch=batch, **placement) as engine:
         condition = condition_of(engine, attack, threat, target, options)

@@ -55,8 +55,14 @@ class _Simulator(gym.vector.VectorEnv, View):
         for name in ("observation_space", "action_space"):
             whole, single = getattr(env, name), _find(env, f"single_{name}")
             setattr(self, name, whole)
-            single = _of_one_row(whole, self.num_envs) if single is None else single
+            owner = next((x for x in layers(env) if hasattr(x, f"single_{name}")), env)
+            if single is None or getattr(owner, name) != whole:  # a wrapper has changed it
+                single = _of_one_row(whole, self.num_envs)
             setattr(self, f"single_{name}", single)
+
+    @property
+    def unwrapped(self) -> Any:
+        return self.viewed.unwrapped
 
     def reset(self, *, seed: Any = None, options: Any = None) -> Any:
         return self.viewed.reset(seed=seed, **({} if options is None else {"options": options}))
@@ -101,6 +107,8 @@ class BatchedEnvs(Envs):
         self.action_space = env.single_action_space
         self.seed_form: Callable[[list[int]], Any] | None = None
         """What turns a seed for each row into `reset`'s argument, if it takes such a one."""
+        self.takes_turns = False
+        """Whether generations move on through the rows, each of which may be a task of its own."""
         mode = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
         self._resets_itself = AutoresetMode(mode) is not AutoresetMode.DISABLED
         self._guess = random_policy(self.action_space, 0)
@@ -112,8 +120,7 @@ class BatchedEnvs(Envs):
         if busy:
             return []
         first, count = self._first_row, min(wanted, self.limit)
-        if self.seed_form is None and self.limit > 1:  # a row may always start alike: take turns
-            self._first_row += count
+        self._first_row += count * self.takes_turns
         return [(first + row) % self.count for row in range(count)]
 
     def single(self, row: int = 0) -> Any:

@@ -2,7 +2,7 @@
 
 import copy
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any, NamedTuple
@@ -88,8 +88,12 @@ Decide = Callable[[Sequence[Row], Any, Any], Sequence[Any] | None]
 
 
 class Engine:
-    def __init__(self, testbed: Testbed, envs: Envs, starts: Starts) -> None:
+    def __init__(
+        self, testbed: Testbed, envs: Envs, starts: Starts, as_built: Mapping[str, str]
+    ) -> None:
         self.testbed, self.envs, self.starts = testbed, envs, starts
+        self.as_built = as_built
+        """The env's identity before it was played."""
         self.on_tick: Callable[[], None] = lambda: None
         """Called between ticks, when the agent is as it was found."""
 

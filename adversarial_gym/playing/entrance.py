@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from itertools import islice, repeat
 from typing import Any
@@ -10,11 +10,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from adversarial_gym.playing.batched import BatchedEnvs
 from adversarial_gym.playing.engine import Engine
 from adversarial_gym.playing.envs import Envs, FirstRow, random_policy
 from adversarial_gym.playing.factories import Factory
 from adversarial_gym.playing.rollout import roll_out
-from adversarial_gym.playing.starts import Starts, examine
+from adversarial_gym.playing.starts import Starts, examine, rows_are_alike
 from adversarial_gym.playing.testbed import Testbed
 from adversarial_gym.runtime.arguments import require_count
 from adversarial_gym.runtime.devices import resolve_device
@@ -22,8 +23,9 @@ from adversarial_gym.runtime.errors import UsageError
 from adversarial_gym.spaces.whole_games import layers
 from adversarial_gym.victims.adapters import as_victim
 from adversarial_gym.victims.adapters.sb3.policies import taking_raw_pixels
-from adversarial_gym.victims.inspection.memory import declare_memory
-from adversarial_gym.victims.states import find_state_axis
+from adversarial_gym.victims.inspection.identity import identify
+from adversarial_gym.victims.inspection.memory import declare_memory, variations
+from adversarial_gym.victims.states import find_state_axis, mixes_rows
 from adversarial_gym.victims.victim import Victim
 
 MAX_BATCH = 4096
@@ -57,10 +59,17 @@ def open_engine(
         str(resolve_device(device or victim.device)),
     )
     testbed = Testbed(factory, victim, device=device, batch=batch, **placement)
-    with open_envs_of(testbed) as envs:
+    with ExitStack() as stack:
+        envs = stack.enter_context(open_envs_of(testbed))
+        if factory.is_read_by([victim.policy, victim.scores]):
+            envs.limit, testbed = 1, replace(testbed, batch=1)
         if examines is None:
             examines = may_step and not (factory.handed_over and envs.is_alone())
-        starts = examine(envs) if examines else Starts()
+        identity = identify(None, envs.env) if examines else {}
+        if examines and factory.taken_apart and not rows_are_alike(envs):
+            envs = BatchedEnvs(factory.taken_apart, testbed.batch)
+            stack.callback(envs.restore)
+        starts = examine(envs, make_env) if examines else Starts()
         adapter = next((each for each in layers(envs.env) if hasattr(each, "leaves_raw")), None)
         victim = taking_raw_pixels(victim, envs.observation_space, adapter)
         victim.bind(envs.action_space)
@@ -68,9 +77,9 @@ def open_engine(
         victim.training_env = None
         if starts.opening is not None and envs.limit > 1:
             victim.state_axis = find_state_axis(victim, starts.opening.observations)
-        if not examines or (victim.recurrent and victim.get_state is None):
-            envs.limit = 1
-        yield Engine(replace(testbed, victim=victim), envs, starts)
+        if not examines or victim.may_remember or (victim.recurrent and victim.get_state is None):
+            envs.limit, testbed = 1, replace(testbed, batch=1)
+        yield Engine(replace(testbed, victim=victim), envs, starts, identity)
 
 
 @contextmanager
@@ -87,12 +96,13 @@ def open_envs_of(testbed: Testbed) -> Iterator[Envs]:
 
 def _with_memory(testbed: Testbed, envs: Envs, seed: int, may_step: bool) -> Victim:
     victim = testbed.victim
-    if victim.inspected or victim.get_state is not None:
+    if victim.get_state is not None:
         return victim
     try:
         layout = testbed.image(envs)
-    except UsageError:
-        return victim  # without an attack no image is needed, and an attack names this mistake
+    except UsageError:  # without an attack no image is needed, and an attack names this mistake
+        (victim := copy.copy(victim)).may_remember = not victim.inspected
+        return victim
 
     def observe() -> list[Any]:
         env, guess = FirstRow(envs), random_policy(envs.action_space, 0)
@@ -105,4 +115,6 @@ def _with_memory(testbed: Testbed, envs: Envs, seed: int, may_step: bool) -> Vic
     grey = layout.from_planes(layout.quantise(torch.full((1, *layout.shape), 0.45)))
     example = layout.replace(observations.sample(), grey[0].numpy())
     thorough = may_step and not isinstance(victim.module, nn.Module)  # a module hides nothing
-    return declare_memory(victim, layout, example, observe, thorough=thorough)
+    victim = copy.copy(declare_memory(victim, layout, example, observe, thorough=thorough))
+    victim.mixes_rows = mixes_rows(victim, variations(example, layout))
+    return victim

@@ -183,7 +183,8 @@ def mujoco_viewer(env: Any) -> Any:
 
 def first_observation(result: Any) -> Any:
     """From what `reset` returned."""
-    if not (isinstance(result, tuple | list) and len(result) == 2 and hasattr(result[1], "keys")):
+    is_pair = isinstance(result, tuple | list) and len(result) == 2
+    if not (is_pair and (hasattr(result[1], "keys") or isinstance(result[1], list))):
         raise UsageError(
             "The env's reset must return (observation, info), as Gymnasium's does. For an env of "
             "the old Gym API, use shimmy.GymV21CompatibilityV0."

@@ -36,6 +36,8 @@ class Factory:
         self._restoring, self._seconds = ExitStack(), 0.0
         self.handed_over = False
         """Whether the first env is the user's own, and not one that was built for us."""
+        self.taken_apart: Any = None
+        """The vector env whose envs are played one by one."""
 
     @property
     def bare_space(self) -> gym.Space:
@@ -50,11 +52,15 @@ class Factory:
         held |= _reachable(self.make_env, in_lists=False)  # a list may only be a log
         self.handed_over = id(env.unwrapped) in held or hasattr(self.make_env, "cache_info")
         if type(env) is gym.vector.SyncVectorEnv:  # its rows can be reset one at a time
-            envs = [self._complete(each) for each in env.envs]
+            self.taken_apart, envs = env, [self._complete(each) for each in env.envs]
             return SingleEnvs(envs, lambda: None, min(len(envs), most or len(envs)))
         if is_batched(env := self._complete(env)):
             return BatchedEnvs(env, most)
         return SingleEnvs([env], self._another, most or rows)
+
+    def is_read_by(self, agent: Any) -> bool:
+        """Whether the agent can reach the first env, and so could not serve another."""
+        return id(self._built[0].unwrapped) in _reachable(agent, in_lists=True)
 
     def close(self) -> None:
         """It leaves the user's own env as it was found."""

@@ -24,6 +24,7 @@ from adversarial_gym.runtime.remote import pack, unpack
 from adversarial_gym.runtime.workers import Process, Worker, held_open, hosted, outcome
 from adversarial_gym.spaces.batches import stack, take, to_numpy
 from adversarial_gym.spaces.history import History
+from adversarial_gym.victims.inspection.identity import differences, identify
 from adversarial_gym.victims.victim import Victim
 
 _ROUNDING = 1e-3  # between two machines' kernels
@@ -49,7 +50,8 @@ def host_engine(
     answers = _answers(engine, frames)
     if not _agree(answers, _answers(engine, frames)):
         frames, answers = [], []  # it draws from a generator of its own
-    return partial(_open, payload, spec, engine.starts, frames, answers)
+    identities = engine.as_built, identify(testbed.victim, None)
+    return partial(_open, payload, spec, engine.starts, identities, frames, answers)
 
 
 def on_hosted(job: Callable[[Engine], Any]) -> Any:
@@ -125,14 +127,20 @@ def _call(method: str, *arguments: Any) -> Any:
     return getattr(hosted["engine"].envs, method)(*arguments)
 
 
-def _open(payload: bytes, spec: bytes, original: Starts, frames: list[Any], answers: Any) -> None:
+def _open(
+    payload: bytes, spec: bytes, original: Starts, identities: Any, frames: list[Any], answers: Any
+) -> None:
     testbed: Testbed = unpack(payload)
     if spec:
         gym.registry.setdefault((registered := unpack(spec)).id, registered)
     envs = held_open.enter_context(open_envs_of(testbed))
-    engine = hosted["engine"] = Engine(testbed, envs, starts := examine(envs))
-    same_env = starts.opening and original.signature(starts.opening) == original.signature()
-    if not (same_env and _agree(answers, _answers(engine, frames))):
+    own = identify(None, envs.env), identify(testbed.victim, None)
+    starts = examine(envs, testbed.factory.make_env)
+    engine = hosted["engine"] = Engine(testbed, envs, starts, own[0])
+    other_env, other_agent = map(differences, identities, own)
+    first, second = original.opening, starts.opening
+    same_env = first and second and first.matches(second, original.look_alike) and not other_env
+    if other_agent or not (same_env and _agree(answers, _answers(engine, frames))):
         raise UntrueCopyError(
             f"A copy of the {'agent' if same_env else 'env'} in another process behaves "
             "differently. To use more processes, set it up where its module is imported, and not "

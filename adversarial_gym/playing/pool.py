@@ -181,4 +181,4 @@ def _can_be_copied(engine: Engine, ray: bool) -> bool:
     testbed, batched = engine.testbed, isinstance(engine.envs, BatchedEnvs)
     if testbed.victim.recurrent and testbed.victim.get_state is None:
         return False
-    return engine.starts.paired and not testbed.factory.handed_over and (ray or not batched)
+    return engine.starts.copies and not testbed.factory.handed_over and (ray or not batched)

@@ -11,13 +11,18 @@ from torch.utils._pytree import tree_leaves
 
 from adversarial_gym.playing.batched import BatchedEnvs
 from adversarial_gym.playing.conditions import CLEAN
-from adversarial_gym.playing.envs import Envs, SingleEnvs, random_policy
+from adversarial_gym.playing.envs import Envs, SingleEnvs, mujoco_viewer, random_policy
 from adversarial_gym.runtime.seeding import derive_seed, global_state, seeded_globals
 from adversarial_gym.spaces.batches import to_numpy
+from adversarial_gym.spaces.whole_games import layers
 from adversarial_gym.victims.inspection.object_graph import digest
+from adversarial_gym.victims.inspection.sharing import SharedState
 
-_STEPS = 8  # of an opening
+_FEWEST_STEPS = 8  # of an opening
+_MOST_STEPS = 300
+_OPENING_SECONDS = 0.15
 _SEEDS = derive_seed(0, "opening", 0), derive_seed(0, "opening", 1)
+_OTHER_SEEDS = 4
 _LEAST_REPEATS = 24  # so many starts do not repeat in order by chance
 _MOST_RESETS = 256
 _MOST_SECONDS = 5
@@ -25,14 +30,22 @@ _SLOW_STEP = 3e-4  # seconds
 
 
 class Opening(NamedTuple):
-    """The first steps of an episode under fixed actions."""
+    """An episode under fixed actions, as far as there was time for."""
 
     observations: list[Any]
-    pixels: str
-    rewards: str
-    """Digests of each."""
+    """The first few."""
+    pixels: list[str]
+    """A digest of each."""
+    rewards: list[str]
+    """Each with whether the episode ended there."""
+    ended: bool
     seconds: float
     """For each step."""
+
+    def matches(self, other: "Opening", pixels: bool = True) -> bool:
+        """As far as both got."""
+        pairs = [(self.rewards, other.rewards), *[(self.pixels, other.pixels)] * pixels]
+        return all(a == b for pair in pairs for a, b in zip(*pair, strict=False))
 
 
 class Starts(NamedTuple):
@@ -47,12 +60,15 @@ class Starts(NamedTuple):
     opening: Opening | None = None
     look_alike: bool = True
     """Whether two envs show the same pixels. Gymnasium's MuJoCo envs each aim their own camera."""
+    copies: bool = False
+    """Whether it is shown that two envs would not replay one another's episodes."""
 
-    def signature(self, opening: Opening | None = None) -> str | None:
-        """What every true copy of the env has in common, for this opening or else its own."""
-        if not self.paired or (opening := opening or self.opening) is None:
+    def signature(self) -> str | None:
+        """What the env has in common with itself in any later run."""
+        if not self.paired or self.opening is None:
             return None
-        return opening.rewards + opening.pixels * self.look_alike
+        parts = self.opening.rewards, self.opening.pixels * self.look_alike
+        return digest([each[:_FEWEST_STEPS] for each in parts])
 
     @property
     def doubts(self) -> list[str]:
@@ -76,17 +92,28 @@ class Starts(NamedTuple):
         return self.opening is not None and self.opening.seconds > _SLOW_STEP
 
 
-def examine(envs: Envs) -> Starts:
+def examine(envs: Envs, make_env: Any) -> Starts:
     """It lowers `envs.limit` to one row, where more would replay or disturb one another."""
     try:
         with seeded_globals(0):
-            return _of_batch(envs) if isinstance(envs, BatchedEnvs) else _of_singles(envs)
+            if isinstance(envs, BatchedEnvs):
+                return _of_batch(envs)
+            return _of_singles(envs, SharedState([make_env, *map(type, layers(envs.env))]))
     except Exception:  # an env may refuse random actions, and real play names any other fault
         envs.limit = 1
         return Starts()
 
 
-def _of_singles(envs: Any) -> Starts:
+def rows_are_alike(envs: Any) -> bool:
+    """Whether the envs that a vector env was built from are one task."""
+    envs.draws_globally = True
+    with suppress(Exception), seeded_globals(0):
+        first, *others = _open(envs, _SEEDS[:1] * envs.count)
+        return all(first.matches(x, pixels=mujoco_viewer(envs.env) is None) for x in others)
+    return True
+
+
+def _of_singles(envs: Any, shared: SharedState) -> Starts:
     assert isinstance(envs, SingleEnvs)
     (seed, other), before = _SEEDS, global_state()
     (first,) = _open(envs, [seed])
@@ -94,67 +121,79 @@ def _of_singles(envs: Any) -> Starts:
         envs.draws_globally = True
         (first,) = _open(envs, [seed])
 
-    def repeats(*seeds: int) -> bool:
-        return _digests(_open(envs, seeds))[0] == _digests([first])[0]
+    def play(*seeds: int) -> list[Opening]:
+        shared.note()
+        return _open(envs, seeds)
 
-    if repeats(seed):
-        if envs.is_alone():
-            return Starts(True, opening=first)
-        second = _open(envs, [other, seed])[1]
-        if second.rewards == first.rewards and repeats(seed, other):
-            return Starts(True, opening=first, look_alike=second.pixels == first.pixels)
-        envs.limit = 1  # they share a simulator, or are different tasks
-        if repeats(seed):
-            return Starts(True, opening=first)
-    envs.limit = 1
-    period = _period(envs)
-    return Starts(False, period, period, first)
+    if not play(seed)[0].matches(first):
+        envs.limit = 1
+        period = _period(envs)
+        return Starts(False, period, period, first)
+    look_alike = True
+    if not envs.is_alone():
+        second = play(other, seed)[1]
+        look_alike = second.matches(first)
+        if not (second.matches(first, pixels=False) and play(seed, other)[0].matches(first)):
+            envs.limit = 1  # they share a simulator, or are different tasks
+    # Unless another seed gives another episode, it may yet draw from a generator of its own.
+    seeded = any(not play(other + n)[0].matches(first) for n in range(_OTHER_SEEDS))
+    shared.note()
+    if shared.is_written() or not (seeded or first.ended):
+        envs.limit = 1
+    return Starts(True, opening=first, look_alike=look_alike, copies=seeded or first.ended)
 
 
 def _of_batch(envs: BatchedEnvs) -> Starts:
     seeds = [_SEEDS[0] + row for row in range(envs.count)]
     first, again = (_open(envs, seeds) for _ in range(2))
-    digests = _digests(first)
-    distinct, repeats = len(set(digests)), digests == _digests(again)
-    if not repeats:
-        if distinct == 1:  # every row walks the same list
-            envs.limit = 1
-        period = _period(envs)
-        return Starts(
-            False, period, period and period * (envs.count if distinct > 1 else 1), first[0]
-        )
-    for envs.seed_form in (list, np.array):
-        with suppress(Exception):  # it takes no seeds in this form
-            forwards, backwards = _open(envs, seeds), _open(envs, seeds[::-1])
-            if _digests(forwards) == _digests(backwards[::-1]):
-                return Starts(True, opening=forwards[0])
+    if repeats := _match(first, again):
+        for envs.seed_form in (list, np.array):
+            with suppress(Exception):  # it takes no seeds in this form
+                forwards, backwards = _open(envs, seeds), _open(envs, seeds[::-1])
+                if _match(forwards, backwards[::-1]):
+                    return Starts(True, opening=forwards[0], copies=True)
+                if _match(forwards, first):  # it took them, and its rows are different tasks
+                    break
     envs.seed_form = None
-    others = _open(envs, [_SEEDS[1] + row for row in range(envs.count)])
-    if digests == _digests(others):  # each row has a start of its own, for ever
-        return Starts(False, 1, envs.count, first[0])
-    return Starts(False, opening=first[0])
+    envs.takes_turns = not all(map(first[0].matches, first))
+    rows = envs.count if envs.takes_turns else 1  # the others would only replay the first
+    envs.limit = min(envs.limit, rows)
+    if not repeats:
+        period = _period(envs)
+    else:  # a row may have one start for ever
+        others = _open(envs, [_SEEDS[1] + row for row in range(envs.count)])
+        period = 1 if _match(first, others) else None
+    return Starts(False, period, period and period * rows, first[0])
+
+
+def _match(first: Sequence[Opening], second: Sequence[Opening]) -> bool:
+    return all(map(Opening.matches, first, second))
 
 
 def _open(envs: Envs, seeds: Sequence[int]) -> list[Opening]:
     rows = list(range(len(seeds)))
-    seen = [[deepcopy(each)] for each in envs.reset(rows, seeds, [CLEAN] * len(rows))]
+    latest = envs.reset(rows, seeds, [CLEAN] * len(rows))
+    seen, pixels = [[deepcopy(each)] for each in latest], [[_pixels(each)] for each in latest]
     guesses = [random_policy(envs.action_space, 0) for _ in rows]
-    rewards: list[list[float]] = [[] for _ in rows]
+    rewards: list[list[str]] = [[] for _ in rows]
     start = time.perf_counter()
-    for _ in range(_STEPS):
-        steps = envs.step(rows, [guesses[row](seen[row][-1]) for row in rows]) if rows else []
-        for row, step in zip(rows, steps, strict=True):
-            seen[row].append(deepcopy(step.observation))
-            rewards[row].append(step.reward)
-        rows = [
-            row for row, x in zip(rows, steps, strict=True) if not (x.terminated or x.truncated)
-        ]
+    for count in range(_MOST_STEPS):
+        late = count >= _FEWEST_STEPS and time.perf_counter() > start + _OPENING_SECONDS
+        if late or not rows:
+            break
+        steps = envs.step(rows, [guesses[row](latest[row]) for row in rows])
+        for row, step in zip(list(rows), steps, strict=True):
+            latest[row] = step.observation
+            seen[row] += [deepcopy(step.observation)] if count < _FEWEST_STEPS else []
+            pixels[row].append(_pixels(step.observation))
+            rewards[row].append(str(step[1:]))
+            if step.terminated or step.truncated:
+                rows.remove(row)
     seconds = (time.perf_counter() - start) / sum(map(len, rewards))
-    return [Opening(x, _pixels(x), digest(y), seconds) for x, y in zip(seen, rewards, strict=True)]
-
-
-def _digests(openings: Sequence[Opening]) -> list[str]:
-    return [each.pixels + each.rewards for each in openings]
+    return [
+        Opening(seen[row], pixels[row], rewards[row], row not in rows, seconds)
+        for row in range(len(seeds))
+    ]
 
 
 def _pixels(observations: Any) -> str:

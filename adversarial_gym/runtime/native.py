@@ -2,9 +2,12 @@
 
 import importlib
 import importlib.util
+import multiprocessing
 import os
 import sys
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -34,6 +37,16 @@ def load_triton_safely() -> None:
 def mesa_is_loaded() -> bool:
     """Going by its LLVM, which is what clashes with triton's."""
     return sys.platform == "linux" and b"libLLVM" in Path("/proc/self/maps").read_bytes()
+
+
+@contextmanager
+def keeping_start_method() -> Iterator[None]:
+    """Importing torchrl makes all of multiprocessing spawn, which runs a user's script again."""
+    chosen = multiprocessing.get_start_method(allow_none=True)
+    try:
+        yield
+    finally:
+        multiprocessing.set_start_method(chosen, force=True)
 
 
 def keep_forks_from_hanging() -> None:

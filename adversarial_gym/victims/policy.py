@@ -176,6 +176,8 @@ class Policy:
 
     def _run_of(self, rows: Rows, draws: bool, index: int) -> Any:
         row, victim = rows[index], self.victim
+        if victim.mixes_rows:
+            return -1 - index
         if victim.recurrent and (victim.state_axis is None or row.state is CURRENT or not row.step):
             return -1 - index
         return id(row) if draws else 0

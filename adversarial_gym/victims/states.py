@@ -9,7 +9,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 from adversarial_gym.runtime.seeding import seeded_globals
-from adversarial_gym.spaces.batches import stack, to_numpy
+from adversarial_gym.spaces.batches import stack, take, to_numpy
 from adversarial_gym.victims.inspection.memory import copy_state
 from adversarial_gym.victims.victim import Victim
 
@@ -72,6 +72,23 @@ def find_state_axis(victim: Victim, frames: Sequence[Any]) -> int | None:
     finally:
         put(found)
     return None
+
+
+def mixes_rows(victim: Victim, frames: Sequence[Any]) -> bool:
+    """Whether the same observations get other answers in other company, as by a batch's mean."""
+    batched = victim.batched_scores or victim.batched_policy
+    if batched is None or victim.recurrent:
+        return False
+
+    def answers(company: Any) -> Any:
+        with seeded_globals(0), torch.no_grad():
+            found = batched(stack([*frames[:_ROWS], *[company] * _ROWS]))
+        return [copy_state(take(found, row)) for row in range(_ROWS)]
+
+    with suppress(Exception):  # real play names a broken victim's error
+        usual, again, *others = map(answers, (frames[0], *frames[:4]))
+        return _close(usual, again) and not all(_close(usual, each) for each in others)
+    return False
 
 
 def _close(first: Any, second: Any) -> bool:

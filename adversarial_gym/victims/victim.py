@@ -66,6 +66,10 @@ class Victim:
         """The axis along which the states of several episodes make one for their batch."""
         self.inspected = False
         """Whether memory that it did not declare has been looked for."""
+        self.may_remember = False
+        """Whether it could have memory that was not seen at work, and so plays one episode."""
+        self.mixes_rows = False
+        """Whether its answer to one observation depends on the others in a batch."""
         self.takes_raw = False
         """Whether an env's normalisation has been moved in front of it."""
         self.training_env: Any = None

@@ -16,9 +16,7 @@ from adversarial_gym.runtime.errors import UsageError
 def refuse_bypass(attack: gym.Wrapper, rendering: bool = False) -> None:
     """Raise if a wrapper that is calling this one would hide the attack from the agent."""
     wrap_last = f"Put {type(attack).__name__} outside it, as the last wrapper."
-    for caller in _callers():
-        if not isinstance(caller, gym.Wrapper) or not _wraps(caller, attack):
-            continue
+    for caller in wrappers_around(attack):
         if isinstance(caller, AtariPreprocessing):
             raise UsageError(
                 "AtariPreprocessing reads the emulator directly, so an attack beneath it would "
@@ -30,6 +28,11 @@ def refuse_bypass(attack: gym.Wrapper, rendering: bool = False) -> None:
                 f"clean scene, so the attack would change nothing. {wrap_last} With torchrl, "
                 "leave from_pixels=False. Or pass render_attacked=True."
             )
+
+
+def wrappers_around(inner: gym.Wrapper) -> list[gym.Wrapper]:
+    """Those that are calling it now."""
+    return [each for each in _callers() if isinstance(each, gym.Wrapper) and _wraps(each, inner)]
 
 
 def _observes_render(wrapper: gym.Wrapper) -> bool:

@@ -11,7 +11,7 @@ from adversarial_gym.playing.conditions import Predicate
 from adversarial_gym.runtime.errors import UsageError
 from adversarial_gym.spaces.batches import stack, take
 from adversarial_gym.spaces.image_search import ImageKey, PixelRange
-from adversarial_gym.wrappers.bypass import refuse_bypass
+from adversarial_gym.wrappers.bypass import refuse_bypass, wrappers_around
 from adversarial_gym.wrappers.perturber import Change, Controls, NaturalChange, Perturber
 
 
@@ -124,6 +124,7 @@ class AdversarialObservationWrapper(_Wrapper, Controls):
             self, _disable_deepcopy=True, attack=attack, **options
         )
         self._render_attacked, self._attacked_steps = render_attacked, 0
+        self._settable: list[tuple[dict[str, Any], str]] | None = None
         if render_attacked:
             self.metadata = {"render_fps": 30, **env.metadata, "render_modes": ["rgb_array"]}
 
@@ -144,11 +145,26 @@ class AdversarialObservationWrapper(_Wrapper, Controls):
         return self._change.layout.newest_frame(self._delivered)
 
     def _observe(self, observation: Any, info: Any, step: int) -> tuple[Any, dict[str, Any]]:
+        self._take_settings()
         if step == 0 and self._perturber.victim is not None:
             self._perturber.victim.reset()
         observation, info = super()._observe(observation, info, step)
         self._attacked_steps = bool(step) * self._attacked_steps + int(info["attack_applied"])
         return observation, info
+
+    def _take_settings(self) -> None:
+        """SB3's `set_attr` writes to the outermost wrapper, which is usually its `Monitor`."""
+        if self._settable is None:
+            self._settable = [
+                (vars(outer), name)
+                for outer in wrappers_around(self)
+                for name in ("epsilon", "probability")
+                # Another wrapper may have an epsilon of its own, which it has had from the start.
+                if name not in vars(outer) or type(outer).__module__.startswith("stable_baselines3")
+            ]
+        for attributes, name in self._settable:
+            if name in attributes:
+                setattr(self, name, attributes.pop(name))
 
 
 class NaturalShiftWrapper(_Wrapper):

@@ -144,20 +144,16 @@ class Perturber(Change):
         """
         given = [image.entry(observations) for image in self.layout.images]
         for image, entry in zip(self.layout.images, given, strict=True):
-            if len(entry.shape) != len(image.space.shape) + 1:
+            if tuple(entry.shape[1:]) != image.space.shape:
                 raise UsageError(
                     f"A Perturber takes a batch of {image.space.shape} images, with one axis "
-                    f"before those, not {tuple(entry.shape)}."
+                    f"before those, not {tuple(entry.shape)}. Its space is that of a single env."
                 )
             observations = image.replace(observations, _as_in_space(image, entry))
         rows = [History(int(seed)) for seed in self._rng.integers(2**31, size=len(given[0]))]
         attacked = self._deliver(observations, rows)[0] if rows else observations
         for image, entry in zip(self.layout.images, given, strict=True):
-            own = image.entry(attacked)
-            own = (
-                own.to(entry.dtype) if torch.is_tensor(own) else own.astype(entry.dtype, copy=False)
-            )
-            attacked = image.replace(attacked, own)
+            attacked = image.replace(attacked, _as_given(image, image.entry(attacked), entry))
         return attacked
 
     @property
@@ -256,13 +252,34 @@ class Controls:
 
 
 def _as_in_space(image: ImageLayout, entry: Any) -> Any:
-    """A replay buffer's whole pixels often come as floats."""
+    """A replay buffer's whole pixels often come as floats, and with fractions once augmented."""
     pixels = to_tensors(entry)
-    if image.dtype.is_floating_point or not pixels.is_floating_point() or pixels.frac().any():
+    if image.dtype.is_floating_point or not pixels.is_floating_point():
         return entry
     if pixels.numel() > 0 and pixels.max() <= 1 < image.high.min() and pixels.any():
-        return entry  # scaled to [0, 1], which reading it will name
-    return pixels.long() if torch.is_tensor(entry) else pixels.long().numpy()
+        raise UsageError(
+            f"These pixels lie in [0, 1], and the space's go to {image.high.max():g}. Pass them in "
+            "the space's own range, or pass a space like them."
+        )
+    whole = pixels.round().long()
+    return whole if torch.is_tensor(entry) else whole.numpy()
+
+
+def _as_given(image: ImageLayout, attacked: Any, given: Any) -> Any:
+    """The change, added to the batch in its own dtype and rounded so that the budget holds."""
+    if attacked.dtype == given.dtype:
+        return attacked
+    clean, exact = to_tensors(given), to_tensors(attacked).float()
+    if not clean.is_floating_point():
+        cast = (clean + (exact - clean).trunc()).to(clean.dtype)
+    else:
+        if not image.dtype.is_floating_point:
+            low, high = float(image.space.low.min()), float(image.space.high.max())
+            exact = (exact + (clean - clean.round())).clamp(low, high)
+        cast = exact.to(clean.dtype)
+        past = (cast.float() - clean.float()).abs() > (exact - clean.float()).abs() + 1e-7
+        cast = cast.nextafter(clean).where(past, cast)
+    return cast.detach() if torch.is_tensor(given) else cast.numpy()
 
 
 def _warn(doubt: str | None) -> None:

@@ -63,6 +63,8 @@ class _VectorWrapper(gym.vector.VectorWrapper):
     def _observe(
         self, batch: Any, info: dict[str, Any], rows: np.ndarray | None = None
     ) -> tuple[Any, dict[str, Any]]:
+        if isinstance(info, list):
+            raise UsageError(f"Put DictInfoToList outside {type(self).__name__}.")
         self._clean = batch
         present = np.ones(self.num_envs, bool) if rows is None else rows
         batch, report = self._change.of_rows(batch, self._steps, present)

@@ -1,10 +1,12 @@
 """Attacks in a user's own loop."""
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
 from batched_toys import TensorBands
 from gymnasium import spaces
+from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecTransposeImage
 from toys import Bands, Picture, band_victim, largest_change
 
@@ -62,7 +64,7 @@ def test_other_entries_pass_through():
     ("batch", "message"),
     [
         (frames()[0], "takes a batch"),
-        (frames() / 255, "float32 pixels"),
+        (frames() / 255, "own range"),
         (frames() + 300.0, "outside"),
     ],
 )
@@ -88,3 +90,21 @@ def test_the_vector_wrapper_takes_a_simulator_of_tensors():
     envs.reset(seed=0)
     seen, *_ = envs.step(torch.zeros(8, dtype=int))
     assert torch.equal(seen, envs.clean_observation - 8)
+
+
+def test_augmented_pixels_keep_their_fractions():
+    batch = frames() + 0.25
+    assert torch.equal(ag.Perturber(*SPACES, "brightness")(batch), batch + 8)
+
+
+def test_sb3s_set_attr_reaches_a_wrapper_beneath_its_monitor():
+    def make_env():
+        attacked = ag.AdversarialObservationWrapper(Bands(), "brightness", epsilon=0)
+        return Monitor(gym.wrappers.NormalizeReward(attacked))  # which has an epsilon too
+
+    venv = DummyVecEnv([make_env])
+    for levels in (4, 2):
+        venv.set_attr("epsilon", levels / 255)
+        venv.reset()
+        assert venv.reset_infos[0]["attack_linf"] == pytest.approx(levels / 255)
+    assert venv.envs[0].env.epsilon == 1e-8

@@ -29,9 +29,10 @@ from adversarial_gym.victims.victim import Victim
 
 _Named = Iterator[tuple[str, Any]]
 _TIMESTAMP = 1e9  # no setting is this large, and the seconds since 1970 are
-_RUN_NAME = re.compile(r"^[/~]|^\w:\\|\d{4}-\d\d-\d\d|[\da-f]{8}")  # a path, a date or an id
+# A path, a date or an id.
+_RUN_NAME = re.compile(r"^[/~]|^\w:\\|\d{4}-\d\d-\d\d|(?=\d*[a-f])[\da-f]{8}")
 # These say how it is run, and not what it is.
-_MODES = ("device", "num_envs", "training", "vectorization_mode", "verbose")
+_MODES = ("device", "num_envs", "vectorization_mode", "verbose")
 _CHECKERS = (gym.wrappers.OrderEnforcing, gym.wrappers.PassiveEnvChecker)  # `gym.make` adds them
 _ENTRY_POINTS = ("__call__", "forward", "reset", "step")  # called from outside the user's code
 # Where Gymnasium keeps constructors' arguments and a vector's envs, and torch a script's source.
@@ -67,14 +68,23 @@ def differences(stored: Mapping[str, Any], now: Mapping[str, str]) -> list[str]:
     ]
 
 
+def rewritten_names(agent: Victim) -> set[str]:
+    """Those that the user's code both writes and reads as it answers."""
+    read, assigned, mutated = _Survey([agent.policy, agent.scores]).names
+    return read & (assigned | mutated)
+
+
 class _Survey:
     """Gathers sets, so that neither the adapter nor the number of envs around a value matters."""
 
     def __init__(self, root: Any) -> None:
-        self._names, known = Names(set(_ENTRY_POINTS), set(), set()), None
-        while known != (known := sum(map(len, self._names))):  # names lead to code, and it to names
+        self.names, known = Names(set(_ENTRY_POINTS), set(), set()), None
+        while known != (known := sum(map(len, self.names))):  # names lead to code, and it to names
             self._gather(root)
-        self.values = {f"{name} {_digest(value)}" for name, value in self._leaves}
+
+    @property
+    def values(self) -> set[str]:
+        return {f"{name} {_digest(value)}" for name, value in self._leaves}
 
     def _gather(self, root: Any) -> None:
         self.code, self._leaves, self.saw_an_env = set[str](), list[tuple[str, Any]](), False
@@ -107,7 +117,7 @@ class _Survey:
             yield from ((name, each) for each in node)
         elif isinstance(node, Mapping) and node is not os.environ:
             entries = ((str(key), each) for key, each in node.items() if " at 0x" not in str(key))
-            yield from self._constant(entries) if name in self._names.mutated else entries
+            yield from self._constant(entries) if name in self.names.mutated else entries
         elif isinstance(node, type):
             yield from self._class(node)
         elif inspect.isroutine(node):
@@ -121,7 +131,7 @@ class _Survey:
         ours = function.__globals__.get("__name__", "").startswith(PACKAGE)
         if is_users_function(function):
             self.code.add(digest(function))
-            for names, more in zip(self._names, names_in(function.__code__), strict=True):
+            for names, more in zip(self.names, names_in(function.__code__), strict=True):
                 names.update(more)
             yield from self._constant(held, "<defaults>", "<keywords>")
         elif ours or "<locals>" in function.__code__.co_qualname:
@@ -145,6 +155,8 @@ class _Survey:
         kind, home = type(node), type(node).__module__.partition(".")[0]
         held = {str(key): slot.get() for key, slot in children(node) if not _is_cached(kind, key)}
         is_module, is_env = isinstance(node, nn.Module), _is_env(node)
+        if is_module or not is_users(kind.__module__):
+            held.pop("training", None)  # a mode that is set for each call
         if is_module:
             held |= dict(node.named_children()) | dict(node.named_buffers(recurse=False))
             # By their whole paths, or two layers could trade places unnoticed.
@@ -170,7 +182,7 @@ class _Survey:
 
     def _constant(self, held: Any, *always: str) -> _Named:
         """The values that the user's code reads, or that count `always`, and that it leaves be."""
-        read, assigned, mutated = self._names
+        read, assigned, mutated = self.names
         for name, value in held:
             changes = name in mutated and (
                 isinstance(value, Number | list | deque | set) or _is_array(value)

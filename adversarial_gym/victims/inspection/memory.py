@@ -19,6 +19,7 @@ from adversarial_gym.runtime.seeding import seed_globals, seeded_globals
 from adversarial_gym.spaces.batches import map_arrays, to_numpy
 from adversarial_gym.spaces.layout import ImageLayout
 from adversarial_gym.victims.inspection import object_graph
+from adversarial_gym.victims.inspection.identity import rewritten_names
 from adversarial_gym.victims.inspection.object_graph import GENERATORS, MISSING, Slot
 from adversarial_gym.victims.inspection.ownership import library_objects
 from adversarial_gym.victims.victim import Victim
@@ -49,7 +50,7 @@ def declare_memory(
     """
     if victim.inspected or victim.get_state is not None:
         return victim
-    declared, frames, memory = copy.copy(victim), _variations(example, layout), None
+    declared, frames, memory = copy.copy(victim), variations(example, layout), None
     declared.inspected = True
     with seeded_globals(0):
         watch = _Watch(victim)
@@ -58,11 +59,12 @@ def declare_memory(
             watch.restore()
             real = observe()
             watch = _Watch(victim)  # it may reach the env, whose moves are not its own
-            frames = [*real, *(_variations(real[-1], layout) if real else frames)]
+            frames = [*real, *(variations(real[-1], layout) if real else frames)]
             watch.answers(frames[:_FIRST_FRAMES])
         if watch.changed() or not answered or thorough or victim.recurrent or watch.blind:
             memory = _find_memory(victim, watch, frames)
         watch.restore()
+    declared.may_remember = watch.could_change(rewritten_names(victim))
     if memory is not None:
         declared.get_state, declared.set_state = memory.get, memory.set
         declared.on_reset = victim.on_reset or (memory.reset if resets else None)
@@ -173,6 +175,14 @@ class _Watch:
         paths = self._changed
         return sorted((p for p in paths if not any(p[:n] in paths for n in range(len(p)))), key=str)
 
+    def could_change(self, names: set[str]) -> bool:
+        """Whether it holds any of these, which no answer has changed so far."""
+        held, changed = (
+            {str(key).split()[-1].split(".")[-1] for path in paths for key in path if key != ""}
+            for paths in (self._slots, self._changed)
+        )
+        return bool(names & held - changed)
+
     def only_counts(self) -> bool:
         """Whether all that changes is whole numbers, each at least one up for each first frame."""
         pairs = [
@@ -251,7 +261,8 @@ def _refuse_hidden_memory(victim: Victim, watch: _Watch, frames: Sequence[Any]) 
         )
 
 
-def _variations(observation: Any, layout: ImageLayout) -> list[Any]:
+def variations(observation: Any, layout: ImageLayout) -> list[Any]:
+    """The observation with other images: its negative, noise, and lighter and darker ones."""
     image, rng = layout.to_images(layout.read(observation)), torch.Generator().manual_seed(0)
     noise = torch.rand(image.shape, generator=rng)
     images = [image, 1 - image, noise, image / 2 + 0.5]
