@@ -22,7 +22,7 @@ def make_pong():
 
 def pgd():
     start = time.perf_counter()
-    result = ag.evaluate(make_walker, third_party.walker, "pgd")
+    result = ag.evaluate(make_walker, third_party.walker, "pgd", max_steps=200)
     rate = sum(result.lengths) / (time.perf_counter() - start)
     return f"{result.mean:.1f} ± {result.std:.1f}, at {rate:.1f} steps a second"
 

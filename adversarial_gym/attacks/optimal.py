@@ -14,9 +14,9 @@ _GRID = 12  # one action per pixel would be far more than a policy gradient can 
 class BlockActor(Generator):
     """SEBA's generator, pooled to the log-odds of +ε against -ε in each block."""
 
-    def forward(self, images: Tensor) -> Tensor:
+    def forward(self, images: Tensor, strength: Tensor | float = 1) -> Tensor:
         grid = [min(_GRID, max(1, side // 4)) for side in images.shape[2:]]
-        return 4 * F.adaptive_avg_pool2d(self.unbounded(images), (grid[0], grid[1]))
+        return 4 * F.adaptive_avg_pool2d(self.unbounded(images), (grid[0], grid[1])) * strength
 
 
 class OptimalAttack(TrainedAttack):

@@ -130,7 +130,7 @@ def _play(
         so_far = list(accumulate(episode.rewards))[
             TUNING.shortest_opening - 1 :: TUNING.shortest_opening
         ]
-        result = {"episode": found, "so_far": so_far}
+        result: dict[str, Any] = {"episode": found, "so_far": so_far}
         result |= {"start": episode.start, "identity": episode.identity}
         outcomes.append((result | _spent([episode], job.trial != RANDOM), features))
     return outcomes
