@@ -155,7 +155,7 @@ def test_a_mild_shift_that_harms_more_than_a_harsh_one_is_found(fails_if):
 def test_a_lead_from_one_long_episode_is_given_up_if_the_next_two_are_fine(fails_if, monkeypatch):
     monkeypatch.setattr(Evidence, "is_short", False)
     # A failure earns less than a random policy.
-    monkeypatch.setattr(bracket, "TUNING", bracket.TUNING._replace(promising=0.7, clear=2))
+    monkeypatch.setattr(bracket, "TUNING", bracket.TUNING._replace(promising=0.7))
 
     def weakness(strengths):
         unlucky = strengths.get("delay") == 1 and strengths["seed"] == 0

@@ -91,8 +91,8 @@ def test_the_users_own_env_is_not_closed_and_keeps_its_wrappers(how):
     env = base if how == "batched" else ClipRewardEnv(base)
     make_env = {"cache": cache(lambda: env), "wrapped anew": lambda: gym.Wrapper(env)}
     make_env = make_env.get(how, lambda: env)
-    assert audit(make_env, band_policy, attacks=[], episodes=2).findings["has_advantage"]
-    assert ag.evaluate(make_env, band_policy, episodes=1).mean == base.length
+    assert audit(make_env, band_victim(), attacks=[], episodes=2).findings["has_advantage"]
+    assert ag.evaluate(make_env, band_victim(), episodes=1).mean == base.length
     assert not base.closed
     assert getattr(env, "env", base) is base
 
