@@ -15,6 +15,8 @@ RELEASED = Path(__file__).parents[1] / "stored/names.json"
 
 def arguments(name):
     value = getattr(ag, name)
+    if name == "AttackContext":  # users are handed one, and read its attributes
+        return [*dir(value), *inspect.signature(value).parameters]
     plain = inspect.isfunction(value) or inspect.isfunction(getattr(value, "__init__", None))
     return list(inspect.signature(value).parameters) if plain and name != "Access" else []
 
