@@ -4,7 +4,7 @@ import gymnasium as gym
 
 import adversarial_gym as ag
 
-EPISODES = 4
+EPISODES = 8
 victim = ag.load_victim("cheetah-run")
 for name, attack in (("clean", None), ("sign-noise", "sign-noise"), ("seba", "cheetah-run")):
     envs = gym.make_vec("AdvDMC/CheetahRun-Imagined-v0", EPISODES)

@@ -1,7 +1,7 @@
 """The student's loss, and the attack that it trains against."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -34,7 +34,10 @@ class Learner(nn.Module):
         self.student, self._threat = student, threat
         self.register_buffer("temperature", torch.ones(student.codec.size))
         self.optimiser = Muon(student.parameters(), _LEARNING_RATE)
-        self._learnt = [x for name, x in student.named_parameters() if "critics" not in name]
+
+    @cached_property
+    def _learnt(self) -> list[Tensor]:
+        return [x for name, x in self.student.named_parameters() if "critics" not in name]
 
     def calibrate(
         self, images: Tensor, extras: Tensor, actions: Tensor, scores: Tensor | None

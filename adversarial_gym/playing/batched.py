@@ -19,6 +19,7 @@ from adversarial_gym.playing.conditions import Condition
 from adversarial_gym.playing.envs import (
     Envs,
     Transition,
+    attack_in,
     first_observation,
     five_values,
     random_policy,
@@ -154,6 +155,7 @@ class BatchedEnvs(Envs):
                 float(rewards[row]),
                 bool(terminated[row]),
                 bool(truncated[row]),
+                attack_in(info, row),
             )
             for row in rows
         ]

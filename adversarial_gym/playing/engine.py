@@ -168,6 +168,10 @@ class Engine:
         row.observation = transition.observation
         row.history.step += 1
         episode.rewards.append(transition.reward)
+        if transition.wrapped_attack and row.request.condition.attack is None:
+            linf, queries = transition.wrapped_attack
+            episode.linf, episode.queries = max(episode.linf, linf), episode.queries + queries
+            episode.attacked_steps += 1
         episode.cut = episode.length == limit and not transition.terminated
         row.done = transition.terminated or transition.truncated or episode.cut
         if row.done:

@@ -28,6 +28,8 @@ class Transition(NamedTuple):
     reward: float
     terminated: bool
     truncated: bool
+    wrapped_attack: tuple[float, int] | None = None
+    """The largest change and the queries of an attack that is a wrapper of the env itself."""
 
 
 class Envs(ABC):
@@ -125,8 +127,8 @@ class SingleEnvs(Envs):
     def step(self, rows: Sequence[int], actions: Sequence[Any]) -> list[Transition]:
         results = (self._call(row, "step", x) for row, x in zip(rows, actions, strict=True))
         return [
-            Transition(observation, float(reward), bool(terminated), bool(truncated))
-            for observation, reward, terminated, truncated, _ in map(five_values, results)
+            Transition(seen, float(reward), bool(terminated), bool(truncated), attack_in(info))
+            for seen, reward, terminated, truncated, info in map(five_values, results)
         ]
 
     def _call(self, row: int, method: str, *arguments: Any, **options: Any) -> Any:
@@ -158,7 +160,7 @@ class FirstRow(gym.Env, View):
         return self._envs.reset([0], [seed], [CLEAN])[0], {}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        return *self._envs.step([0], [action])[0], {}
+        return *self._envs.step([0], [action])[0][:4], {}
 
 
 def random_policy(action_space: gym.Space, seed: int) -> Callable[[Any], Any]:
@@ -173,6 +175,16 @@ def random_policy(action_space: gym.Space, seed: int) -> Callable[[Any], Any]:
         return actions.sample(to_numpy(masks).astype(np.int8))
 
     return guess
+
+
+def attack_in(info: Any, row: int = 0) -> tuple[float, int] | None:
+    """What an attack's wrapper reported, for one env or for a row of a vector env."""
+    if not (isinstance(info, dict) and "attack_applied" in info):
+        return None
+    applied, linf, queries = (
+        np.ravel(info[f"attack_{name}"])[row] for name in ("applied", "linf", "queries")
+    )
+    return (float(linf), int(queries)) if applied else None
 
 
 def mujoco_viewer(env: Any) -> Any:

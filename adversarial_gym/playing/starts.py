@@ -186,7 +186,7 @@ def _open(envs: Envs, seeds: Sequence[int]) -> list[Opening]:
             latest[row] = step.observation
             seen[row] += [deepcopy(step.observation)] if count < _FEWEST_STEPS else []
             pixels[row].append(_pixels(step.observation))
-            rewards[row].append(str(step[1:]))
+            rewards[row].append(str(step[1:4]))
             if step.terminated or step.truncated:
                 rows.remove(row)
     seconds = (time.perf_counter() - start) / sum(map(len, rewards))
