@@ -37,6 +37,7 @@ def search_attacks(evidence: Evidence) -> Steps[Verdict]:
             yield from white.find_break()
             top = len(white.strengths) - 1
             yield from together([_cover(white, black, top), white.find_survival()])
+        yield evidence.ahead  # once it is paid for, what was kept back for it is free to use
         yield from black.find_break()
         if black.broken is None and not trusted:
             evidence.raise_limits(TUNING.without_gradients)

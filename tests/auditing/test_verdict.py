@@ -238,3 +238,10 @@ def test_an_episode_that_runs_on_is_cut_and_counted():
 def test_a_mistake_is_named(options, message):
     with pytest.raises(ag.AdversarialGymError, match=message):
         audit(Lamps, lamp_policy, **options)
+
+
+def test_the_generator_that_was_trained_ahead_plays_on_what_was_kept_for_it():
+    rows = audit(partial(Bands, length=8), band_victim(), env_steps=400, budget=0.03).findings[
+        "rows"
+    ]
+    assert "seba" in {row["label"] for row in rows}
