@@ -29,7 +29,7 @@ class Tuning(NamedTuple):
     fewer_queries: tuple[int, ...] = (5, 10)  # which may stand in for 20
     least_search_queries: int = 100  # a search with fewer shows nothing
 
-    # The budget, which takes a few minutes of two cores
+    # The budget, which takes up to ten minutes of two cores for a DrQ network
     queries: int = 250_000
     queries_per_step: int = 500  # of an episode, if that is more
     env_steps: int = 50_000
