@@ -19,8 +19,8 @@ from adversarial_gym.spaces.batches import join, take, to_tensors
 from adversarial_gym.spaces.history import CURRENT, History
 from adversarial_gym.victims import answers
 from adversarial_gym.victims.counting import Counter
-from adversarial_gym.victims.inspection.memory import copy_state
-from adversarial_gym.victims.states import join_states, split_state
+from adversarial_gym.victims.inspection.memory import copy_state, differentiable_states
+from adversarial_gym.victims.states import flat_state, join_states, split_state
 from adversarial_gym.victims.victim import Victim
 
 Rows = Sequence[History]
@@ -81,6 +81,20 @@ class Policy:
         self._count(rows)
         return self._note("network", self.codec.outputs(self._tensor("network", (batch,), rows)))
 
+    def memory(self, batch: Any, rows: Rows) -> Tensor:
+        """The `(B, S)` numbers that a recurrent network would remember after this batch."""
+        victim: Any = self.victim
+
+        def call(own: Any, size: int) -> Tensor:
+            with differentiable_states():
+                victim.network(own)
+                states = split_state(victim.get_state(), size, victim.state_axis)
+            return torch.stack(list(map(flat_state, states)))
+
+        self._count(rows)
+        with self._differentiating(victim.network):
+            return join(self._in_runs("network", call, batch, rows))
+
     def critic(self, batch: Any, rows: Rows, *actions: Tensor) -> Tensor:
         """`(B,)` values of actions or, without any, Q-values. It is no query of the policy."""
         values = self._tensor("critic", (batch, *actions), rows)
@@ -132,11 +146,16 @@ class Policy:
                 raw = codec.flatten(raw)
             return answers.as_tensor(raw, size, width)
 
+        with self._differentiating(function):
+            return join(self._in_runs(part, call, arguments, rows))
+
+    @contextmanager
+    def _differentiating(self, function: Any) -> Iterator[None]:
         with ExitStack() as stack:
             stack.enter_context(evaluating(function))
             if self.victim.recurrent:  # cuDNN refuses the backward pass of an RNN in eval mode
                 stack.enter_context(torch.backends.cudnn.flags(enabled=False))
-            return join(self._in_runs(part, call, arguments, rows))
+            yield
 
     def _in_runs(
         self,

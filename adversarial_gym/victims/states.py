@@ -37,6 +37,19 @@ def split_state(state: Any, rows: int, axis: int | None) -> list[Any]:
     return [tree_map(lambda x, n=row: x[*before, n : n + 1], state) for row in range(rows)]
 
 
+def holds_floats(part: Any) -> bool:
+    """Whether a leaf of a state is one that gradients could reach."""
+    if isinstance(part, np.ndarray):
+        return part.dtype.kind == "f"
+    return isinstance(part, torch.Tensor) and part.is_floating_point()
+
+
+def flat_state(state: Any) -> torch.Tensor:
+    """Those leaves of one episode's state, as a vector."""
+    parts = [torch.as_tensor(x).float().flatten() for x in tree_leaves(state) if holds_floats(x)]
+    return torch.cat([each.to(parts[0].device) for each in parts]) if parts else torch.zeros(0)
+
+
 def find_state_axis(victim: Victim, frames: Sequence[Any]) -> int | None:
     """The axis, if any, along which a batch gives the answers and the states of its rows alone.
 

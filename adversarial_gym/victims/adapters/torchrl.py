@@ -94,6 +94,7 @@ class _Adapter:
 
     def network(self, batch: Any) -> Tensor:
         data = self._run(batch, deterministic=True)
+        self._state = {key: data["next", *key] for key in self._carried}
         return self._scores(data) if self.score_key else data["action"]
 
     def bind(self, action_space: Any) -> None:

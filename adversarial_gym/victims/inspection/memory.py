@@ -5,7 +5,8 @@ import copy
 import pickle
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from itertools import count, repeat
 from types import MethodType
 from typing import Any
@@ -32,6 +33,7 @@ _IMMUTABLE = (type(None), bool, int, float, str, bytes, object)  # a bare object
 # Their opaque types are the interpreter's machinery, such as properties, locks and files.
 _MACHINERY = ("builtins", "_abc", "_io", "_thread", "weakref")
 _REMEDY = "Pass Victim(policy, reset=..., get_state=..., set_state=...)."
+_KEEPS_GRAPH = ContextVar("keeps_graph", default=False)
 
 
 def declare_memory(
@@ -314,13 +316,23 @@ def _is_state(value: Any) -> bool:
     return isinstance(value, list | deque) or object_graph.is_data(value) or _is_opaque(value)
 
 
+@contextmanager
+def differentiable_states() -> Iterator[None]:
+    """Within it, gradients pass through `copy_state`."""
+    token = _KEEPS_GRAPH.set(True)
+    try:
+        yield
+    finally:
+        _KEEPS_GRAPH.reset(token)
+
+
 def copy_state(value: Any) -> Any:
     """A deep copy, also of tensors that are part of a graph."""
     kind = type(value)
     if kind in _IMMUTABLE or callable(value):
         return value
     if isinstance(value, torch.Tensor):
-        return value.detach().clone()
+        return (value if _KEEPS_GRAPH.get() else value.detach()).clone()
     if kind is deque:
         return deque(map(copy_state, value), value.maxlen)
     if kind in (list, tuple):

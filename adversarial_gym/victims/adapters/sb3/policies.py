@@ -201,7 +201,8 @@ class _Adapter:
         if hasattr(policy, "lstm_actor"):
             state = self._state or (np.zeros(policy.lstm_hidden_state_shape),) * 2
             starts = torch.zeros(state[0].shape[1], device=policy.device)
-            found = policy.get_distribution(observations, float_tensors(state, policy), starts)[0]
+            state = float_tensors(state, policy)
+            found, self._state = policy.get_distribution(observations, state, starts)
         else:
             found = policy.get_distribution(observations)
         if not self.codec.discrete:
