@@ -1,6 +1,7 @@
 """A `VecEnv` as a Gymnasium vector env, and a bare env wrapped as a saved model expects."""
 
 import copy
+from collections.abc import Sequence
 from pkgutil import resolve_name
 from typing import Any
 
@@ -14,12 +15,13 @@ from adversarial_gym.playing.batched import BatchedEnvs, as_vector_env, is_batch
 from adversarial_gym.playing.envs import FirstRow
 from adversarial_gym.runtime.errors import UsageError
 from adversarial_gym.spaces.actions import MASKS, action_codec
-from adversarial_gym.spaces.batches import map_arrays, stack, take
+from adversarial_gym.spaces.batches import map_arrays, stack, take, to_numpy
 from adversarial_gym.spaces.whole_games import Scoreboard, View, layers, whole_games
 from adversarial_gym.victims.adapters.sb3.normalisation import Normalisation
 from adversarial_gym.victims.adapters.sb3.policies import TrainingEnv
 
 _BOOKKEEPING = (vec_env.VecMonitor, vec_env.VecCheckNan, vec_env.VecVideoRecorder)
+_OUTCOMES = ("is_success", "success", "cost")  # the entries of `info` that judge an episode
 
 
 class VecEnvRows(gym.vector.VectorEnv, View):
@@ -44,6 +46,8 @@ class VecEnvRows(gym.vector.VectorEnv, View):
         self.envs = getattr(base, "envs", [])
         self.viewed = self.envs[0] if self.envs else None
         self.spec = getattr(self.viewed, "spec", None)
+        self.infos: Sequence[dict[str, Any]] = ()
+        """Those of the last step, one for each row."""
         self._scoreboards = [Scoreboard.of(env, monitored=True) for env in self.envs]
         trains = (base.env_is_wrapped(kind, 0)[0] for kind in (ClipRewardEnv, EpisodicLifeEnv))
         if not self.envs and any(trains):
@@ -68,11 +72,11 @@ class VecEnvRows(gym.vector.VectorEnv, View):
             if scoreboard is not None:
                 rewards[row], dones[row] = scoreboard.take(dones[row])
         truncated = dones & [bool(info.get("TimeLimit.truncated")) for info in infos]
-        ends = {}
+        self.infos, info = infos, _outcomes(infos)
         if dones.any():
             last = [x.get("terminal_observation", take(batch, n)) for n, x in enumerate(infos)]
-            ends["final_obs"] = self._observe(stack(last))
-        return self._observe(batch), rewards, dones & ~truncated, truncated, ends
+            info["final_obs"] = self._observe(stack(last))
+        return self._observe(batch), rewards, dones & ~truncated, truncated, info
 
     def _observe(self, batch: Any) -> Any:
         batch = map_arrays(np.array, batch)
@@ -80,6 +84,25 @@ class VecEnvRows(gym.vector.VectorEnv, View):
             return batch
         masks = np.int8(self._venv.env_method("action_masks")).reshape(self.num_envs, -1)
         return {**(batch if isinstance(batch, dict) else {"observation": batch}), MASKS: masks}
+
+
+class _OnlyRow(FirstRow):
+    """A `VecEnv` of one as a single env."""
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        return *super().step(action)[:4], self.viewed.infos[0]
+
+
+def _outcomes(infos: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """An array for each key, and under `_key` a mask of the rows that gave it."""
+    batched = {}
+    for key in _OUTCOMES:
+        given = np.array([info.get(key) is not None for info in infos])
+        if given.any():
+            values = np.array([to_numpy(infos[row][key]) for row in np.flatnonzero(given)])
+            batched[key] = np.zeros((len(infos), *values.shape[1:]), values.dtype)
+            batched[key][given], batched[f"_{key}"] = values, given
+    return batched
 
 
 def as_in_training(env: Any, training: TrainingEnv | None) -> Any:
@@ -102,7 +125,7 @@ def as_in_training(env: Any, training: TrainingEnv | None) -> Any:
             "Pass a factory that builds the env as it was in training."
         )
     if isinstance(env, VecEnvRows) and len(env.envs) == 1:  # more of it can then be built
-        return FirstRow(BatchedEnvs(env))
+        return _OnlyRow(BatchedEnvs(env))
     return env if is_batched(env) else whole_games(env)
 
 

@@ -2,6 +2,7 @@
 
 import json
 from collections import OrderedDict
+from functools import partial
 from pathlib import Path
 
 import gymnasium as gym
@@ -13,12 +14,19 @@ import yaml
 from gymnasium import spaces
 from stable_baselines3.common.env_util import make_atari_env, make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
-from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize, VecTransposeImage
-from toys import Picture
+from stable_baselines3.common.vec_env import (
+    DummyVecEnv,
+    VecFrameStack,
+    VecNormalize,
+    VecTransposeImage,
+)
+from toys import Picture, play
 
 import adversarial_gym as ag
 from adversarial_gym.cli.main import main
+from adversarial_gym.playing.sb3 import as_in_training
 from adversarial_gym.runtime.remote import pack
+from adversarial_gym.victims.adapters.sb3.policies import TrainingEnv
 
 gym.register("Picture-v0", Picture)
 SMALL = {"n_steps": 8, "batch_size": 8, "n_epochs": 1, "seed": 0}
@@ -182,3 +190,31 @@ def test_in_a_users_own_loop_the_victim_normalises_and_the_attack_goes_beneath()
     assert ag.victim_from_sb3(model)(frame) == pytest.approx(expected[0], abs=1e-6)
     with pytest.raises(ag.AdversarialGymError, match="beneath"):
         ag.AdversarialVecEnv(venv, "darkness")
+
+
+class Judged(gym.Wrapper):
+    """Reports a cost and success at its last step."""
+
+    def __init__(self, cost, length=5):
+        super().__init__(gym.wrappers.TimeLimit(Picture(), length))
+        self.cost = cost
+
+    def step(self, action):
+        *outcome, truncated, _ = super().step(action)
+        return *outcome, truncated, {"cost": self.cost, "is_success": True} if truncated else {}
+
+
+def test_success_and_cost_pass_through_a_vec_env():
+    rows = as_in_training(
+        DummyVecEnv([partial(Judged, *x) for x in ((0, 1), (9,), (0.5, 1))]), None
+    )
+    rows.reset(seed=0)
+    info = rows.step(np.zeros((3, 1)))[4]
+    assert info["cost"].tolist() == [0, 0, 0.5]
+    assert info["is_success"].tolist() == info["_is_success"].tolist() == [True, False, True]
+    assert "success" not in info
+
+    stacked = TrainingEnv(spaces.Box(0, 255, (6, 36, 36), np.uint8), {}, masked=False)
+    for env, training in ((DummyVecEnv([lambda: Judged(2)]), None), (Judged(2), stacked)):
+        last = play(as_in_training(env, training), lambda _: np.zeros(1))[2][-1]
+        assert (last["cost"], last["is_success"]) == (2, True)
