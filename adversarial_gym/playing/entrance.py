@@ -23,6 +23,7 @@ from adversarial_gym.runtime.errors import UsageError
 from adversarial_gym.spaces.whole_games import layers
 from adversarial_gym.victims.adapters import as_victim
 from adversarial_gym.victims.adapters.sb3.policies import taking_raw_pixels
+from adversarial_gym.victims.counting import Counter
 from adversarial_gym.victims.inspection.identity import identify
 from adversarial_gym.victims.inspection.memory import declare_memory, variations
 from adversarial_gym.victims.states import find_state_axis, mixes_rows
@@ -44,16 +45,21 @@ def open_engine(
     seed: int = 0,
     may_step: bool = True,
     examines: bool | None = None,
+    max_queries: int | None = None,
     **placement: Any,
 ) -> Iterator[Engine]:
     """`placement` is the rest of `Testbed`, and `batch` caps the rows.
 
     A trainer's steps are budgeted, so it may not step. Unless it `examines` how episodes start,
-    it plays one row. By default it does wherever there could be more.
+    it plays one row. By default it does wherever there could be more. `max_queries` caps all
+    calls to the agent, those made here too, on the counter `engine.testbed.victim.queries`.
     """
     if batch is not None:
         require_count(1, MAX_BATCH, batch=batch)
     victim = as_victim(policy)
+    if max_queries is not None:
+        require_count(1, max_queries=max_queries)
+        (victim := copy.copy(victim)).queries = Counter("queries of the agent", max_queries)
     factory, device = (
         Factory(make_env, victim.training_env),
         str(resolve_device(device or victim.device)),
@@ -96,12 +102,12 @@ def open_envs_of(testbed: Testbed) -> Iterator[Envs]:
 
 def _with_memory(testbed: Testbed, envs: Envs, seed: int, may_step: bool) -> Victim:
     victim = testbed.victim
-    if victim.get_state is not None:
+    if victim.get_state is not None or victim.inspected:
         return victim
     try:
         layout = testbed.image(envs)
     except UsageError:  # without an attack no image is needed, and an attack names this mistake
-        (victim := copy.copy(victim)).may_remember = not victim.inspected
+        (victim := copy.copy(victim)).may_remember = True
         return victim
 
     def observe() -> list[Any]:

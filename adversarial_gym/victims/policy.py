@@ -56,7 +56,7 @@ class Policy:
 
     def act(self, batch: Any, rows: Rows) -> Any:
         """The real decisions, as a batch of the env's actions."""
-        self.counter.spend(len(rows))
+        self._spend(len(rows))
         return join(self._in_runs("policy", self._actions, batch, rows, advances=True))
 
     def actions(self, batch: Any, rows: Rows) -> Any:
@@ -97,6 +97,7 @@ class Policy:
 
     def critic(self, batch: Any, rows: Rows, *actions: Tensor) -> Tensor:
         """`(B,)` values of actions or, without any, Q-values. It is no query of the policy."""
+        self.victim.spend(len(rows))
         values = self._tensor("critic", (batch, *actions), rows)
         return self._note("critic", values[:, 0] if actions else self.codec.outputs(values))
 
@@ -111,8 +112,13 @@ class Policy:
         """An error that names the victim, and the part of it that is at fault."""
         return VictimError(f"The victim's {part} ({self.victim.name}) {what}")
 
+    def _spend(self, queries: int) -> None:
+        self.counter.check(queries)  # so that neither is charged for what the other refuses
+        self.victim.spend(queries)
+        self.counter.spend(queries)
+
     def _count(self, rows: Rows) -> None:
-        self.counter.spend(len(rows))
+        self._spend(len(rows))
         for row in rows:
             row.queries += 1
 

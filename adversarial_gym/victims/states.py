@@ -15,6 +15,8 @@ from adversarial_gym.victims.victim import Victim
 
 _ROW_AXES = (0, 1)  # as in torch's cells, and in its LSTM and GRU
 _ROWS = 3
+_MOST_FOR_AN_AXIS = 2 * _ROWS * (2 + len(_ROW_AXES))  # queries, of actions and of scores
+_MOST_FOR_MIXING = 10 * _ROWS
 
 
 def join_states(states: Sequence[Any], axis: int | None) -> Any:
@@ -58,8 +60,11 @@ def find_state_axis(victim: Victim, frames: Sequence[Any]) -> int | None:
     get, put, batched = victim.get_state, victim.set_state, victim.batched_policy
     if get is None or put is None or batched is None or len(frames) < _ROWS:
         return None
+    if victim.spare_queries < _MOST_FOR_AN_AXIS:
+        return None
 
     def step(state: Any, observations: Sequence[Any]) -> tuple[Any, Any]:
+        victim.spend(len(observations) * (2 if victim.batched_scores else 1))
         put(copy_state(state))
         with seeded_globals(0), torch.no_grad():
             batch = stack(observations)
@@ -92,15 +97,19 @@ def mixes_rows(victim: Victim, frames: Sequence[Any]) -> bool:
     batched = victim.batched_scores or victim.batched_policy
     if batched is None or victim.recurrent:
         return False
+    if victim.spare_queries < _MOST_FOR_MIXING:
+        return True
 
     def answers(company: Any) -> Any:
+        victim.spend(2 * _ROWS)
         with seeded_globals(0), torch.no_grad():
             found = batched(stack([*frames[:_ROWS], *[company] * _ROWS]))
         return [copy_state(take(found, row)) for row in range(_ROWS)]
 
     with suppress(Exception):  # real play names a broken victim's error
-        usual, again, *others = map(answers, (frames[0], *frames[:4]))
-        return _close(usual, again) and not all(_close(usual, each) for each in others)
+        usual = answers(frames[0])
+        repeats = (_close(usual, answers(company)) for company in frames[:4])
+        return next(repeats) and not all(repeats)
     return False
 
 

@@ -10,6 +10,9 @@ from adversarial_gym.runtime.errors import UsageError
 from adversarial_gym.spaces.actions import action_codec
 from adversarial_gym.spaces.batches import stack, take
 from adversarial_gym.victims.access import Access
+from adversarial_gym.victims.counting import Counter
+
+_SHARE_FOR_A_CHECK = 0.1  # of a cap on queries, which the user set to learn something else
 
 
 class Victim:
@@ -76,9 +79,22 @@ class Victim:
         """What Stable-Baselines3 put around its env, which a bare env still needs."""
         self.bind: Callable[[spaces.Space], None] = lambda action_space: None
         """Told the env's actions, without which a module's scores mean nothing."""
+        self.queries: Counter | None = None
+        """Under a cap, it counts every observation that any of its callables is sent."""
 
     def __call__(self, observation: Any) -> Any:
+        self.spend(1)
         return self.policy(observation)
+
+    def spend(self, observations: int) -> None:
+        """Call it before sending these, and outside anything that catches the victim's errors."""
+        if self.queries is not None:
+            self.queries.spend(observations)
+
+    @property
+    def spare_queries(self) -> float:
+        """The most that one check of it may spend. With too few, a check assumes the worst."""
+        return float("inf") if self.queries is None else _SHARE_FOR_A_CHECK * self.queries.remaining
 
     def reset(self) -> None:
         """Clear a recurrent policy's state."""

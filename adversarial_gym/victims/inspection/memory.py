@@ -15,10 +15,11 @@ import numpy as np
 import torch
 from scipy.stats import binomtest
 
-from adversarial_gym.runtime.errors import VictimError
+from adversarial_gym.runtime.errors import BudgetExceededError, VictimError
 from adversarial_gym.runtime.seeding import seed_globals, seeded_globals
 from adversarial_gym.spaces.batches import map_arrays, to_numpy
 from adversarial_gym.spaces.layout import ImageLayout
+from adversarial_gym.victims.counting import Counter
 from adversarial_gym.victims.inspection import object_graph
 from adversarial_gym.victims.inspection.identity import rewritten_names
 from adversarial_gym.victims.inspection.object_graph import GENERATORS, MISSING, Slot
@@ -28,6 +29,7 @@ from adversarial_gym.victims.victim import Victim
 _Path = tuple[Any, ...]
 _FIRST_FRAMES = 4  # enough to see whether answering changes the agent at all
 _FRAMES = 32  # enough for an answer to depend on such a change
+_TURNS = 8  # an answer that has changed so often, and does so again backwards, follows its frame
 _BULK_BYTES = 2**24  # a larger array is weights or a replay buffer, and too slow to watch
 _IMMUTABLE = (type(None), bool, int, float, str, bytes, object)  # a bare object is a sentinel
 # Their opaque types are the interpreter's machinery, such as properties, locks and files.
@@ -53,33 +55,62 @@ def declare_memory(
     if victim.inspected or victim.get_state is not None:
         return victim
     declared, frames, memory = copy.copy(victim), variations(example, layout), None
-    declared.inspected = True
+    declared.inspected, allowance = True, Counter("queries", victim.spare_queries)
     with seeded_globals(0):
-        watch = _Watch(victim)
-        answered = all(map(len, watch.answers(frames[:_FIRST_FRAMES])))
-        if watch.changed() or not answered:
-            watch.restore()
-            real = observe()
-            watch = _Watch(victim)  # it may reach the env, whose moves are not its own
-            frames = [*real, *(variations(real[-1], layout) if real else frames)]
-            watch.answers(frames[:_FIRST_FRAMES])
-        if watch.changed() or not answered or thorough or victim.recurrent or watch.blind:
-            memory = _find_memory(victim, watch, frames)
+        watch = _Watch(victim, allowance)
+        try:
+            answered = all(map(len, watch.answers(frames[:_FIRST_FRAMES])))
+            if watch.changed() or not answered:
+                watch.restore()
+                real = observe()
+                watch = _Watch(victim, allowance)  # it may reach the env, which has now moved
+                frames = [*real, *(variations(real[-1], layout) if real else frames)]
+                watch.answers(frames[:_FIRST_FRAMES])
+            doubtful = watch.changed() or not answered or thorough or watch.blind
+            counts = watch.only_counts() and not victim.recurrent
+            if victim.recurrent or (doubtful and not _follows_its_frame(watch, frames, counts)):
+                memory = _find_memory(victim, watch, frames, counts)
+            declared.may_remember = watch.could_change(rewritten_names(victim))
+        except BudgetExceededError:
+            declared.may_remember = True
+            memory = watch.memory() if watch.remembered else None
         watch.restore()
-    declared.may_remember = watch.could_change(rewritten_names(victim))
     if memory is not None:
         declared.get_state, declared.set_state = memory.get, memory.set
         declared.on_reset = victim.on_reset or (memory.reset if resets else None)
     return declared
 
 
-def _find_memory(victim: Victim, watch: "_Watch", frames: Sequence[Any]) -> "_Memory | None":
+def _follows_its_frame(watch: "_Watch", frames: Sequence[Any], counts: bool) -> bool:
+    """Whether it answers in order as it does backwards and afresh. That clears most agents.
+
+    What is seen to change may count only once a queue is full, so it then gets all the frames.
+    """
+    turns, most = None if watch.changed() else _TURNS, int(min(len(frames), watch.affordable / 2))
+    watch.restore()
+    states = _later(watch.memory().get()) if counts else None
+    forwards = watch.answers(frames[:most], states, turns=turns)
+    backwards = watch.answers(frames[: len(forwards)][::-1], everything=True)
+    if not _same(forwards, backwards[::-1]).all():
+        watch.remembered = any(watch.memory().get())
+        return False
+    if len(forwards) == most < len(frames):
+        raise BudgetExceededError("Too few queries are left to tell a log from a memory.")
+    return True
+
+
+def _later(counts: dict[_Path, int]) -> Iterator[dict[_Path, int]]:
+    return ({path: x + n * n + n + 1 for path, x in counts.items()} for n in count())
+
+
+def _find_memory(
+    victim: Victim, watch: "_Watch", frames: Sequence[Any], counts: bool
+) -> "_Memory | None":
     """What changes is memory only if answers depend on it. A count or a log is the user's own."""
-    if watch.only_counts() and not victim.recurrent:  # a few calls can then reach far into time
+    if counts:  # a few calls can then reach far into time
         watch.restore()
         first = watch.memory().get()
-        later = ({path: x + n * n + n + 1 for path, x in first.items()} for n in count())
-        at_once, in_time = watch.answers(frames, repeat(first)), watch.answers(frames, later)
+        at_once, in_time = (watch.answers(frames, x) for x in (repeat(first), _later(first)))
         if _same(at_once, watch.answers(frames[::-1], repeat(first))[::-1]).all():
             if not _same(at_once, in_time).all():
                 return watch.memory()
@@ -135,8 +166,11 @@ class _Memory:
 class _Watch:
     """Notes all that a victim can reach, to see what its answers change and to put it back."""
 
-    def __init__(self, victim: Victim) -> None:
+    def __init__(self, victim: Victim, allowance: Counter) -> None:
         self._victim, self._root = victim, [victim.policy, victim.scores, victim.network]
+        self._allowance, self._asked = allowance, list(filter(None, self._root[:2]))
+        self.remembered = False
+        """Whether its answers have been seen to vary along with what they change."""
         self._libraries = library_objects()
         self._slots = self._walk()
         self._digests = {path: self._digest(slot.get()) for path, slot in self._slots.items()}
@@ -151,12 +185,28 @@ class _Watch:
         self._changed: set[_Path] = set()
         self._rebound: set[_Path] = set()
 
+    @property
+    def affordable(self) -> float:
+        """The frames that it may still be asked about."""
+        return self._allowance.remaining / len(self._asked)
+
     def answers(
-        self, frames: Sequence[Any], states: Iterator[Any] | None = None, everything: bool = False
+        self,
+        frames: Sequence[Any],
+        states: Iterator[Any] | None = None,
+        everything: bool = False,
+        turns: int | None = None,
     ) -> list[np.ndarray]:
-        """In order, or each from the next of `states`, or from `everything` as it was found."""
-        answers, memory, whole = [], self.memory(), self._of(self.changed())
+        """In order, or each from the next of `states`, or from `everything` as it was found.
+
+        It stops once the answer has changed `turns` times.
+        """
+        answers, memory, whole = list[np.ndarray](), self.memory(), self._of(self.changed())
+        self._allowance.check(len(frames) * len(self._asked))
         for index, frame in enumerate(frames):
+            if turns and (~_same(answers[1:], answers[:-1])).sum() == turns:
+                break
+            self._allowance.spend(len(self._asked))
             if states is not None:
                 memory.set(next(states))
             if everything:
@@ -164,12 +214,14 @@ class _Watch:
             seed_globals(0)
             parts: list[Any] = []
             with suppress(Exception), torch.no_grad():  # real play names a broken victim's error
-                for function in filter(None, (self._victim.policy, self._victim.scores)):
+                for function in self._asked:
+                    self._victim.spend(1)  # the allowance is less, so this is never refused
                     answer = function(copy.deepcopy(frame))
                     map_arrays(lambda x: parts.append(to_numpy(x).astype(float).ravel()), answer)  # noqa: B023
             answers.append(np.concatenate([[], *parts]))
-            if index in (0, 2, 6, len(frames) - 1):  # a queue may be back where it began
+            if index in (0, 2, 6):  # a queue may be back where it began
                 self._note_changes()
+        self._note_changes()
         return answers
 
     def changed(self) -> list[_Path]:
@@ -254,8 +306,10 @@ def _refuse_hidden_memory(victim: Victim, watch: _Watch, frames: Sequence[Any]) 
         watch.answers(frames)
         first, again = watch.answers(frames), watch.answers(frames)
         votes.append(np.sign(_distances(first, other) - _distances(first, again)))
-    further, nearer = (int((np.concatenate(votes) == sign).sum()) for sign in (1, -1))
-    if further and binomtest(further, further + nearer, alternative="greater").pvalue < 1e-3:
+        further, nearer = (int((np.concatenate(votes) == sign).sum()) for sign in (1, -1))
+        if further <= nearer:
+            return
+    if binomtest(further, further + nearer, alternative="greater").pvalue < 1e-3:
         raise VictimError(
             f"The victim ({victim.name}) answers by what it saw before, and that memory cannot be "
             f"copied, so probes would corrupt it. {_REMEDY} With reset= alone, it gets the attacks "
