@@ -4,7 +4,7 @@ import os
 import pkgutil
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from importlib import import_module
 from importlib.util import find_spec
@@ -42,15 +42,19 @@ def find_env(
 
     with prints_to_stderr():
         if recipe := read_recipe(Path(name)):
-            target = replace(_look_up(recipe["env"], None, recipe["env_kwargs"]), victim=name)
+            target = _look_up(recipe["env"], None, recipe["env_kwargs"], recipe["gym_packages"])
+            target = replace(target, victim=name)
         else:
             recipe = read_recipe(Path(victim)) if victim else {}
             options = recipe["env_kwargs"] if recipe.get("env") == name else {}
-            target = _look_up(name, render_quality, options)
+            target = _look_up(name, render_quality, options, recipe.get("gym_packages", ()))
     return replace(target, make_env=cut_short(target.make_env, max_steps))
 
 
-def _look_up(name: str, render_quality: str | None, options: dict[str, Any]) -> NamedEnv:
+def _look_up(
+    name: str, render_quality: str | None, options: dict[str, Any], packages: Sequence[str]
+) -> NamedEnv:
+    """Importing the `packages` registers their envs, which a worker has to do again."""
     env_id, attack = CLEAN_IDS.get(name, name), None
     if env_id in gym.registry and "clean_id" in (kwargs := gym.spec(env_id).kwargs):
         env_id, attack = kwargs["clean_id"], kwargs["attack"]
@@ -62,6 +66,9 @@ def _look_up(name: str, render_quality: str | None, options: dict[str, Any]) -> 
 
     def make_env() -> gym.Env:
         _import_from_working_directory()
+        for package in packages:  # one that only training needed may be missing
+            if env_id not in gym.registry or find_spec(package.partition(".")[0]):
+                import_attribute(package)
         if env_id not in gym.registry and find_spec("ale_py"):
             import_module("ale_py")  # which registers the Atari ids
         try:

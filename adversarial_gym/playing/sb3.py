@@ -9,7 +9,12 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common import vec_env
-from stable_baselines3.common.atari_wrappers import AtariWrapper, ClipRewardEnv, EpisodicLifeEnv
+from stable_baselines3.common.atari_wrappers import (
+    AtariWrapper,
+    ClipRewardEnv,
+    EpisodicLifeEnv,
+    MaxAndSkipEnv,
+)
 
 from adversarial_gym.playing.batched import BatchedEnvs, as_vector_env, is_batched
 from adversarial_gym.playing.envs import FirstRow
@@ -126,30 +131,55 @@ def as_in_training(env: Any, training: TrainingEnv | None) -> Any:
         )
     if isinstance(env, VecEnvRows) and len(env.envs) == 1:  # more of it can then be built
         return _OnlyRow(BatchedEnvs(env))
-    return env if is_batched(env) else whole_games(env)
+    return env if is_batched(env) else whole_games(env, monitored=training is not None)
 
 
 def _with_wrappers(env: gym.Env, training: TrainingEnv) -> Any:
     """Add what a model was evidently trained behind: RL Zoo's wrappers, Atari's, a frame stack."""
     trained, recipe, _, trusted = training
-    completed = any(isinstance(layer, VecEnvRows) for layer in layers(env))
-    if completed or (_stacked_frames(env.observation_space, trained) == 1 and not recipe):
+    if any(isinstance(layer, VecEnvRows) for layer in layers(env)):
         return env
-    for kind, options in _wrappers(recipe.get("env_wrapper"), trusted):
-        if not any(type(layer) is kind for layer in layers(env)):
-            env = kind(env, **options)
+    skipped = _skips_frames(env)
+    listed, above = (
+        _wrappers(recipe.get(key), trusted) for key in ("env_wrapper", "vec_env_wrapper")
+    )
+    if listed or above:
+        env = _with_listed(env, listed)
     if hasattr(env.unwrapped, "ale") and not _stacked_frames(env.observation_space, trained):
         env = AtariWrapper(env)
-    frames, above = (
-        _stacked_frames(env.observation_space, trained),
-        _wrappers(recipe.get("vec_env_wrapper"), trusted),
-    )
+    if _skips_frames(env) and not skipped:  # ALE's v5 games would skip four of their own for each
+        vars(env.unwrapped)["_frameskip"] = _emulators_skip(recipe)
+    frames = _stacked_frames(env.observation_space, trained)
     if frames <= 1 and not above:
         return env
     venv: Any = vec_env.DummyVecEnv([lambda: env])
     for kind, options in above:
         venv = kind(venv, **options)
     return vec_env.VecFrameStack(venv, frames) if frames > 1 else venv
+
+
+def _with_listed(env: gym.Env, listed: list[tuple[Any, dict[str, Any]]]) -> gym.Env:
+    """Those of RL Zoo's wrappers that it lacks. The Zoo keeps the score beneath them all."""
+    kinds = [kind for kind, _ in listed if kind is not gym.wrappers.TimeLimit]  # `make` adds one
+    present = [layer for layer in layers(env) if type(layer) in kinds]
+    if present:
+        present[-1].env = Scoreboard(present[-1].env)
+    else:
+        env = Scoreboard(env)
+    for kind, options in listed:
+        if kind not in map(type, present):
+            env = kind(env, **options)
+    return env
+
+
+def _skips_frames(env: gym.Env) -> bool:
+    return hasattr(env.unwrapped, "ale") and MaxAndSkipEnv in map(type, layers(env))
+
+
+def _emulators_skip(recipe: dict[str, Any]) -> Any:
+    """The frames that the emulator itself skipped in training. By default it skipped none."""
+    registered = getattr(gym.registry.get(recipe.get("env", "")), "kwargs", {})
+    return {**registered, **recipe.get("env_kwargs", {})}.get("frameskip", 1)
 
 
 def _stacked_frames(space: Any, trained: Any) -> int:

@@ -1,4 +1,4 @@
-"""Under Atari's training wrappers, an episode is still a whole game, with unclipped rewards."""
+"""Under wrappers for training, an episode is still a whole game, with the game's own rewards."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -26,20 +26,20 @@ class View:
     viewed: Any = None
 
 
-def whole_games(env: gym.Env) -> gym.Env:
+def whole_games(env: gym.Env, monitored: bool = False) -> gym.Env:
     """The agent sees what it saw in training, a reset after each life included."""
     done = any(isinstance(layer, _WholeGames) for layer in layers(env))
-    scoreboard = None if done else Scoreboard.of(env)
+    scoreboard = None if done else Scoreboard.of(env, monitored)
     return env if scoreboard is None else _WholeGames(env, scoreboard)
 
 
 @contextmanager
 def as_found(env: gym.Env) -> Iterator[None]:
-    """Afterwards, undo what scoring whole games did to the env's wrappers."""
+    """Afterwards, undo what playing it as in training did to the env and its wrappers."""
     found = [
         (layer, name, vars(layer)[name])
         for layer in layers(env)
-        for name in ("env", "terminal_on_life_loss")
+        for name in ("env", "terminal_on_life_loss", "_frameskip")
         if name in vars(layer)
     ]
     yield
@@ -48,7 +48,7 @@ def as_found(env: gym.Env) -> Iterator[None]:
 
 
 class Scoreboard(gym.Wrapper):
-    """Sits beneath the wrappers that end an episode with a life, or clip its rewards."""
+    """Sits beneath the wrappers that end an episode with a life, or reshape its rewards."""
 
     def __init__(self, env: gym.Env) -> None:
         super().__init__(env)
@@ -63,12 +63,13 @@ class Scoreboard(gym.Wrapper):
         for layer in chain:
             if isinstance(layer, gym.wrappers.AtariPreprocessing):
                 layer.terminal_on_life_loss = False
-        if not (found := [layer for layer in chain if type(layer).__name__ in names]):
+        found = [each for each in chain if isinstance(each, cls) or type(each).__name__ in names]
+        if not found:
             return None
-        if not isinstance(found[-1].env, cls):
-            found[-1].env = cls(found[-1].env)
-        found[-1].env._lives = [layer for layer in found if type(layer).__name__ == _LIVES]
-        return found[-1].env
+        if not isinstance(scoreboard := found[-1], cls):
+            scoreboard = found[-1].env = cls(found[-1].env)
+        scoreboard._lives = [layer for layer in found if type(layer).__name__ == _LIVES]
+        return scoreboard
 
     def new_game(self) -> None:
         """Call it before a reset, which would otherwise only go on to the next life."""

@@ -1,6 +1,11 @@
 """Stable-Baselines3's agents as its docs have people train and save them."""
 
+import base64
+import io
 import json
+import pickle
+import sys
+import zipfile
 from collections import OrderedDict
 from functools import partial
 from pathlib import Path
@@ -10,6 +15,7 @@ import numpy as np
 import pytest
 import sb3_contrib
 import stable_baselines3 as sb3
+import torch
 import yaml
 from gymnasium import spaces
 from stable_baselines3.common.env_util import make_atari_env, make_vec_env
@@ -24,6 +30,7 @@ from toys import Picture, play
 
 import adversarial_gym as ag
 from adversarial_gym.cli.main import main
+from adversarial_gym.playing.entrance import open_engine
 from adversarial_gym.playing.sb3 import as_in_training
 from adversarial_gym.runtime.remote import pack
 from adversarial_gym.victims.adapters.sb3.policies import TrainingEnv
@@ -218,3 +225,86 @@ def test_success_and_cost_pass_through_a_vec_env():
     for env, training in ((DummyVecEnv([lambda: Judged(2)]), None), (Judged(2), stacked)):
         last = play(as_in_training(env, training), lambda _: np.zeros(1))[2][-1]
         assert (last["cost"], last["is_success"]) == (2, True)
+
+
+def zoo_run(model, env, config, **arguments):
+    (settings := Path("run/settings")).mkdir(parents=True)
+    model.save("run/settings.zip")
+    (settings / "config.yml").write_text(yaml.dump(OrderedDict(config)))
+    (settings / "args.yml").write_text(yaml.dump(OrderedDict(env=env, **arguments)))
+    return "run"
+
+
+@pytest.mark.parametrize("frames", [1, 2])
+def test_a_zoo_run_is_scored_beneath_its_wrappers(frames):
+    def clipped():
+        return gym.wrappers.ClipReward(Picture(), 0, 1e-3)
+
+    venv = make_vec_env(Picture, wrapper_class=lambda env: gym.wrappers.ClipReward(env, 0, 1e-3))
+    model = sb3.PPO("MlpPolicy", venv := VecFrameStack(venv, frames), **SMALL)
+    wrappers = [{"gymnasium.wrappers.ClipReward": {"min_reward": 0, "max_reward": 1e-3}}]
+    run = zoo_run(model, "Picture-v0", {"env_wrapper": wrappers})
+    assert abs(score := theirs(model, venv)) > 0.1
+    for make_env in (Picture, clipped):
+        assert ag.evaluate(make_env, run, episodes=1).mean == pytest.approx(score, abs=1e-3)
+
+
+def test_a_zoo_runs_packages_register_its_env(capsys, monkeypatch):
+    monkeypatch.setattr("sys.path", [*sys.path])
+    Path("own_pictures.py").write_text(
+        "import gymnasium\ngymnasium.register('OwnPicture-v0', 'toys:Picture')"
+    )
+    model = sb3.PPO("MlpPolicy", venv := make_vec_env(Picture), **SMALL)
+    run = zoo_run(model, "OwnPicture-v0", {"policy": "MlpPolicy"}, gym_packages=["own_pictures"])
+    assert main(["evaluate", run, "--no-controls", "--episodes", "1", "--json"]) == 0
+    (clean,) = json.loads(capsys.readouterr().out)["results"]
+    assert clean["mean"] == pytest.approx(theirs(model, venv), abs=1e-3)
+
+
+def test_an_atari_agent_decides_as_often_as_it_did_in_training():
+    gym.register_envs(pytest.importorskip("ale_py"))
+    tiny = {**SMALL, "policy_kwargs": {"net_arch": []}}
+    usual, doubled = (
+        sb3.PPO("MlpPolicy", make_atari_env(name), **tiny)
+        for name in ("PongNoFrameskip-v4", "ALE/Pong-v5")
+    )
+    usual.save("agent")
+    wrappers = {"env_wrapper": ["stable_baselines3.common.atari_wrappers.AtariWrapper"]}
+    env = gym.make("ALE/Pong-v5")
+
+    def frames_for_each_decision(agent):
+        with open_engine(lambda: env, agent, examines=False) as engine:
+            (played := engine.envs.env).reset(seed=0)
+            before = env.unwrapped.ale.getEpisodeFrameNumber()
+            played.step(0)
+            return env.unwrapped.ale.getEpisodeFrameNumber() - before
+
+    agents = ("agent.zip", doubled, zoo_run(doubled, "ALE/Pong-v5", wrappers), usual)
+    assert list(map(frames_for_each_decision, agents)) == [4, 16, 16, 4]
+    assert env.unwrapped._frameskip == 4
+
+
+@pytest.mark.parametrize("shared", [[], [8]])
+def test_a_file_of_version_1_acts_as_its_model_did(shared):
+    options = {"net_arch": {"pi": [*shared, 6], "vf": [*shared, 4]}}
+    model = sb3.PPO("CnnPolicy", Picture(), policy_kwargs=options, **SMALL)
+    model.save("new")
+    data = json.loads(zipfile.Path("new.zip", "data").read_text())
+    data["policy_kwargs"] = {"net_arch": [*shared, {"pi": [6], "vf": [4]}], "sde_net_arch": None}
+    for key in ("observation_space", "action_space"):
+        of_gym = pickle.dumps(getattr(model, key), 2).replace(b"cgymnasium.", b"cgym.")
+        data[key][":serialized:"] = base64.b64encode(of_gym).decode()
+    weights = {}
+    for key, weight in model.policy.state_dict().items():
+        if shared and "value_net.0" not in key:
+            key = key.replace("policy_net.0", "shared_net.0").replace("_net.2", "_net.0")
+        elif shared:
+            continue
+        if not key.startswith(("pi_", "vf_")):
+            weights[key] = weight
+    torch.save(weights, saved := io.BytesIO())
+    with zipfile.ZipFile("old.zip", "w") as old:
+        old.writestr("data", json.dumps(data))
+        old.writestr("policy.pth", saved.getvalue())
+    frame = Picture().reset(seed=0)[0]
+    assert ag.victim_from_sb3("old.zip")(frame) == model.predict(frame, deterministic=True)[0]

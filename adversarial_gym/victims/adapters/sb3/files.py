@@ -1,5 +1,7 @@
 """A saved model and what lies beside it. SB3's files are pickles, so reading one runs its code."""
 
+import base64
+import json
 import re
 import zipfile
 from pathlib import Path
@@ -10,9 +12,11 @@ from adversarial_gym.runtime.arguments import require_extra
 from adversarial_gym.runtime.devices import resolve_device
 from adversarial_gym.runtime.errors import UsageError
 from adversarial_gym.runtime.stored_files import PathLike
+from adversarial_gym.victims.adapters.sb3.version_1 import unpickle, upgrade, with_aliases
 
 # Only training needs these, and they often fail to unpickle in another Python.
 _SCHEDULES = ("learning_rate", "lr_schedule", "clip_range", "clip_range_vf", "exploration_schedule")
+_SPACES = ("observation_space", "action_space")
 
 
 def is_saved_model(path: PathLike) -> bool:
@@ -31,14 +35,15 @@ def load_saved(path: PathLike, device: str) -> tuple[Any, Path | None, dict[str,
     from stable_baselines3.common.save_util import load_from_zip_file
 
     try:
-        data: Any
+        data: Any = json.loads(zipfile.Path(file, "data").read_bytes())
+        spaces = {key: unpickle(base64.b64decode(data[key][":serialized:"])) for key in _SPACES}
         data, weights, _ = load_from_zip_file(
-            file, device=resolve_device(device), custom_objects=dict.fromkeys(_SCHEDULES, 0.0)
+            file, device=resolve_device(device), custom_objects=dict.fromkeys(_SCHEDULES) | spaces
         )
         options = {**data["policy_kwargs"], **({"use_sde": True} if data.get("use_sde") else {})}
-        spaces = data["observation_space"], data["action_space"]
-        policy = data["policy_class"](*spaces, lambda _: 0.0, **options).to(device)
-        policy.load_state_dict(weights["policy"])
+        options, state = upgrade(options, weights["policy"])
+        policy = data["policy_class"](*spaces.values(), lambda _: 0.0, **options).to(device)
+        policy.load_state_dict(with_aliases(state, policy))
     except Exception as error:  # unpickling runs the user's code
         raise UsageError(f"Cannot load {file}: {type(error).__name__}: {error}") from error
     known = {key: data.get(key) for key in ("_last_obs", "_last_original_obs", "exploration_rate")}
@@ -47,7 +52,7 @@ def load_saved(path: PathLike, device: str) -> tuple[Any, Path | None, dict[str,
 
 
 def read_recipe(folder: Path) -> dict[str, Any]:
-    """An RL Zoo run's hyperparameters, `env` and `env_kwargs`. Empty for any other folder."""
+    """An RL Zoo run's hyperparameters, `env`, `env_kwargs` and `gym_packages`, or else nothing."""
     config = next(folder.glob("*/config.yml"), None)
     if config is None or not config.with_name("args.yml").is_file():
         return {}
@@ -69,6 +74,7 @@ def read_recipe(folder: Path) -> dict[str, Any]:
         )
         recipe |= arguments.get("hyperparams") or {}
         options = arguments.get("env_kwargs") or recipe.get("env_kwargs") or {}
+        recipe["gym_packages"] = arguments.get("gym_packages") or []
         return {**recipe, "env": str(arguments["env"]), "env_kwargs": options}
     except (yaml.YAMLError, KeyError, TypeError, AttributeError) as error:
         raise UsageError(f"Cannot read RL Zoo's files in {config.parent}: {error!r}") from error

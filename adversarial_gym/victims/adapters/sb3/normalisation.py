@@ -2,7 +2,6 @@
 
 import copy
 import os
-import pickle
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -14,6 +13,7 @@ from torch import Tensor
 
 from adversarial_gym.runtime.devices import evaluating
 from adversarial_gym.runtime.errors import UsageError
+from adversarial_gym.victims.adapters.sb3.version_1 import unpickle
 from adversarial_gym.victims.victim import Victim
 
 
@@ -39,7 +39,7 @@ class Normalisation:
         """From a `VecNormalize` or its file. `None` if it leaves observations alone."""
         if isinstance(source, str | os.PathLike):
             try:
-                source = pickle.loads(Path(source).read_bytes())
+                source = unpickle(Path(source).read_bytes())
                 source.venv = None
             except Exception as error:
                 raise UsageError(f"Cannot read {source} as a VecNormalize: {error}") from error

@@ -14,6 +14,7 @@ from adversarial_gym.runtime.errors import UsageError
 from adversarial_gym.spaces.actions import MASKS, action_codec
 from adversarial_gym.spaces.batches import map_arrays, to_numpy
 from adversarial_gym.spaces.image_search import leaves
+from adversarial_gym.spaces.whole_games import layers
 from adversarial_gym.victims.adapters.module import float_tensors
 from adversarial_gym.victims.adapters.sb3.files import load_saved
 from adversarial_gym.victims.adapters.sb3.normalisation import Normalisation
@@ -31,7 +32,7 @@ class TrainingEnv(NamedTuple):
 
     observation_space: spaces.Space
     recipe: dict[str, Any]
-    """An RL Zoo folder's."""
+    """An RL Zoo folder's, or what the env of a model in memory shows of it."""
     masked: bool
     trusted: bool = True
     """Whether the recipe came with a pickle, which runs code anyway, or from a checkpoint."""
@@ -66,8 +67,7 @@ def victim_from_sb3(
             the model's own, or the file that was saved beside it.
         device: For a model that is read from disk.
     """
-    recipe: dict[str, Any] = {}
-    beside = None
+    beside, recipe = None, _recipe_of(getattr(model, "env", None))
     if isinstance(model, str | os.PathLike):
         model, beside, recipe = load_saved(model, device)
     policy = getattr(model, "policy", model)
@@ -117,6 +117,14 @@ def taking_raw_pixels(victim: Victim, space: spaces.Space, env: Any = None) -> V
         victim = copy.copy(victim)
         victim.takes_raw = True
     return victim
+
+
+def _recipe_of(venv: Any) -> dict[str, Any]:
+    """Whether Atari's emulator skipped frames too, beneath the wrapper that does."""
+    for env in getattr(getattr(venv, "unwrapped", None), "envs", [])[:1]:
+        if any(type(layer).__name__ == "MaxAndSkipEnv" for layer in layers(env)):
+            return {"env_kwargs": {"frameskip": getattr(env.unwrapped, "_frameskip", 1)}}
+    return {}
 
 
 def _expects_normalised(victim: SB3Victim, space: spaces.Space, env: Any) -> bool:
