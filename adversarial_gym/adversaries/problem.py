@@ -10,6 +10,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
+from adversarial_gym.playing.envs import Envs, Transition
 from adversarial_gym.runtime.errors import UsageError
 from adversarial_gym.spaces.batches import stack, take, to_numpy
 from adversarial_gym.spaces.history import CURRENT, History
@@ -20,6 +21,7 @@ from adversarial_gym.threats.camera import Camera
 from adversarial_gym.threats.linf import Linf
 from adversarial_gym.threats.registry import THREATS
 from adversarial_gym.threats.threat import Threat
+from adversarial_gym.victims.counting import Counter
 from adversarial_gym.victims.policy import Policy
 
 _LETTERS = 128
@@ -31,6 +33,7 @@ class AttackProblem:
     ) -> None:
         self.threat, self.layout, self.policy = threat, threat.layout, policy
         self.epsilon, self.reach = epsilon, threat.reach(epsilon)
+        self.cadence = policy.victim.cadence
         self.codec, self._ball = policy.codec, Linf(threat.layout)
         self.target = EncodedTarget(target, policy.action_space) if target else None
         self.histories: list[History] = []
@@ -118,10 +121,41 @@ class AttackProblem:
 
     def decide(self, batch: Any, planes: Tensor) -> Tensor:
         """The victim's real decisions in the episodes in play, whose batch shows these planes."""
-        actions = self.policy.act(self.layout.write(batch, planes), self.histories)
+        self.cadence.note(shown := self.layout.write(batch, planes), self.histories)
+        actions = self.policy.decide(shown, self.histories)
         for history in self.histories:
             history.step += 1
         return self.codec.encode(actions).cpu()
+
+    def execute(
+        self, envs: Envs, rows: Sequence[int], actions: Tensor, counter: Counter
+    ) -> list[Transition]:
+        """Each row's chunk as one step, with its rewards summed. `counter` counts env steps."""
+        steps, going, single = dict[int, Transition](), list(range(len(rows))), self.codec.single
+        for place, chosen in enumerate(actions.split(single.size, 1)):
+            if place and not 0 < len(going) <= counter.remaining:
+                break
+            if place:
+                self._let_pass([steps[n].observation for n in going], going)
+            counter.spend(len(going))
+            taken = envs.step([rows[n] for n in going], list(map(single.decode, chosen[going])))
+            for n, step in zip(going, taken, strict=True):
+                steps[n] = step._replace(reward=step.reward + (steps[n].reward if place else 0))
+            going = [n for n in going if not (steps[n].terminated or steps[n].truncated)]
+        return list(steps.values())
+
+    def _let_pass(self, observations: Sequence[Any], going: Sequence[int]) -> None:
+        """A frame between two looks is not attacked, but a later look may read it."""
+        batch, rows = stack(observations), [self.histories[n] for n in going]
+        if type(self.threat) is not Linf:
+            clean = self.layout.read(batch, batched=True).cpu()
+            shown = self.threat.region(clean, [0] * len(rows), rows).low
+            batch = self.layout.write(batch, shown)
+            for history, planes in zip(rows, shown, strict=True):
+                history.delivered = planes
+        self.cadence.note(batch, rows)
+        for history in rows:
+            history.step += 1
 
 
 def _flatten(space: Any, entry: Any) -> np.ndarray:

@@ -40,7 +40,7 @@ class _Moment(NamedTuple):
 def diagnose(engine: Engine, request: Request) -> tuple[dict[str, Any], bytes | None]:
     """What `report.json` holds under `why`, with what it spent, and the moments as a picture."""
     seed, image = request.seed, engine.testbed.image(engine.envs)
-    witness = _Witness(engine, image, seed)
+    witness, cadence = _Witness(engine, image, seed), engine.testbed.victim.cadence
     requests = [request, request._replace(condition=CLEAN)]
     attacked, usual = engine.play(requests, witness if witness.can_ask else None)
     length = max(attacked.length, usual.length)
@@ -52,7 +52,7 @@ def diagnose(engine: Engine, request: Request) -> tuple[dict[str, Any], bytes | 
     found |= {"diverged": None, "first_divergence": None, "instead": [], "moments": []}
     picture = None
     if witness.can_ask:
-        apart = witness.diverged()
+        apart = witness.diverged().repeat_interleave(cadence.steps)[: attacked.length]
         bins = (apart[start:end] for start, end in pairwise(ends))
         timeline["diverged"] = [each.float().mean().item() if len(each) else None for each in bins]
         maps = [
@@ -69,7 +69,8 @@ def diagnose(engine: Engine, request: Request) -> tuple[dict[str, Any], bytes | 
             panels = [_overlay(image, take(each.seen, 0), grid) for each, grid in maps]
             picture = still_file(panels, [f"step {each.step}" for each, _ in maps])
     steps = attacked.length + usual.length
-    queries = steps + attacked.queries + witness.policy.counter.spent
+    looks = cadence.looks_in(attacked.length) + cadence.looks_in(usual.length)
+    queries = looks + attacked.queries + witness.policy.counter.spent
     return {**found, "timeline": timeline, "env_steps": steps, "victim_queries": queries}, picture
 
 
@@ -83,6 +84,7 @@ class _Witness:
         self.moments: list[_Moment] = []
         """The first divergence, and an even sample of the others."""
         self._answers: list[Tensor] = []
+        self._unattacked = History(seed)
         self._rng, self._divergences = np.random.default_rng(seed), 0
         env, self._names = engine.envs.single(), None
         if env is not None and env.has_wrapper_attr("get_action_meanings"):
@@ -92,8 +94,13 @@ class _Witness:
         if rows[0].number != 0:  # only the unattacked episode is left
             return
         clean, seen, now = take(cleans, slice(1)), take(seens, slice(1)), rows[0].history
-        history = History(now.seed, now.step, now.state)
-        self._answers.append(self._ask(join([clean, seen]), [history, replace(history)]))
+        cadence, history = self.policy.victim.cadence, History(now.seed, now.step, now.state)
+        self._unattacked = replace(history, frames=self._unattacked.frames)
+        cadence.note(clean, [self._unattacked])
+        if not cadence.looks(now.step):
+            return
+        history.frames = now.frames
+        self._answers.append(self._ask(join([clean, seen]), [self._unattacked, history]))
         if self.diverged(slice(-1, None)):
             self._divergences += 1
             slot = len(self.moments)
@@ -102,15 +109,15 @@ class _Witness:
             if slot < _MOMENTS:
                 self.moments[slot : slot + 1] = [_Moment(now.step, clean, deepcopy(seen), history)]
 
-    def diverged(self, steps: slice = slice(None)) -> Tensor:
-        """For each step, whether the action differs from the one for the clean frame."""
-        wanted, taken = torch.stack(self._answers[steps], 1)
+    def diverged(self, looks: slice = slice(None)) -> Tensor:
+        """For each look, whether what it executes differs from that for the clean frames."""
+        wanted, taken = torch.stack(self._answers[looks], 1)
         return (wanted - taken).abs().amax(1) > _APART
 
     def swaps(self) -> list[dict[str, Any]]:
         """The commonest changes of a choice, and the continuous dimensions that moved most."""
-        codec, found = self.policy.codec, list[dict[str, Any]]()
-        answers = torch.stack(self._answers, 1)
+        codec, found = self.policy.codec.single, list[dict[str, Any]]()
+        answers = torch.stack(self._answers, 1).reshape(2, -1, codec.size)
         values = torch.stack([codec.scale(each).flatten(1) for each in answers])
         for part, (columns, discrete) in enumerate(codec.parts):
             if discrete:

@@ -4,7 +4,7 @@ An attack proposes, and this projects and rounds. Every wrapper and the engine r
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -21,7 +21,9 @@ from adversarial_gym.runtime.errors import UsageError
 from adversarial_gym.runtime.native import keep_forks_from_hanging, keep_freed_memory
 from adversarial_gym.spaces.batches import take
 from adversarial_gym.spaces.history import History
+from adversarial_gym.threats.camera import Camera
 from adversarial_gym.threats.threat import Threat
+from adversarial_gym.victims.chunks import Cadence
 from adversarial_gym.victims.policy import Policy
 
 _CACHED_VALUES = 2**20  # more leave a CPU's cache, and fewer read the agent's weights too often
@@ -47,6 +49,7 @@ class Attacker:
         self, policy: Policy | None, action_space: spaces.Space, device: str | torch.device = "cpu"
     ) -> None:
         self.policy, self._action_space, self._device = policy, action_space, resolve_device(device)
+        self._cadence = Cadence() if policy is None else policy.victim.cadence
 
     @torch.inference_mode(False)  # its tensors could not join a gradient's graph
     def deliver(
@@ -55,7 +58,7 @@ class Attacker:
         """The batch is left as it was. All the threats are over the same images."""
         applied = np.array(
             [
-                bool(each.strength) and each.schedule.applies(partial(take, batch, row), rows[row])
+                self._applies(each, partial(take, batch, row), rows[row])
                 for row, each in enumerate(conditions)
             ]
         )
@@ -86,7 +89,20 @@ class Attacker:
             raise UsageError(
                 f"{type(conditions[nan.argmax()].attack).__name__} proposed NaN pixels."
             )
-        return Delivery(threat.layout.write(batch, shown), applied, linf, flat > 0)
+        self._cadence.note(batch := threat.layout.write(batch, shown), rows)
+        return Delivery(batch, applied, linf, flat > 0)
+
+    def _applies(self, condition: Condition, observe: Callable[[], Any], row: History) -> bool:
+        """The world changes whether or not the agent looks, and an attack only what it reads."""
+        threat, strength, attack, schedule, *_ = condition
+        if not (threat and strength and schedule.applies(observe, row)):
+            return False
+        if attack is None or row.delivered is None:  # a frame on its own is one to look at
+            return True
+        cadence = self._cadence
+        is_read = cadence.looks(row.step) or cadence.reads(row.step, _lasts(threat, row))
+        row.unread += not is_read
+        return is_read
 
     def _check_outputs(self) -> None:
         if self.policy is not None:
@@ -132,6 +148,13 @@ class Attacker:
                 flat[index] = ~torch.stack(row.slopes).any()
         linf = layout.largest_change(clean, planes).to(clean.device)
         return planes, torch.stack([linf, flat, nan])
+
+
+def _lasts(threat: Threat, row: History) -> int:
+    """The observations in which a change stays: at the camera, as many as a stack has frames."""
+    if not isinstance(threat, Camera):
+        return 1
+    return int(threat.newest_planes(row).bincount().max())
 
 
 def _groups(conditions: Sequence[Condition], applied: np.ndarray, clean: Tensor) -> list[list[int]]:

@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from gymnasium import spaces
 from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map
 
 from adversarial_gym.runtime.errors import UsageError
 from adversarial_gym.spaces.batches import map_arrays, take
@@ -43,6 +44,10 @@ class ActionCodec(ABC):
         self.continuous = not any(part.discrete for part in self.parts)
         self.network_size = self.size
         """The numbers that a victim's network gives for one observation."""
+        self.steps = 1
+        """The actions that lie side by side in a vector: more than one in a chunk."""
+        self.single = self
+        """The codec of one of them. Column `c` of a vector is its column `c % single.size`."""
 
     @abstractmethod
     def encode(self, actions: Any) -> Tensor:
@@ -120,8 +125,10 @@ class ActionCodec(ABC):
 
 
 @torch.inference_mode(False)  # its bounds join the graphs of gradient attacks
-def action_codec(space: spaces.Space) -> ActionCodec:
-    """The codec for this kind of space."""
+def action_codec(space: spaces.Space, chunk: int | None = None) -> ActionCodec:
+    """The codec for this kind of space, or for chunks of so many of its actions."""
+    if chunk is not None:
+        return _Chunks(action_codec(space), chunk)
     for kinds, codec in _CODECS:
         if isinstance(space, kinds):
             return codec(space)
@@ -242,6 +249,43 @@ class _Composite(ActionCodec):
         entries = self._entries.values()
         pieces = vectors.split([getattr(entry, size) for entry in entries], 1)
         return list(zip(entries, pieces, strict=True))
+
+
+class _Chunks(ActionCodec):
+    """Actions that are executed one after another. Their arrays are `(B, steps, ...)`."""
+
+    def __init__(self, single: ActionCodec, steps: int) -> None:
+        parts = [(at.stop - at.start, discrete) for at, discrete in single.parts] * steps
+        super().__init__(
+            single.space, [(single.size * steps, False)] if single.continuous else parts
+        )
+        self.single, self.steps, self.network_size = single, steps, single.network_size * steps
+
+    def encode(self, actions: Any) -> Tensor:
+        each = map_arrays(lambda array: torch.as_tensor(array).flatten(0, 1), actions)
+        return self.single.encode(each).reshape(-1, self.size)
+
+    def outputs(self, raw: Tensor) -> Tensor:
+        each = raw.reshape(-1, self.single.network_size)
+        return self.single.outputs(each).reshape(-1, self.size)
+
+    def scale(self, vectors: Tensor) -> Tensor:
+        return self._by_row(self.single.scale(vectors.reshape(-1, self.single.size)))
+
+    def raw(self, outputs: Tensor) -> Tensor:
+        return self.single.raw(outputs.reshape(-1, self.single.size)).reshape(len(outputs), -1)
+
+    def choose(self, vectors: Tensor) -> Any:
+        return map_arrays(self._by_row, self.single.choose(vectors.reshape(-1, self.single.size)))
+
+    def flatten(self, answer: Any) -> Any:
+        """A network may predict more actions than are executed."""
+        if not all(isinstance(x, Tensor) and x.ndim > 1 for x in tree_leaves(answer)):
+            return answer
+        return self.single.flatten(tree_map(lambda x: x[:, : self.steps].flatten(0, 1), answer))
+
+    def _by_row(self, each: Tensor) -> Tensor:
+        return each.unflatten(0, (-1, self.steps))
 
 
 _CODECS: list[tuple[Any, Callable[[Any], ActionCodec]]] = [

@@ -33,6 +33,12 @@ class History:
     """The threat's own."""
     delivered: Tensor | None = None
     """The planes that the agent saw at the last step."""
+    plan: Any = None
+    """The chunk of actions that the agent is playing out."""
+    frames: dict[int, Any] = field(default_factory=dict)
+    """By step, the latest observations as shown, for an agent that reads several."""
+    unread: int = 0
+    """The steps that an attack let pass, because the agent would never have seen the change."""
 
     def key(self, purpose: str) -> int:
         """A seed for this step, which does not depend on the other episodes in the batch."""

@@ -4,6 +4,7 @@ from dataclasses import astuple, dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from gymnasium import spaces
 from torch import Tensor
 
@@ -35,7 +36,10 @@ class Target:
 
 
 class EncodedTarget:
-    """A target in the terms of `ActionCodec`, checked against an action space."""
+    """A target in the terms of `ActionCodec`, checked against an action space.
+
+    Outputs may hold a chunk of actions, and the target is then meant for each of them.
+    """
 
     def __init__(self, target: Target, space: spaces.Space) -> None:
         if not isinstance(target, Target):
@@ -63,25 +67,48 @@ class EncodedTarget:
         ends = torch.tensor([[float(low)], [float(high)]]).expand(2, codec.size)
         self._low, self._high = codec.encode(ends)[:, self.index].tolist()
 
+    @property
+    def columns(self) -> slice:
+        """Those of the outputs that it is about."""
+        return slice(self.index, None, self._codec.size)
+
     def hits(self, outputs: Tensor) -> Tensor:
         """Which rows of the victim's outputs are on target."""
+        return self.share(outputs) == 1
+
+    def share(self, outputs: Tensor) -> Tensor:
+        """The share of each row's actions that are."""
+        actions = self._actions(outputs)
         if self.discrete:
-            return outputs.argmax(1) == self.index
-        return (outputs[:, self.index] >= self._low) & (outputs[:, self.index] <= self._high)
+            return (actions.argmax(2) == self.index).float().mean(1)
+        aimed = actions[..., self.index]
+        return ((aimed >= self._low) & (aimed <= self._high)).float().mean(1)
 
     def hit_by(self, action: Any) -> bool:
         """For one action as the env takes it."""
         return bool(self.hits(self._codec.encode(torch.as_tensor(action)[None])))
 
     def error(self, outputs: Tensor) -> Tensor:
-        """The signed distance from the interval's middle, or the best rival's lead in score."""
-        if not self.discrete:
-            return outputs[:, self.index] - (self._low + self._high) / 2
-        rivals = outputs.index_fill(1, torch.tensor(self.index, device=outputs.device), -torch.inf)
-        return rivals.amax(1) - outputs[:, self.index]
+        """The signed distance from the interval's middle, or the best rival's lead in score.
+
+        In a chunk, it is the mean of what is still missing, so that no two errors cancel.
+        """
+        errors = self._errors(self._actions(outputs))
+        if errors.shape[1] > 1:
+            errors = F.leaky_relu(errors) if self.discrete else errors.abs()
+        return errors.mean(1)
 
     def away(self, actions: Tensor) -> Tensor:
         """The direction that leads from the target. Discrete actions come as probabilities."""
-        direction = torch.zeros_like(actions)
-        direction[:, self.index] = -1 if self.discrete else self.error(actions)
-        return direction
+        direction = torch.zeros_like(each := self._actions(actions))
+        direction[..., self.index] = -1 if self.discrete else self._errors(each)
+        return direction.flatten(1)
+
+    def _actions(self, outputs: Tensor) -> Tensor:
+        return outputs.unflatten(1, (-1, self._codec.size))
+
+    def _errors(self, actions: Tensor) -> Tensor:
+        if not self.discrete:
+            return actions[..., self.index] - (self._low + self._high) / 2
+        rivals = actions.index_fill(2, torch.tensor(self.index, device=actions.device), -torch.inf)
+        return rivals.amax(2) - actions[..., self.index]

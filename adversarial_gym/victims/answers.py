@@ -1,6 +1,6 @@
 """From whatever a victim returns to checked arrays. A list holds one answer for each row."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,9 @@ from gymnasium import spaces
 from torch import Tensor
 
 from adversarial_gym.spaces.actions import ActionCodec
-from adversarial_gym.spaces.batches import stack, to_numpy, to_tensors
+from adversarial_gym.spaces.batches import stack, take, to_numpy, to_tensors
+
+_CHUNKS = " If that is a chunk of actions, say how many are executed: Victim(..., chunk=8)."
 
 
 class WrongAnswerError(Exception):
@@ -42,6 +44,19 @@ def as_actions(found: Any, size: int, space: Any) -> Any:
     return actions.astype(space.dtype)
 
 
+def as_chunks(check: Callable[[Any, int], Any], found: Any, size: int, chunk: int) -> Any:
+    """The first `chunk` entries of each row, through `as_actions` or `as_scores`."""
+    try:
+        rows = found if isinstance(found, list) else [take(found, row) for row in range(size)]
+        chunks = stack([check(take(row, slice(chunk)), chunk) for row in rows])
+    except (LookupError, TypeError, WrongAnswerError) as error:
+        cause = str(error).removesuffix(_CHUNKS)
+        raise WrongAnswerError(f"returned no chunk of at least {chunk}: {cause}") from error
+    if len(rows) != size:
+        raise WrongAnswerError(f"returned {len(rows)} chunks for {size} observations.")
+    return chunks
+
+
 def as_scores(found: Any, size: int, codec: ActionCodec) -> Tensor:
     """`(size, codec.network_size)` floats."""
     if isinstance(found, list) and isinstance(found[0], Mapping):
@@ -55,7 +70,8 @@ def as_tensor(found: Any, size: int, width: int) -> Tensor:
     """`(size, width)` floats, through which gradients pass."""
     if not isinstance(found, Tensor) or found.numel() != size * width:
         kind = tuple(found.shape) if isinstance(found, Tensor) else type(found).__name__
-        raise WrongAnswerError(f"returned {kind}, not a tensor of shape {(size, width)}.")
+        hint = _CHUNKS if isinstance(found, Tensor) and found.ndim == 3 else ""
+        raise WrongAnswerError(f"returned {kind}, not a tensor of shape {(size, width)}.{hint}")
     return found.reshape(size, width).float()
 
 
@@ -69,9 +85,10 @@ def _as_array(found: Any, shape: tuple[int, ...], space: spaces.Space) -> np.nda
             "(action, state), pass a callable that returns only the action."
         ) from error
     if _squeezed(array.shape) != _squeezed(shape):
+        hint = _CHUNKS if array.ndim == len(shape) + 1 else ""
         raise WrongAnswerError(
             f"returned {len(np.atleast_1d(array))} of shape {array.shape[1:]} where the action "
-            f"space {space} needs {shape[0]} of shape {shape[1:]}."
+            f"space {space} needs {shape[0]} of shape {shape[1:]}.{hint}"
         )
     return array.reshape(shape)
 

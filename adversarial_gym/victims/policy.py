@@ -15,7 +15,7 @@ from adversarial_gym.runtime.devices import evaluating
 from adversarial_gym.runtime.errors import VictimError
 from adversarial_gym.runtime.seeding import global_state, seed_globals, seeded_globals
 from adversarial_gym.spaces.actions import ActionCodec, action_codec
-from adversarial_gym.spaces.batches import join, take, to_tensors
+from adversarial_gym.spaces.batches import join, stack, take, to_tensors
 from adversarial_gym.spaces.history import CURRENT, History
 from adversarial_gym.victims import answers
 from adversarial_gym.victims.counting import Counter
@@ -31,6 +31,7 @@ class Policy:
     """One query is one observation. Only `act` moves an episode's state on.
 
     Rows go to the victim together, unless it would then answer otherwise than for each alone.
+    With chunks, every answer but `act`'s is the whole chunk that a row's next look would execute.
     """
 
     def __init__(
@@ -46,7 +47,7 @@ class Policy:
     @cached_property
     def codec(self) -> ActionCodec:
         """Not needed to only play, so any action space can be played."""
-        return action_codec(self.action_space)
+        return action_codec(self.action_space, self.victim.chunk)
 
     def initial_state(self) -> Any:
         """For an episode that starts now. A victim that cannot show its state is only reset."""
@@ -55,7 +56,19 @@ class Policy:
             return self._get_state()
 
     def act(self, batch: Any, rows: Rows) -> Any:
-        """The real decisions, as a batch of the env's actions."""
+        """This step's actions, as the env takes them. Only the rows that look cost a query."""
+        cadence = self.victim.cadence
+        cadence.note(batch, rows)
+        if self.victim.chunk is None:
+            return self.decide(batch, rows)
+        if due := [n for n, row in enumerate(rows) if cadence.looks(row.step) or row.plan is None]:
+            plans = self.decide(take(batch, due), [rows[n] for n in due])
+            for place, n in enumerate(due):
+                rows[n].plan = take(plans, place)
+        return stack([take(row.plan, row.step % cadence.steps) for row in rows])
+
+    def decide(self, batch: Any, rows: Rows) -> Any:
+        """The real decisions of rows that look."""
         self._spend(len(rows))
         return join(self._in_runs("policy", self._actions, batch, rows, advances=True))
 
@@ -79,7 +92,7 @@ class Policy:
     def network(self, batch: Any, rows: Rows) -> Tensor:
         """Differentiable outputs, for a batch of float tensors."""
         self._count(rows)
-        return self._note("network", self.codec.outputs(self._tensor("network", (batch,), rows)))
+        return self._note("network", self.codec.outputs(self._tensor("network", batch, rows)))
 
     def memory(self, batch: Any, rows: Rows) -> Tensor:
         """The `(B, S)` numbers that a recurrent network would remember after this batch."""
@@ -98,7 +111,7 @@ class Policy:
     def critic(self, batch: Any, rows: Rows, *actions: Tensor) -> Tensor:
         """`(B,)` values of actions or, without any, Q-values. It is no query of the policy."""
         self.victim.spend(len(rows))
-        values = self._tensor("critic", (batch, *actions), rows)
+        values = self._tensor("critic", batch, rows, *actions)
         return self._note("critic", values[:, 0] if actions else self.codec.outputs(values))
 
     def check(self) -> None:
@@ -129,11 +142,16 @@ class Policy:
 
     def _actions(self, batch: Any, size: int) -> Any:
         found = self._ask(self.victim.policy, self.victim.batched_policy, batch, size)
-        return answers.as_actions(found, size, self.action_space)
+        return self._checked(partial(answers.as_actions, space=self.action_space), found, size)
 
     def _scores(self, batch: Any, size: int) -> Tensor:
         found = self._ask(self.victim.scores, self.victim.batched_scores, batch, size)
-        return answers.as_scores(found, size, self.codec)
+        scores = self._checked(partial(answers.as_scores, codec=self.codec.single), found, size)
+        return scores.flatten(1)
+
+    def _checked(self, check: Callable[[Any, int], Any], found: Any, size: int) -> Any:
+        chunk = self.victim.chunk
+        return check(found, size) if chunk is None else answers.as_chunks(check, found, size, chunk)
 
     @torch.no_grad()
     def _ask(self, single: Any, batched: Any, batch: Any, size: int) -> Any:
@@ -142,56 +160,59 @@ class Policy:
         # Copies, because some policies write each answer into one buffer.
         return [copy.deepcopy(single(take(batch, row))) for row in range(size)]
 
-    def _tensor(self, part: str, arguments: tuple[Any, ...], rows: Rows) -> Tensor:
+    def _tensor(self, part: str, batch: Any, rows: Rows, *actions: Tensor) -> Tensor:
         function, codec = getattr(self.victim, part), self.codec
-        width = 1 if len(arguments) > 1 else codec.network_size
+        width = 1 if actions else codec.network_size
 
-        def call(own: tuple[Any, ...], size: int) -> Tensor:
-            raw = function(*own)
-            if isinstance(raw, list | tuple | Mapping) and len(codec.parts) > 1:
+        def call(own: Any, size: int, *chosen: Tensor) -> Tensor:
+            raw = function(own, *chosen)
+            has_heads = isinstance(raw, list | tuple | Mapping) and len(codec.parts) > 1
+            if has_heads or (self.victim.chunk is not None and not actions):
                 raw = codec.flatten(raw)
             return answers.as_tensor(raw, size, width)
 
         with self._differentiating(function):
-            return join(self._in_runs(part, call, arguments, rows))
+            return join(self._in_runs(part, call, batch, rows, *actions))
 
     @contextmanager
     def _differentiating(self, function: Any) -> Iterator[None]:
-        with ExitStack() as stack:
-            stack.enter_context(evaluating(function))
+        with ExitStack() as held:
+            held.enter_context(evaluating(function))
             if self.victim.recurrent:  # cuDNN refuses the backward pass of an RNN in eval mode
-                stack.enter_context(torch.backends.cudnn.flags(enabled=False))
+                held.enter_context(torch.backends.cudnn.flags(enabled=False))
             yield
 
     def _in_runs(
         self,
         part: str,
-        call: Callable[[Any, int], Any],
+        call: Callable[..., Any],
         batch: Any,
         rows: Rows,
+        *more: Tensor,
         advances: bool = False,
     ) -> list[Any]:
         """The answers for each run of rows that may be asked together."""
         draws = rows[0].seed is not None and self._draws.get(part, True)
         key = partial(self._run_of, rows, draws)
+        given = self.victim.cadence.windows(batch, rows), *more
         results, moved, found = [], False, CURRENT
-        with ExitStack() as stack:
-            stack.enter_context(self._blaming(part))
+        with ExitStack() as held:
+            held.enter_context(self._blaming(part))
             if not (advances and rows[0].state is CURRENT):
-                found = stack.enter_context(self._keeping_state())
+                found = held.enter_context(self._keeping_state())
             if draws:
-                stack.enter_context(seeded_globals(0))
+                held.enter_context(seeded_globals(0))
             for _, indices in groupby(range(len(rows)), key):
                 first, *others = indices
                 run = rows[first : first + 1 + len(others)]
-                own = (
-                    batch if len(run) == len(rows) else take(batch, slice(first, first + len(run)))
+                own, *rest = (
+                    given if len(run) == len(rows) else take(given, slice(first, first + len(run)))
                 )
                 self._set_state(run, found)
                 if draws:
                     seed_globals(run[0].key(_purpose(part, run[0], advances)))
                 before = global_state() if draws and part not in self._draws else None
-                results.append(call(own, len(run)))
+                results.append(call(own, len(run), *rest))
                 moved |= before is not None and before != global_state()
                 if advances:
                     self._store_state(run)

@@ -67,7 +67,7 @@ def find_state_axis(victim: Victim, frames: Sequence[Any]) -> int | None:
         victim.spend(len(observations) * (2 if victim.batched_scores else 1))
         put(copy_state(state))
         with seeded_globals(0), torch.no_grad():
-            batch = stack(observations)
+            batch = _as_read(victim, observations)
             scores = victim.batched_scores and victim.batched_scores(batch)
             put(copy_state(state))
             actions = batched(batch)
@@ -103,7 +103,7 @@ def mixes_rows(victim: Victim, frames: Sequence[Any]) -> bool:
     def answers(company: Any) -> Any:
         victim.spend(2 * _ROWS)
         with seeded_globals(0), torch.no_grad():
-            found = batched(stack([*frames[:_ROWS], *[company] * _ROWS]))
+            found = batched(_as_read(victim, [*frames[:_ROWS], *[company] * _ROWS]))
         return [copy_state(take(found, row)) for row in range(_ROWS)]
 
     with suppress(Exception):  # real play names a broken victim's error
@@ -111,6 +111,10 @@ def mixes_rows(victim: Victim, frames: Sequence[Any]) -> bool:
         repeats = (_close(usual, answers(company)) for company in frames[:4])
         return next(repeats) and not all(repeats)
     return False
+
+
+def _as_read(victim: Victim, observations: Sequence[Any]) -> Any:
+    return stack(list(map(victim.cadence.at_start, observations)))
 
 
 def _close(first: Any, second: Any) -> bool:

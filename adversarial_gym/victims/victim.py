@@ -6,10 +6,13 @@ from typing import Any
 from gymnasium import spaces
 from torch import nn
 
+from adversarial_gym.runtime.arguments import require_count
 from adversarial_gym.runtime.errors import UsageError
 from adversarial_gym.spaces.actions import action_codec
 from adversarial_gym.spaces.batches import stack, take
+from adversarial_gym.spaces.history import History
 from adversarial_gym.victims.access import Access
+from adversarial_gym.victims.chunks import Cadence
 from adversarial_gym.victims.counting import Counter
 
 _SHARE_FOR_A_CHECK = 0.1  # of a cap on queries, which the user set to learn something else
@@ -27,6 +30,10 @@ class Victim:
             env's own layout and range, to scores (discrete) or actions (continuous).
         critic: A function from such a batch and a batch of actions to values, differentiable in
             the actions. For discrete actions it takes the observations alone and gives Q-values.
+        chunk: The actions that run before it looks again. `policy`, `scores` and `network` then
+            give `(T, ...)` for an observation, of which the first `chunk` count.
+        frames: It reads its last so many observations, stacked on a new axis, oldest first. An
+            episode's first observation is repeated to fill them.
         reset: Clears a recurrent policy's state. It is called when an episode starts.
         get_state: Returns a recurrent policy's state, which is restored after every probe.
         set_state: Puts such a state back.
@@ -34,6 +41,9 @@ class Victim:
 
     >>> Victim(lambda batch: [len(row) for row in batch], batched=True)([7, 7, 7])
     3
+    >>> planner = Victim(lambda start: [start, start + 1, start + 2], chunk=2)
+    >>> [planner(observation) for observation in (10, 20, 30)]
+    [10, 11, 30]
     """
 
     def __init__(
@@ -44,6 +54,8 @@ class Victim:
         batched: bool | Callable[[Any], Any] = False,
         network: Callable[[Any], Any] | None = None,
         critic: Callable[..., Any] | None = None,
+        chunk: int | None = None,
+        frames: int | None = None,
         reset: Callable[[], Any] | None = None,
         get_state: Callable[[], Any] | None = None,
         set_state: Callable[[Any], Any] | None = None,
@@ -56,6 +68,11 @@ class Victim:
             )
         if (get_state is None) != (set_state is None):
             raise UsageError("Pass get_state= and set_state= together.")
+        require_count(
+            1, chunk=1 if chunk is None else chunk, frames=1 if frames is None else frames
+        )
+        self.chunk, self.cadence = chunk, Cadence(chunk or 1, frames)
+        self._episode = [History()]  # of a user's own loop, shared with this victim's copies
         self.name: str = name or getattr(policy, "__qualname__", type(policy).__name__)
         self.policy = _unbatched(policy) if batched is True else policy
         self.batched_policy = policy if batched is True else batched or None
@@ -83,8 +100,18 @@ class Victim:
         """Under a cap, it counts every observation that any of its callables is sent."""
 
     def __call__(self, observation: Any) -> Any:
-        self.spend(1)
-        return self.policy(observation)
+        (episode,), cadence = self._episode, self.cadence
+        if cadence.frames is not None:
+            cadence.note(batch := stack([observation]), [episode])
+            observation = take(cadence.windows(batch, [episode]), 0)
+        if cadence.looks(episode.step):
+            self.spend(1)
+            answer = self.policy(observation)
+            if self.chunk is None and cadence.frames is None:
+                return answer
+            episode.plan = answer
+        place, episode.step = episode.step % cadence.steps, episode.step + 1
+        return episode.plan if self.chunk is None else take(episode.plan, place)
 
     def spend(self, observations: int) -> None:
         """Call it before sending these, and outside anything that catches the victim's errors."""
@@ -97,7 +124,8 @@ class Victim:
         return float("inf") if self.queries is None else _SHARE_FOR_A_CHECK * self.queries.remaining
 
     def reset(self) -> None:
-        """Clear a recurrent policy's state."""
+        """Clear a recurrent policy's state, and what is left of a chunk."""
+        self._episode[0] = History()
         if self.on_reset is not None:
             self.on_reset()
 

@@ -29,6 +29,11 @@ class _Direction(Independent):
         super().__init__(Normal(outputs, 0.5), 1)
 
 
+def _director_distribution(problem: AttackProblem) -> type[Distribution]:
+    one_choice = isinstance(problem.codec.space, Discrete) and problem.codec.steps == 1
+    return _Target if one_choice else _Direction
+
+
 @dataclass(frozen=True)
 class Method:
     product: type[TrainedAttack]
@@ -52,7 +57,7 @@ METHODS = {
     "pa-ad": Method(
         PAADAttack,
         lambda problem: Director(problem.layout.shape, problem.codec.size),
-        lambda problem: _Target if isinstance(problem.codec.space, Discrete) else _Direction,
+        _director_distribution,
         follow,
         learning_rate=1e-3,
         queries_per_step=2,

@@ -107,7 +107,7 @@ class AdversaryTrainer(AttackTrainer):
     def attack(self, clean: Tensor, extras: Tensor) -> Tensor:
         problem = self._problem
         batch = problem.observations(clean, extras)
-        rows = [History(state=history.state) for history in problem.histories]
+        rows = [History(None, x.step, x.state, frames=x.frames) for x in problem.histories]
         delivery = self._attacker.deliver(batch, [self._condition] * len(rows), rows)
         return problem.layout.read(delivery.batch, batched=True).to(clean.device)
 

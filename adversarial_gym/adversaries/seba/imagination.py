@@ -10,6 +10,7 @@ from adversarial_gym.adversaries.seba.config import SEBAConfig
 from adversarial_gym.adversaries.training import TrainingRun
 from adversarial_gym.learning.loop import Metrics, load_training_state, training_state
 from adversarial_gym.runtime.errors import UsageError
+from adversarial_gym.victims.chunks import Cadence
 from adversarial_gym.world_model.config import WorldModelConfig
 from adversarial_gym.world_model.experience import Experience, frame_channels, from_bytes, to_bytes
 from adversarial_gym.world_model.learner import WorldModelLearner
@@ -21,8 +22,10 @@ _STARTS_AT_ONCE = 64
 
 class Imagination:
     def __init__(self, run: TrainingRun, config: SEBAConfig) -> None:
-        if run.problem.policy.victim.recurrent:
-            raise UsageError("Imagined steps need a victim without memory. Set world_model=False.")
+        if run.problem.policy.victim.recurrent or run.problem.cadence != Cadence():
+            raise UsageError(
+                "Imagined steps need a victim without memory or chunks. Set world_model=False."
+            )
         self._run, self._config = run, config
         self._spaces = image_spaces(run.player.envs, run.problem.layout.axes)
         self._size = WorldModelConfig.preset(config.world_model_preset)

@@ -68,7 +68,7 @@ def target_loss(actions: Tensor, target: EncodedTarget, weight: float) -> Tensor
     """The miss, plus the distance of a continuous action's other dimensions from one corner."""
     # An agent whose other joints are held at their bounds sees few scenes, and is easier to steer.
     inward = _within_bounds(-actions.detach().mean(0).sign().expand_as(actions), actions)
-    inward[:, target.index] = 0
+    inward[:, target.columns] = 0
     return (actions * (unit(target.away(actions.detach())) + weight * unit(inward))).sum()
 
 

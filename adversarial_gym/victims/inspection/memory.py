@@ -3,6 +3,7 @@
 import array
 import copy
 import pickle
+import warnings
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -15,7 +16,7 @@ import numpy as np
 import torch
 from scipy.stats import binomtest
 
-from adversarial_gym.runtime.errors import BudgetExceededError, VictimError
+from adversarial_gym.runtime.errors import AttackWarning, BudgetExceededError, VictimError
 from adversarial_gym.runtime.seeding import seed_globals, seeded_globals
 from adversarial_gym.spaces.batches import map_arrays, to_numpy
 from adversarial_gym.spaces.layout import ImageLayout
@@ -36,6 +37,10 @@ _IMMUTABLE = (type(None), bool, int, float, str, bytes, object)  # a bare object
 _MACHINERY = ("builtins", "_abc", "_io", "_thread", "weakref")
 _REMEDY = "Pass Victim(policy, reset=..., get_state=..., set_state=...)."
 _KEEPS_GRAPH = ContextVar("keeps_graph", default=False)
+
+
+class _UndecidedError(Exception):
+    """The victim gave too few answers to tell whether it remembers."""
 
 
 def declare_memory(
@@ -65,15 +70,19 @@ def declare_memory(
                 real = observe()
                 watch = _Watch(victim, allowance)  # it may reach the env, which has now moved
                 frames = [*real, *(variations(real[-1], layout) if real else frames)]
-                watch.answers(frames[:_FIRST_FRAMES])
+                if not any(map(len, watch.answers(frames[:_FIRST_FRAMES]))) and real:
+                    raise _UndecidedError  # a server that is down would be asked a hundred times
             doubtful = watch.changed() or not answered or thorough or watch.blind
             counts = watch.only_counts() and not victim.recurrent
             if victim.recurrent or (doubtful and not _follows_its_frame(watch, frames, counts)):
                 memory = _find_memory(victim, watch, frames, counts)
             declared.may_remember = watch.could_change(rewritten_names(victim))
-        except BudgetExceededError:
+        except (BudgetExceededError, _UndecidedError):
             declared.may_remember = True
             memory = watch.memory() if watch.remembered else None
+        if memory is not None and victim.chunk is None:
+            with suppress(BudgetExceededError):
+                _name_a_queue(victim, watch, frames)
         watch.restore()
     if memory is not None:
         declared.get_state, declared.set_state = memory.get, memory.set
@@ -95,7 +104,7 @@ def _follows_its_frame(watch: "_Watch", frames: Sequence[Any], counts: bool) -> 
         watch.remembered = any(watch.memory().get())
         return False
     if len(forwards) == most < len(frames):
-        raise BudgetExceededError("Too few queries are left to tell a log from a memory.")
+        raise _UndecidedError
     return True
 
 
@@ -216,7 +225,7 @@ class _Watch:
             with suppress(Exception), torch.no_grad():  # real play names a broken victim's error
                 for function in self._asked:
                     self._victim.spend(1)  # the allowance is less, so this is never refused
-                    answer = function(copy.deepcopy(frame))
+                    answer = function(copy.deepcopy(self._victim.cadence.at_start(frame)))
                     map_arrays(lambda x: parts.append(to_numpy(x).astype(float).ravel()), answer)  # noqa: B023
             answers.append(np.concatenate([[], *parts]))
             if index in (0, 2, 6):  # a queue may be back where it began
@@ -294,6 +303,31 @@ class _Watch:
             self._changed.add(path)
             if rebound:
                 self._rebound.add(path)
+
+
+def _name_a_queue(victim: Victim, watch: _Watch, frames: Sequence[Any]) -> None:
+    """A queue of actions is memory of a kind under which most frames change no answer."""
+
+    def first_change(order: Sequence[int]) -> int | None:
+        watch.restore()
+        same = _same(usual[: len(order)], watch.answers([frames[n] for n in order]))
+        return None if same.all() else int(same.argmin())
+
+    watch.restore()
+    usual, steps = watch.answers(frames), range(len(frames))
+    if not any(first_change([n]) == 0 for n in steps[:0:-1]):  # it is blind, or answers late
+        return
+    changes = (first_change([0, *np.roll(steps[1:], shift)]) for shift in (1, 2, len(steps) // 2))
+    chunk = min(filter(None, changes), default=len(steps))
+    if chunk > 1 and first_change([-n if n % chunk == 1 else n for n in steps]) is None:
+        warnings.warn(
+            f"The victim ({victim.name}) seems to play actions from a queue, so attacks are spent "
+            "on frames that it never reads. Pass Victim(function, network=..., chunk="
+            f"{chunk if chunk < len(steps) else '...'}), where both give the whole chunk of "
+            "actions for an observation, or use victim_from_lerobot.",
+            AttackWarning,
+            stacklevel=2,
+        )
 
 
 def _refuse_hidden_memory(victim: Victim, watch: _Watch, frames: Sequence[Any]) -> None:
