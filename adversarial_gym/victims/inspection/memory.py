@@ -315,8 +315,8 @@ def _name_a_queue(victim: Victim, watch: _Watch, frames: Sequence[Any]) -> None:
 
     watch.restore()
     usual, steps = watch.answers(frames), range(len(frames))
-    if not any(first_change([n]) == 0 for n in steps[:0:-1]):  # it is blind, or answers late
-        return
+    if first_change([0, -1]) or not any(first_change([n]) == 0 for n in steps[:0:-1]):
+        return  # it reads its second frame, or not even its first
     changes = (first_change([0, *np.roll(steps[1:], shift)]) for shift in (1, 2, len(steps) // 2))
     chunk = min(filter(None, changes), default=len(steps))
     if chunk > 1 and first_change([-n if n % chunk == 1 else n for n in steps]) is None:
