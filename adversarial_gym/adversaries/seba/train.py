@@ -28,10 +28,8 @@ from adversarial_gym.runtime.stored_files import PathLike
 from adversarial_gym.spaces.image_search import ImageKey, PixelRange
 from adversarial_gym.spaces.target import Target
 from adversarial_gym.victims.access import Access
-from adversarial_gym.victims.adapters import as_victim
 
 _MOST_COLLECTORS = 64
-_LONGEST_CHUNK = 32  # a longer one is budgeted as this, since even the shortest window takes a look
 
 
 def train_seba(
@@ -90,13 +88,11 @@ def train_seba(
         raise UsageError(f"target must be an adversarial_gym.Target, not {target!r}.")
     per_step = chosen.get("queries_per_step", 5 + settings.world_model * settings.horizon)
     queries = known.get("victim_queries", per_step * steps)
-    policy = as_victim(policy)
-    cost = 1 / min(policy.cadence.steps, _LONGEST_CHUNK)
-    budget = Budget(steps, queries, settings.rounds, 0.5, cost, count_lost_work)
-    if queries < 1.5 * cost * steps:
+    budget = Budget(steps, queries, settings.rounds, 0.5, counts_lost_work=count_lost_work)
+    if queries < 1.5 * steps:
         raise UsageError(
-            f"victim_queries={queries} leaves the generator too few: each decision costs one. "
-            f"Allow at least {1.5 * cost * steps:.0f}; five times env_steps is usual."
+            f"victim_queries={queries} leaves the generator too few: each env step costs one. "
+            f"Allow at least {1.5 * steps:.0f}; five times env_steps is usual."
         )
     method = {"objective": loss, "target": target and asdict(target), **asdict(settings)}
     placement: Any = {"layout": layout, "key": key, "pixel_range": pixel_range}
