@@ -6,6 +6,7 @@ import re
 import string
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -94,13 +95,19 @@ def is_lerobot(source: Any) -> bool:
     """Whether it is a saved policy's folder, or reads as a name on the hub and as no path."""
     if not isinstance(source, str | os.PathLike):
         return False
+    if _saved_in(source):
+        return True
+    # Without lerobot, it is more likely a mistyped path.
     is_name = isinstance(source, str) and _HUB_NAME.fullmatch(source)
-    return bool(_saved_in(source) or (is_name and not Path(source).parent.exists()))
+    meant = str(source).startswith("lerobot/") or find_spec("lerobot")
+    return bool(is_name and meant and not Path(source).exists())
 
 
 def _saved_in(source: Any) -> Path | None:
     folders = (Path(source, each) for each in _IN_A_RUN)
-    return next((x for x in folders if (x / "config.json").is_file()), None)
+    return next(
+        (x for x in folders if (x / "config.json").is_file() and any(x.glob("*.safetensors"))), None
+    )
 
 
 def _load_policy(source: str, device: str) -> Any:
