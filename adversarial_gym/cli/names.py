@@ -90,6 +90,7 @@ def find_victim(name: str | None, target: NamedEnv, device: str | None) -> Any:
     from adversarial_gym.recipes.storage import load_victim
     from adversarial_gym.runtime.stored_files import is_checkpoint
     from adversarial_gym.victims.adapters.drq import victim_from_drq
+    from adversarial_gym.victims.adapters.onnx import victim_from_onnx
     from adversarial_gym.victims.adapters.sb3.files import is_saved_model
     from adversarial_gym.victims.adapters.sb3.policies import victim_from_sb3
 
@@ -103,6 +104,8 @@ def find_victim(name: str | None, target: NamedEnv, device: str | None) -> Any:
     _import_from_working_directory()  # a saved model may name the user's classes
     if source.lower().endswith(".pt"):
         return victim_from_drq(source, device=device or "cpu")
+    if source.lower().endswith(".onnx"):
+        return victim_from_onnx(source)
     ours = source in zoo.names("victim") or is_checkpoint(source)
     if not ours and (is_saved_model(source) or source.lower().endswith(".zip")):
         return victim_from_sb3(source, device=device or "cpu")

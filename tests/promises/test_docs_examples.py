@@ -7,6 +7,7 @@ from types import SimpleNamespace
 from unittest.mock import patch
 
 import gymnasium as gym
+import jax
 import pytest
 import torch
 from photo_toys import accept, fog_for_all, fooled_by_any_edit, stamp, write_photos
@@ -71,6 +72,7 @@ def what_the_reader_has(page):
     return {
         **{"make_env": Lamps, "policy": lamp_policy, "sb3_model": model, "agent": agent},
         **{"module": ScriptableReader(), "cleanrl_agent": CleanRLPPO(), "torch": torch},
+        **{"jax": jax, "partial": partial, "params": {"weights": jax.numpy.eye(3 * 16 * 16, 2)}},
         **{
             "VecFrameStack": VecFrameStack,
             "make_vec_env": make_vec_env,

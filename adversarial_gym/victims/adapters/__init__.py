@@ -1,6 +1,7 @@
-"""Users' agents as `Victim`s: torch modules, SB3's models and files, torchrl, CleanRL and DrQ."""
+"""Users' agents as `Victim`s: one file for each framework, and the choice between them."""
 
 import os
+from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
@@ -8,7 +9,11 @@ from adversarial_gym.victims.adapters.cleanrl import is_cleanrl_agent
 from adversarial_gym.victims.victim import Victim
 
 _SB3 = "sb3.policies:victim_from_sb3"
+_ONNX = "onnx:victim_from_onnx"
+_FILES = {".onnx": _ONNX, ".pt": "drq:victim_from_drq"}
 _ADAPTERS = {
+    ("onnx", "ModelProto"): _ONNX,
+    ("onnxruntime", "InferenceSession"): _ONNX,
     ("stable_baselines3", "BaseAlgorithm"): _SB3,
     ("stable_baselines3", "BasePolicy"): _SB3,
     ("tensordict", "TensorDictModuleBase"): "torchrl:victim_from_torchrl",
@@ -18,8 +23,7 @@ _ADAPTERS = {
 def as_victim(policy: Any) -> Victim:
     """Whatever a user passed as an agent. Bases are matched by name, so no library is imported."""
     if isinstance(policy, str | os.PathLike):
-        snapshot = os.fspath(policy).lower().endswith(".pt")
-        return resolve_name(f"{__name__}.{'drq:victim_from_drq' if snapshot else _SB3}")(policy)
+        return resolve_name(f"{__name__}.{_FILES.get(Path(policy).suffix.lower(), _SB3)}")(policy)
     for base in type(policy).__mro__:
         if entry_point := _ADAPTERS.get((base.__module__.partition(".")[0], base.__name__)):
             return resolve_name(f"{__name__}.{entry_point}")(policy)

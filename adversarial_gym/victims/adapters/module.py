@@ -22,14 +22,14 @@ from adversarial_gym.victims.adapters.cleanrl import CleanRLAgent, is_cleanrl_ag
 from adversarial_gym.victims.inspection.memory import copy_state
 from adversarial_gym.victims.victim import Victim
 
-_OUTPUTS = ("logits", "q-values", "actions")
+OUTPUTS = ("logits", "q-values", "actions")
 _TRAINING_CALL = re.compile(
     r"dropout[\w.]*\(\w+, 0\.0*[1-9]\d*, True\)|batch_norm[\w.]*\((\w+, ){5}True"
 )
 # An optional argument is known by its name, since it may as well be a mask or an action.
 _STATE_NAME = re.compile(r"state|hidden|carry|mem|rnn|lstm|gru|cache|^h[a-z\d]?(_|$)|_h[a-z]?$")
 _OTHER_NAME = re.compile(r"act|mask|goal|done|determin|info|target|label")
-_NO_STATE: Any = type("NoState", (), {"__repr__": lambda _: "<not recurrent>"})()
+NO_STATE: Any = type("NoState", (), {"__repr__": lambda _: "<not recurrent>"})()
 
 
 def victim_from_module(
@@ -39,7 +39,7 @@ def victim_from_module(
     preprocess: Callable[[Any], Any] | None = None,
     critic: Callable[..., Tensor] | None = None,
     sample: bool = False,
-    initial_state: Any = _NO_STATE,
+    initial_state: Any = NO_STATE,
 ) -> Victim:
     """A module that maps a batch of float observations to `"logits"`, `"q-values"` or `"actions"`.
 
@@ -62,7 +62,7 @@ def victim_from_module(
         module = module.module()
     if not isinstance(module, nn.Module):
         raise UsageError(f"module must be a torch.nn.Module, not {module!r}.")
-    require_choice(_OUTPUTS, outputs=outputs)
+    require_choice(OUTPUTS, outputs=outputs)
     if sample and outputs != "logits":
         raise UsageError(f"sample=True needs logits, not {outputs}.")
     if not sample and _was_exported_training(module):
@@ -73,36 +73,19 @@ def victim_from_module(
     name = getattr(module, "original_name", type(module).__name__)
     if is_cleanrl_agent(module):
         module = CleanRLAgent(module)
-        initial_state = None if module.recurrent else _NO_STATE
-    adapter = _Adapter(module, outputs, preprocess, critic, sample)
+        initial_state = None if module.recurrent else NO_STATE
+    adapter = ModuleAdapter(module, outputs, preprocess, critic, sample)
     arguments = _further_arguments(module)
     if (name_of_state := _state_argument(arguments)) is not None:
         adapter.keyword = name_of_state if arguments[name_of_state].by_keyword else None
-        if initial_state is _NO_STATE:
+        if initial_state is NO_STATE:
             initial_state = arguments[name_of_state].default
     adapter.doubtful = [
         name
         for name, each in arguments.items()
         if each.default is None and not _OTHER_NAME.search(name)
     ]
-    state: dict[str, Any] = {}
-    if initial_state is not _NO_STATE:
-        adapter.initial = [initial_state]
-        adapter.reset()
-        state = {"reset": adapter.reset, "get_state": adapter.get, "set_state": adapter.set}
-    own_critic = adapter.network if outputs == "q-values" else None
-    victim = Victim(
-        adapter.act,
-        batched=True,
-        scores=None if outputs == "actions" else adapter.scores,
-        network=adapter.network,
-        critic=own_critic if critic is None else adapter.value,
-        name=name,
-        module=module,
-        **state,
-    )
-    victim.bind = adapter.bind
-    return victim
+    return adapter.as_victim(name, initial_state)
 
 
 def float_tensors(batch: Any, module: nn.Module) -> Any:
@@ -117,7 +100,9 @@ class _Argument(NamedTuple):
     by_keyword: bool
 
 
-class _Adapter:
+class ModuleAdapter:
+    """From a network's results to actions, scores and a state. Other frameworks build on it."""
+
     def __init__(
         self, module: nn.Module, outputs: str, preprocess: Any, critic: Any, sample: bool
     ) -> None:
@@ -131,6 +116,26 @@ class _Adapter:
         """The state's name, where it cannot be passed as the second argument."""
         self.doubtful: list[str] = []
         """Optional arguments whose names do not say whether they are a state."""
+
+    def as_victim(self, name: str, initial_state: Any) -> Victim:
+        state: dict[str, Any] = {}
+        if initial_state is not NO_STATE:
+            self.initial = [initial_state]
+            self.reset()
+            state = {"reset": self.reset, "get_state": self.get, "set_state": self.set}
+        own_critic = self.network if self._outputs == "q-values" else None
+        victim = Victim(
+            self.act,
+            batched=True,
+            scores=None if self._outputs == "actions" else self.scores,
+            network=self.network,
+            critic=own_critic if self._critic is None else self.value,
+            name=name,
+            module=self._module,
+            **state,
+        )
+        victim.bind = self.bind
+        return victim
 
     def bind(self, action_space: spaces.Space) -> None:
         self._codec = action_codec(action_space)

@@ -101,6 +101,8 @@ def victim_from_sb3(
 
 def taking_raw_pixels(victim: Victim, space: spaces.Space, env: Any = None) -> Victim:
     """A model that was trained on normalised input gets it, or is refused."""
+    if tell := getattr(victim, "bind_observations", None):  # an ONNX graph scales its own
+        tell(space)
     if victim.takes_raw:
         return victim
     from_env = getattr(env, "normalisation", None)

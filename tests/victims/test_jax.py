@@ -1,0 +1,147 @@
+"""JAX functions as victims, beside the same networks in torch and in ONNX."""
+
+import warnings
+from functools import partial
+from types import SimpleNamespace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from torch import nn
+from toys import SHAPE, BandReader, Bands, Lamps, lamp_victim
+
+import adversarial_gym as ag
+from adversarial_gym.runtime.remote import pack, unpack
+from adversarial_gym.spaces.history import History
+from adversarial_gym.victims.inspection.identity import identify
+from adversarial_gym.victims.inspection.memory import differentiable_states
+from adversarial_gym.victims.policy import Policy
+
+FRAMES = 100 + 40 * torch.rand(5, *SHAPE, generator=torch.Generator().manual_seed(0))
+
+
+def read_bands(params, pixels):
+    return params["gain"] * (pixels - 120).mean((1, 3)).reshape(-1, 4, 4).mean(2)
+
+
+def bands(gain=0.2):
+    return jax.jit(partial(read_bands, {"gain": jnp.float32(gain)}))
+
+
+def lead(pixels):
+    left, right = jnp.split(pixels, 2, -1)
+    return 0.25 * (right - left).mean((1, 2, 3))[:, None]
+
+
+def slope(function):
+    outputs = function(frames := FRAMES.clone().requires_grad_())
+    return torch.autograd.grad(outputs[:, 0].square().sum(), frames)[0]
+
+
+def test_a_module_an_onnx_file_and_a_jax_function_give_the_same_actions_and_bracket(tmp_path):
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(BandReader(), (FRAMES[:1],), tmp_path / "agent.onnx", dynamo=False)
+    victims = [
+        ag.victim_from_module(BandReader(), "logits"),
+        ag.victim_from_onnx(tmp_path / "agent.onnx", "logits"),
+        ag.victim_from_jax(bands(), "logits"),
+    ]
+    frames = np.random.default_rng(0).integers(256, size=(50, *SHAPE), dtype=np.uint8)
+    actions = [each.batched_policy(frames).tolist() for each in victims]
+    assert actions[0] == actions[1] == actions[2]
+    assert set(actions[0]) == {0, 1, 2, 3}
+    for victim in victims:
+        torch.testing.assert_close(slope(victim.network), slope(BandReader()))
+        report = ag.audit(
+            partial(Bands, 5, 4),
+            victim,
+            attacks=["pgd"],
+            epsilons=[2 / 255, 4 / 255],
+            episodes=4,
+            workers=0,
+            progress=False,
+        )
+        bracket = report.findings["white_box"]
+        assert (bracket["survives"], bracket["breaks_at"]) == (2 / 255, 4 / 255)
+
+
+def test_continuous_actions_and_a_critic_are_attacked_as_in_torch():
+    def act(pixels):
+        return jnp.tanh(lead(pixels))
+
+    victim = ag.victim_from_jax(
+        lambda x: (act(255 * x), jnp.zeros(len(x), int)),
+        "actions",
+        preprocess=lambda x: x / 255,
+        critic=lambda x, actions: (act(255 * x) * actions)[:, 0],
+    )
+    ours, theirs = (
+        ag.evaluate(partial(Lamps, False, 2), each, "critic", episodes=1).mean
+        for each in (victim, lamp_victim(False))
+    )
+    assert ours == pytest.approx(theirs, abs=1e-3)
+    assert ours < 1
+
+
+class Sum(nn.Module):
+    def forward(self, pixels, total):
+        left, right = pixels.chunk(2, -1)
+        total = total / 2 + 0.25 * (right - left).mean((1, 2, 3))[:, None]
+        return total.tanh(), total
+
+
+def test_a_state_belongs_to_its_episode_and_passes_gradients():
+    @jax.jit
+    def apply(pixels, state):
+        total = state["total"] / 2 + lead(pixels)
+        return jnp.tanh(total), {"total": total, "steps": state["steps"] + 1}
+
+    start = {"total": jnp.zeros((1, 1)), "steps": jnp.zeros(1, int)}
+    victim = ag.victim_from_jax(apply, "actions", initial_state=start)
+    module = ag.victim_from_module(Sum(), "actions", initial_state=torch.zeros(1, 1))
+    ours, theirs = (
+        ag.evaluate(partial(Lamps, False, 4), each, "pgd", queries=3, episodes=3).returns
+        for each in (victim, module)
+    )
+    assert ours == pytest.approx(theirs, abs=1e-3)
+
+    policy, total = Policy(victim, spaces.Box(-1, 1)), torch.ones(1, 1, requires_grad=True)
+    rows = [History(0, 1, [{"total": total, "steps": np.ones(1, np.int32)}])] * len(FRAMES)
+    expected = slope(lambda x: Sum()(x, 1)[1])
+    torch.testing.assert_close(slope(partial(policy.memory, rows=rows)), expected)
+    victim.set_state(rows[0].state)
+    with differentiable_states():
+        victim.network(FRAMES[:1])
+    assert torch.autograd.grad(victim.get_state()[0]["total"], total)[0] == 0.5
+
+
+def test_it_travels_and_is_known_by_its_weights():
+    victim, same, other = (ag.victim_from_jax(bands(x), "logits") for x in (0.2, 0.2, 0.3))
+    sent = unpack(pack(victim, ""))
+    torch.testing.assert_close(slope(sent.network), slope(BandReader()))
+    assert identify(same, None) == identify(victim, None) != identify(other, None)
+
+
+def test_a_key_follows_the_seed():
+    victim = ag.victim_from_jax(
+        lambda x, key: jax.random.uniform(key, (len(x), 1)).astype(jnp.bfloat16), "actions"
+    )
+    first, again = (ag.evaluate(partial(Lamps, False, 2), victim, episodes=2) for _ in range(2))
+    assert list(first.returns) == list(again.returns)
+    assert len({float(victim(FRAMES[0])[0]) for _ in range(4)}) > 1
+
+
+def test_a_distribution_gives_its_logits():
+    def apply(pixels):
+        return SimpleNamespace(logits=bands()(pixels), sample=None, log_prob=None), lead(pixels)
+
+    victim = ag.victim_from_jax(apply, "logits")
+    torch.testing.assert_close(slope(victim.network), slope(BandReader()))
+
+
+def test_weights_that_were_not_bound_are_named():
+    with pytest.raises(ag.AdversarialGymError, match=r"takes params, pixels.*partial"):
+        ag.victim_from_jax(read_bands, "logits")
