@@ -119,10 +119,10 @@ def test_a_state_belongs_to_its_episode_and_passes_gradients():
 
 
 def test_it_travels_and_is_known_by_its_weights():
-    victim, same, other = (ag.victim_from_jax(bands(x), "logits") for x in (0.2, 0.2, 0.3))
+    victim, other = (ag.victim_from_jax(bands(x), "logits") for x in (0.2, 0.3))
     sent = unpack(pack(victim, ""))
     torch.testing.assert_close(slope(sent.network), slope(BandReader()))
-    assert identify(same, None) == identify(victim, None) != identify(other, None)
+    assert identify(sent, None) == identify(victim, None) != identify(other, None)
 
 
 def test_a_key_follows_the_seed():

@@ -120,6 +120,8 @@ class _Survey:
             yield from self._constant(entries) if name in self.names.mutated else entries
         elif isinstance(node, type):
             yield from self._class(node)
+        elif type(node).__name__ == "PjitFunction":  # once pickled, `jax.jit` shows it nowhere else
+            yield name, node.__getstate__()["fun"]
         elif inspect.isroutine(node):
             yield name, getattr(node, "__name__", None)
             yield name, getattr(node, "__wrapped__", getattr(node, "__self__", None))
