@@ -11,7 +11,7 @@ import pytest
 import torch
 from gymnasium import spaces
 from torch import nn
-from toys import SHAPE, BandReader, Bands, Lamps, lamp_victim
+from toys import SHAPE, BandReader, Bands, LampReader, Lamps, lamp_victim
 
 import adversarial_gym as ag
 from adversarial_gym.runtime.remote import pack, unpack
@@ -69,6 +69,7 @@ def test_a_module_an_onnx_file_and_a_jax_function_give_the_same_actions_and_brac
 
 
 def test_continuous_actions_and_a_critic_are_attacked_as_in_torch():
+    @jax.jit
     def act(pixels):
         return jnp.tanh(lead(pixels))
 
@@ -118,11 +119,55 @@ def test_a_state_belongs_to_its_episode_and_passes_gradients():
     assert torch.autograd.grad(victim.get_state()[0]["total"], total)[0] == 0.5
 
 
+@pytest.mark.parametrize("outputs", ["logits", "actions"])
+def test_each_framework_plays_a_chunk_from_its_last_frames(outputs, tmp_path):
+    class Planner(LampReader):
+        def forward(self, pixels):  # the older frame gives the first action, and so on
+            return super().forward(pixels.flatten(0, 1)).unflatten(0, (-1, 2))
+
+    @jax.jit
+    def apply(pixels):
+        right = jax.vmap(lead)(pixels)
+        return jnp.concatenate([-right, right], 2) if outputs == "logits" else jnp.tanh(right)
+
+    planner = Planner(outputs == "logits")
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(planner, (FRAMES[None, :2],), tmp_path / "a.onnx", dynamo=False)
+    frames, reader = FRAMES.numpy(), lamp_victim(outputs == "logits")
+    expected = [reader(frames[index]) for index in (0, 0, 1, 2)]
+    for adapt, agent in (
+        (ag.victim_from_module, planner),
+        (ag.victim_from_onnx, tmp_path / "a.onnx"),
+        (ag.victim_from_jax, apply),
+    ):
+        victim = adapt(agent, outputs, chunk=2, frames=2)
+        np.testing.assert_allclose(list(map(victim, frames[:4])), expected, atol=1e-4)
+        make_env = partial(Lamps, outputs == "logits", 1)
+        assert ag.evaluate(make_env, victim, "pgd", queries=6, episodes=1).mean < 0.5
+
+
 def test_it_travels_and_is_known_by_its_weights():
     victim, other = (ag.victim_from_jax(bands(x), "logits") for x in (0.2, 0.3))
     sent = unpack(pack(victim, ""))
     torch.testing.assert_close(slope(sent.network), slope(BandReader()))
     assert identify(sent, None) == identify(victim, None) != identify(other, None)
+
+
+def test_weights_inside_a_librarys_layer_count_too():
+    @jax.tree_util.register_pytree_node_class
+    class Layer:
+        __module__ = "jax.layers"
+
+        def __init__(self, seed):
+            self.weights = jnp.full(2, seed)
+
+        def tree_flatten(self):
+            return [self.weights], None
+
+        tree_unflatten = None
+
+    first, same, other = (identify([Layer(seed)], None) for seed in (0, 0, 1))
+    assert first == same != other
 
 
 def test_a_key_follows_the_seed():

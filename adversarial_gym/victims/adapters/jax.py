@@ -26,6 +26,8 @@ def victim_from_jax(
     critic: Callable[..., Any] | None = None,
     sample: bool = False,
     initial_state: Any = NO_STATE,
+    chunk: int | None = None,
+    frames: int | None = None,
 ) -> Victim:
     """A function from a batch of float observations to `"logits"`, `"q-values"` or `"actions"`.
 
@@ -55,6 +57,8 @@ def victim_from_jax(
         critic=None if critic is None else _Function(critic, preprocess),
         sample=sample,
         initial_state=jax.tree.map(_to_torch, initial_state) if recurrent else NO_STATE,
+        chunk=chunk,
+        frames=frames,
     )
     victim.name = getattr(apply, "__qualname__", "a JAX function")
     return victim

@@ -40,6 +40,8 @@ def victim_from_module(
     critic: Callable[..., Tensor] | None = None,
     sample: bool = False,
     initial_state: Any = NO_STATE,
+    chunk: int | None = None,
+    frames: int | None = None,
 ) -> Victim:
     """A module that maps a batch of float observations to `"logits"`, `"q-values"` or `"actions"`.
 
@@ -52,6 +54,8 @@ def victim_from_module(
         sample: Draw from the logits instead of taking the largest.
         initial_state: For a recurrent module, called as `module(x, state)`, whose last result is
             its next state. It may be `None`. By default it is that argument's own default.
+        chunk: The actions that run before it looks again, if it gives `(B, T, ...)`.
+        frames: The observations that it reads at once, as `Victim` stacks them.
 
     >>> q_network = nn.Sequential(nn.Flatten(), nn.Linear(4 * 84 * 84, 6))
     >>> victim = victim_from_module(q_network, "q-values", preprocess=lambda x: x / 255)
@@ -85,7 +89,7 @@ def victim_from_module(
         for name, each in arguments.items()
         if each.default is None and not _OTHER_NAME.search(name)
     ]
-    return adapter.as_victim(name, initial_state)
+    return adapter.as_victim(name, initial_state, chunk, frames)
 
 
 def float_tensors(batch: Any, module: nn.Module) -> Any:
@@ -109,6 +113,7 @@ class ModuleAdapter:
         self._module, self._outputs, self._sample = module, outputs, sample
         self._preprocess, self._critic = preprocess, critic
         self._codec: ActionCodec | None = None
+        self._chunked = False
         self.initial: list[Any] = []
         self.state: list[Any] = []
         """A recurrent module's state, alone in the list."""
@@ -117,7 +122,10 @@ class ModuleAdapter:
         self.doubtful: list[str] = []
         """Optional arguments whose names do not say whether they are a state."""
 
-    def as_victim(self, name: str, initial_state: Any) -> Victim:
+    def as_victim(
+        self, name: str, initial_state: Any, chunk: int | None, frames: int | None
+    ) -> Victim:
+        self._chunked = chunk is not None
         state: dict[str, Any] = {}
         if initial_state is not NO_STATE:
             self.initial = [initial_state]
@@ -132,6 +140,8 @@ class ModuleAdapter:
             critic=own_critic if self._critic is None else self.value,
             name=name,
             module=self._module,
+            chunk=chunk,
+            frames=frames,
             **state,
         )
         victim.bind = self.bind
@@ -169,7 +179,14 @@ class ModuleAdapter:
         return self.network(batch).float().cpu().numpy()
 
     def act(self, batch: Any) -> Any:
-        raw, codec = torch.from_numpy(self.scores(batch)), self._codec
+        raw = torch.from_numpy(self.scores(batch))
+        if not self._chunked:
+            return self._actions(raw)
+        steps = self._actions(raw.flatten(0, 1))
+        return map_arrays(lambda x: x.reshape(*raw.shape[:2], *x.shape[1:]), steps)
+
+    def _actions(self, raw: Tensor) -> Any:
+        codec = self._codec
         if self._outputs == "actions" and (codec is None or codec.space.shape is not None):
             return raw.numpy()
         if raw.isnan().any():  # argmax would pass NaN off as action 0
@@ -211,6 +228,10 @@ class ModuleAdapter:
             )
         return self._head(result)
 
+    def _side_by_side(self, heads: list[Tensor]) -> Tensor:
+        """A chunk keeps its steps' axis."""
+        return torch.cat([x.reshape(*x.shape[: 1 + self._chunked], -1) for x in heads], -1)
+
     def _head(self, result: Any) -> Tensor:
         codec = self._codec
         if isinstance(result, Distribution):
@@ -225,9 +246,9 @@ class ModuleAdapter:
             heads = [self._head(result[0])]
             several = codec is not None and len(codec.parts) > 1
             for each in result[1:] * several:  # one for each choice, and perhaps a value after
-                if codec is not None and sum(x[0].numel() for x in heads) < codec.network_size:
+                if codec is not None and self._side_by_side(heads).shape[-1] < codec.network_size:
                     heads.append(self._head(each))
-            return torch.cat([head.reshape(len(head), -1) for head in heads], 1)
+            return self._side_by_side(heads)
         return result
 
 

@@ -62,6 +62,8 @@ def victim_from_onnx(
     preprocess: Any = None,
     output_names: Sequence[str] | None = None,
     state: Mapping[str, str] | None = None,
+    chunk: int | None = None,
+    frames: int | None = None,
 ) -> Victim:
     """An `.onnx` file, an `InferenceSession` or a `ModelProto`. Passing one as a victim calls this.
 
@@ -72,6 +74,8 @@ def victim_from_onnx(
         output_names: The outputs that hold the scores or the actions. By default, the first.
         state: For each recurrent input, the output that gives its next value. By default they
             are paired by name or by shape. A state starts as zeros.
+        chunk: The actions that run before it looks again, if it gives `(B, T, ...)`.
+        frames: The observations that it reads at once, as `Victim` stacks them.
     """
     require_extra("onnx", "An ONNX model", "onnx", "onnxruntime", "onnx2pytorch")
     require_choice((None, *OUTPUTS), outputs=outputs)
@@ -83,7 +87,7 @@ def victim_from_onnx(
         raise UsageError(f"{name} has changed since the session read it. Open a new session.")
     graph = reading.fastest(session.get_providers() if session else ())
     adapter = _Adapter(graph, reading, outputs or reading.kind, preprocess)
-    victim: Any = adapter.as_victim(name, {} if reading.state else NO_STATE)
+    victim: Any = adapter.as_victim(name, {} if reading.state else NO_STATE, chunk, frames)
     victim.inspected = True  # a graph remembers nothing but its state
     victim.bind_observations = adapter.bind_observations
     if reason := reading.opaque or graph.fault(graph.probe()):
@@ -160,8 +164,8 @@ class _Adapter(ModuleAdapter):
             self.state = [dict(zip(self._state_names, results[count:], strict=True))]
         if self._hybrid and codec and codec.parts[0].discrete:
             heads = [*heads[1:], heads[0]]
-        raw = torch.cat([head.reshape(len(head), -1).float() for head in heads], 1)
-        if not (self._clips and codec and isinstance(codec.space, spaces.Box)):
+        raw = self._side_by_side(heads).float()
+        if self._chunked or not (self._clips and codec and isinstance(codec.space, spaces.Box)):
             return raw
         # SB3 does both in `predict`, outside the graph. Gradients pass the clip, as for its models.
         actions = codec.scale(raw) if self._stretches else raw.reshape(-1, *codec.space.shape)
@@ -592,7 +596,7 @@ def _ends_name(path: tuple[Any, ...], name: str) -> bool:
 
 def _fitted(batch: Tensor, shape: tuple[Any, ...]) -> Any:
     """In that shape, if axes of length one or the place of the channels are all that differ."""
-    images = [batch.movedim(-1, 1), batch.movedim(1, -1)] if batch.ndim == 4 else []
+    images = [batch.movedim(-1, -3), batch.movedim(-3, -1)] if batch.ndim > 3 else []
     for each in (batch, *images):
         own = each.shape[1:]
         if len(own) == len(shape) and all(b in (a, None) for a, b in zip(own, shape, strict=True)):

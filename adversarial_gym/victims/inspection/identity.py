@@ -175,6 +175,8 @@ class _Survey:
         elif is_module or is_env or home == PACKAGE:
             yield "type", kind
             yield from ((key, held[key]) for key in _settings(node, held))
+        elif (jax := sys.modules.get("jax")) and not jax.tree_util.all_leaves([node]):
+            yield name, jax.tree.leaves(node)  # a layer of Equinox or Flax
         else:  # beside its networks, a learner holds much that a reloaded one lacks
             networks = [key for key, each in held.items() if isinstance(each, nn.Module)]
             yield from ((key, held[key]) for key in networks or _settings(node, held))
