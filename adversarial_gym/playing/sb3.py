@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Sequence
+from itertools import compress
 from pkgutil import resolve_name
 from typing import Any
 
@@ -104,7 +105,7 @@ def _outcomes(infos: Sequence[dict[str, Any]]) -> dict[str, Any]:
     for key in _OUTCOMES:
         given = np.array([info.get(key) is not None for info in infos])
         if given.any():
-            values = np.array([to_numpy(infos[row][key]) for row in np.flatnonzero(given)])
+            values = np.array([to_numpy(info[key]) for info in compress(infos, given)])
             batched[key] = np.zeros((len(infos), *values.shape[1:]), values.dtype)
             batched[key][given], batched[f"_{key}"] = values, given
     return batched

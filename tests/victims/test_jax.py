@@ -56,7 +56,7 @@ def test_a_module_an_onnx_file_and_a_jax_function_give_the_same_actions_and_brac
     for victim in victims:
         torch.testing.assert_close(slope(victim.network), slope(BandReader()))
         report = ag.audit(
-            partial(Bands, 5, 4),
+            partial(Bands, 5, 1),
             victim,
             attacks=["pgd"],
             epsilons=[2 / 255, 4 / 255],

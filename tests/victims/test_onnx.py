@@ -246,6 +246,13 @@ def test_entries_go_to_inputs_by_name_before_shape():
     )
 
 
+def test_a_numbered_input_takes_its_entry_of_a_tuple():
+    network, names = cnn(2), ["obs_0", "obs_1"]
+    module = Calling(lambda unread, x: network(x), n=network)
+    victim = ag.victim_from_onnx(export(module, FRAMES[:1], FRAMES[1:2], input_names=names))
+    assert_same_slopes(lambda x: victim.network((FRAMES.flip(0), x)), network)
+
+
 def test_an_export_that_samples_follows_the_seed():
     reader = LampReader()
     file = export(

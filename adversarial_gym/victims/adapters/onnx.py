@@ -188,7 +188,8 @@ class _Adapter(ModuleAdapter):
         for name in (each for each in observed + guessed if each not in (*feeds, MASKS)):
             shape = inputs[name].row_shape
             if fitting := [path for path in free if _fitted(free[path], shape) is not None]:
-                feeds[name] = _fitted(free.pop(fitting[0]), shape)
+                numbered = [path for path in fitting if path and name == f"obs_{path[0]}"]
+                feeds[name] = _fitted(free.pop((numbered or fitting)[0]), shape)
         for name, (shape, _, _) in inputs.items():
             if name not in feeds and name in (MASKS, *self._state_names):
                 start = torch.full((len(given[0]), *(x or 1 for x in shape)), float(name == MASKS))
@@ -335,7 +336,8 @@ class _Reading:
         self._model, graph = model, model.graph
         self._sources = {name: node for node in graph.node for name in node.output}
         weights = {each.name for each in graph.initializer}
-        inputs = {each.name: each for each in graph.input if each.name not in weights}
+        read = {name for node in graph.node for name in _reads(node)} - weights
+        inputs = {each.name: each for each in graph.input if each.name in read}
         outputs = {each.name: each for each in graph.output}
         if not inputs or not all(x.type.tensor_type.shape.dim for x in inputs.values()):
             raise UsageError("Each input of the ONNX model must be a tensor with a batch axis.")
@@ -441,7 +443,7 @@ class _Reading:
         scalars = [x for x in weights if x.data_type in _FLOATS and np.prod(x.dims) == 1]
         numbers = np.array([onnx.numpy_helper.to_array(each).item() for each in scalars])
         takes_bytes = any(each.dtype == np.uint8 for each in self._inputs.values())
-        return takes_bytes or np.isclose(numbers[:, None], (255, 1 / 255), 1e-3).any()
+        return takes_bytes or bool(np.isclose(numbers[:, None], (255, 1 / 255), 1e-3).any())
 
     def _pruned(self) -> Any:
         """Without values, log-probabilities and sampling, which are slow or do not convert."""

@@ -35,6 +35,7 @@ def load_saved(path: PathLike, device: str) -> tuple[Any, Path | None, dict[str,
     from stable_baselines3.common.save_util import load_from_zip_file
 
     try:
+        weights: Any
         data: Any = json.loads(zipfile.Path(file, "data").read_bytes())
         spaces = {key: unpickle(base64.b64decode(data[key][":serialized:"])) for key in _SPACES}
         data, weights, _ = load_from_zip_file(
