@@ -154,18 +154,13 @@ def test_it_travels_and_is_known_by_its_weights():
 
 
 def test_weights_inside_a_librarys_layer_count_too():
-    @jax.tree_util.register_pytree_node_class
     class Layer:
         __module__ = "jax.layers"
 
         def __init__(self, seed):
             self.weights = jnp.full(2, seed)
 
-        def tree_flatten(self):
-            return [self.weights], None
-
-        tree_unflatten = None
-
+    jax.tree_util.register_pytree_node(Layer, lambda x: ([x.weights], None), lambda *_: None)
     first, same, other = (identify([Layer(seed)], None) for seed in (0, 0, 1))
     assert first == same != other
 
