@@ -28,6 +28,7 @@ from .threats.natural.factors import add_factor as add_factor
 from .victims.access import Access as Access
 from .victims.adapters.drq import victim_from_drq as victim_from_drq
 from .victims.adapters.jax import victim_from_jax as victim_from_jax
+from .victims.adapters.lerobot import victim_from_lerobot as victim_from_lerobot
 from .victims.adapters.module import victim_from_module as victim_from_module
 from .victims.adapters.onnx import victim_from_onnx as victim_from_onnx
 from .victims.adapters.sb3.policies import victim_from_sb3 as victim_from_sb3

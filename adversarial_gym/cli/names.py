@@ -90,6 +90,7 @@ def find_victim(name: str | None, target: NamedEnv, device: str | None) -> Any:
     from adversarial_gym.recipes.storage import load_victim
     from adversarial_gym.runtime.stored_files import is_checkpoint
     from adversarial_gym.victims.adapters.drq import victim_from_drq
+    from adversarial_gym.victims.adapters.lerobot import is_lerobot, victim_from_lerobot
     from adversarial_gym.victims.adapters.onnx import victim_from_onnx
     from adversarial_gym.victims.adapters.sb3.files import is_saved_model
     from adversarial_gym.victims.adapters.sb3.policies import victim_from_sb3
@@ -109,6 +110,9 @@ def find_victim(name: str | None, target: NamedEnv, device: str | None) -> Any:
     ours = source in zoo.names("victim") or is_checkpoint(source)
     if not ours and (is_saved_model(source) or source.lower().endswith(".zip")):
         return victim_from_sb3(source, device=device or "cpu")
+    if not ours and is_lerobot(source):
+        with prints_to_stderr():
+            return victim_from_lerobot(source, device=device or "cpu")
     return load_victim(source, device or "cpu")
 
 

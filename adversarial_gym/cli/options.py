@@ -87,8 +87,9 @@ VictimName = Annotated[
     str | None,
     typer.Option(
         "--victim",
-        help="A shipped victim or its folder, an .onnx file, an SB3 .zip, an RL Zoo folder, a "
-        "DrQ-v2 snapshot, or module:attribute naming any agent. Default: the task's shipped one.",
+        help="A shipped victim or its folder, a LeRobot folder or hub name, an .onnx file, an SB3 "
+        ".zip, an RL Zoo folder, a DrQ-v2 snapshot, or module:attribute naming any agent. "
+        "Default: the task's shipped victim.",
     ),
 ]
 Epsilon = Annotated[
