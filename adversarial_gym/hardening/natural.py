@@ -4,18 +4,22 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from adversarial_gym.hardening.learner import ChangeFrames
 from adversarial_gym.playing.conditions import CLEAN, Condition
+from adversarial_gym.playing.envs import Envs, random_policy
 from adversarial_gym.runtime.errors import UsageError
 from adversarial_gym.spaces.layout import ImageLayout
 from adversarial_gym.threats.natural.factors import FACTORS, Factor
+from adversarial_gym.threats.natural.frames import alter_frames
 from adversarial_gym.threats.natural.threat import Natural
 
 Change = Mapping[str, Any]
 """Arguments for `NaturalShiftWrapper`."""
 _CHANGED_EPISODES = 0.3
+_OPENING_STEPS = 10
 
 
 def changes_of_report(findings: Mapping[str, Any]) -> list[Change]:
@@ -35,6 +39,23 @@ def changes_of_report(findings: Mapping[str, Any]) -> list[Change]:
     return changes
 
 
+def resolve_changes(
+    found: Sequence[Change] | None, factors: Any, threat: Natural, envs: Envs
+) -> list[Change]:
+    """Those of the `factors`, or else those `found` in a report, or else all that suit the env."""
+    chosen, env = factors is None and found is None, envs.single()
+    if factors is not None or found is None:
+        found = changes_of_factors(factors, threat, threat.has_scene(env))
+    shown: dict[str, bool] = {}
+    for change in found:  # a report may come from another env, or name a factor of the user's own
+        threat.require_scene(checked := threat.check(change), env)
+        for name in threat.restyles(checked):
+            shown[name] = shown.get(name) or _shows({name: change[name]}, threat, envs)
+    if (idle := [name for name in shown if not shown[name]]) and not chosen:
+        raise UsageError(f"{idle[0]} changed no pixel of this env. Name others with factors=.")
+    return [change for change in found if not change.keys() & idle]
+
+
 def changes_of_factors(asked: Any, threat: Natural, has_scene: bool) -> list[Change]:
     """The harshest of the stated strengths, or else the middle of each ladder."""
     changes: list[Change] = []
@@ -51,17 +72,19 @@ def changes_of_factors(asked: Any, threat: Natural, has_scene: bool) -> list[Cha
 
 def change_frames(changes: Sequence[Change], threat: Natural) -> ChangeFrames:
     """For the factors that need only the frame, so that each sample gets strengths of its own."""
-    usable = _parts(changes, lambda factor: factor.change is not None)
+    usable = _parts(changes, lambda factor: _on_samples(factor, threat))
 
     def disturb(images: Tensor, strength: float, rng: np.random.Generator) -> Tensor:
         changed = images.to("cpu", copy=True)
         for planes in changed if usable else ():
-            change, seed = threat.check(_draw(usable, strength, rng)), int(rng.integers(2**31))
+            steps = threat.steps(threat.check(_draw(usable, strength, rng)))
+            seed = int(rng.integers(2**31))
             pieces = zip(threat.layout.images, threat.layout.split(planes), strict=True)
             for index, (image, own) in enumerate(pieces):
-                frames = own.unflatten(0, (-1, _frame_size(image)))
+                fourth = image.channels % 4 == 0 and image.has_fourth(image.quantise(own[None]))
+                frames = own.unflatten(0, (-1, 4 if fourth else _frame_size(image)))
                 draws = [(seed, index, step) for step in range(len(frames))]
-                frames.copy_(threat.change_frames(frames.clone(), change, draws))
+                frames.copy_(alter_frames(image, frames, steps, draws, bool(fourth), scaled=True))
         return changed.to(images.device)
 
     return disturb
@@ -70,8 +93,8 @@ def change_frames(changes: Sequence[Change], threat: Natural) -> ChangeFrames:
 def episode_conditions(
     changes: Sequence[Change], threat: Natural
 ) -> Callable[[int, float], Condition]:
-    """By a seed and a strength, some episodes are seen late or in another scene."""
-    usable = _parts(changes, lambda factor: factor.change is None)
+    """By a seed and a strength, some episodes are seen late, moved or in another scene."""
+    usable = _parts(changes, lambda factor: not _on_samples(factor, threat))
 
     def draw(seed: int, strength: float) -> Condition:
         rng = np.random.default_rng(seed)
@@ -80,6 +103,28 @@ def episode_conditions(
         return Condition(threat, threat.check(_draw(usable, strength, rng)))
 
     return draw
+
+
+def _on_samples(factor: Factor, threat: Natural) -> bool:
+    """A sample's depth and masks are no longer images, so they can move only as it is played."""
+    return factor.change is not None and not (factor.geometric and threat.layout.companions)
+
+
+def _shows(change: Change, threat: Natural, envs: Envs) -> bool:
+    """Whether a change to the scene alters the opening of an episode."""
+
+    def opening(condition: Condition) -> list[Tensor]:
+        guess, seen = random_policy(envs.action_space, 0), envs.reset([0], [0], [condition])[0]
+        planes = [threat.layout.read(seen)]
+        for _ in range(_OPENING_STEPS):
+            (step,) = envs.step([0], [guess(seen)])
+            planes.append(threat.layout.read(seen := step.observation))
+            if step.terminated or step.truncated:
+                break
+        return planes
+
+    changed = opening(Condition(threat, threat.check(change)))
+    return not all(map(torch.equal, changed, opening(CLEAN)))
 
 
 def _parts(changes: Sequence[Change], wanted: Callable[[Factor], bool]) -> list[Change]:
@@ -104,5 +149,5 @@ def _draw(changes: Sequence[Change], strength: float, rng: np.random.Generator) 
 def _frame_size(image: ImageLayout) -> int:
     """A stored stack no longer moves, so three planes are taken for colours where they can be."""
     if "K" in image.axes:
-        return image.shape[0] // image.space.shape[0]
+        return image.channels
     return 1 if image.shape[0] % 3 else 3

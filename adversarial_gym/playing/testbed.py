@@ -5,8 +5,12 @@ from typing import Any
 
 from adversarial_gym.playing.factories import Factory
 from adversarial_gym.runtime.arguments import require_count
+from adversarial_gym.runtime.errors import UsageError
 from adversarial_gym.spaces.image_search import ImageKey, PixelRange
 from adversarial_gym.spaces.layout import ImageLayout, find_layout
+from adversarial_gym.threats.natural.scene import Scene
+from adversarial_gym.threats.natural.threat import Natural
+from adversarial_gym.threats.threat import Threat
 from adversarial_gym.victims.victim import Victim
 
 PLACEMENT = ("layout", "key", "pixel_range", "device")
@@ -24,6 +28,7 @@ class Testbed:
     device: str = "cpu"
     max_steps: int | None = None
     batch: int | None = None
+    scene: Any = None
 
     def __post_init__(self) -> None:
         if self.max_steps is not None:
@@ -37,3 +42,12 @@ class Testbed:
     def image(self, env: Any) -> ImageLayout:
         """Where those images are in the observations of an env, or of `Envs`."""
         return find_layout(env.observation_space, self.layout, self.key, self.pixel_range)
+
+    def threat(self, kind: type[Threat], envs: Any) -> Threat:
+        """A threat to those images, and to the scene of `Envs` that have been reset."""
+        if self.scene is None:
+            return kind(self.image(envs))
+        if kind is not Natural or envs.single() is None:
+            raise UsageError('scene= is for threat="natural", on envs that are not batched.')
+        Scene(envs.single(), self.scene).given_model()
+        return Natural(self.image(envs), self.scene)

@@ -4,9 +4,8 @@
 the same as float32 in [0, 1], and are all that an attack sees.
 """
 
-from collections.abc import Mapping, Sequence
-from functools import reduce
-from operator import getitem
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -17,22 +16,33 @@ from torch import Tensor
 
 from adversarial_gym.runtime.errors import UsageError
 from adversarial_gym.spaces.batches import to_numpy
+from adversarial_gym.spaces.cameras import camera_of, measurements, names_a_fourth_channel
 from adversarial_gym.spaces.image_search import (
+    MOST_CODES,
     ImageKey,
     Path,
     PixelRange,
     check_axes,
+    grid_error,
+    holds_symbols,
     image_paths,
     image_space,
     infer_axes,
+    leaves,
     path_name,
+    sole_entry,
+    unbounded_error,
 )
+from adversarial_gym.spaces.planes import ImageEntry, replace_entry
 
 _DIM_FRAMES = 8  # so many in [0, 1], before any brighter one, are more than a dark start
+_LARGEST_GRID = 48  # cells to a side
 
 
-class ImageLayout:
+class ImageLayout(ImageEntry):
     """One image of an observation."""
+
+    space: spaces.Box
 
     @torch.inference_mode(False)  # its bounds join the graphs of gradient attacks
     def __init__(
@@ -44,22 +54,32 @@ class ImageLayout:
     ) -> None:
         self.observation_space = space
         self.images: Sequence[ImageLayout] = [self]
-        self.path, *others = image_paths(space, key)
+        self.companions: Sequence[ImageEntry] = []
+        """The other images that move with these cameras, such as their depth and masks."""
+        self.by_default = False
+        """Whether `find_layout` chose the images, for want of a `key`."""
+        self.unbounded: Sequence[Path] = []
+        """The depth images among them that have no range."""
+        path, *others = _chosen_paths(space, key)
         if others:
-            names = [path_name(path) for path in (self.path, *others)]
+            names = [path_name(each) for each in (path, *others)]
             raise UsageError(f"The observation holds several images, {names}. Choose with key=.")
-        self.space = image_space(space, self.path, pixel_range)
-        self.axes = infer_axes(self.space) if layout is None else check_axes(layout, self.space)
-        self.dtype = torch.from_numpy(self.space.low).dtype
-        order = sorted(range(len(self.axes)), key=lambda axis: "KCHW".index(self.axes[axis]))
-        self._order = (0, *(axis + 1 for axis in order))
-        self._inverse = tuple(np.argsort(self._order).tolist())
-        self._sorted_shape = tuple(self.space.shape[axis] for axis in order)
-        *channels, height, width = self._sorted_shape
-        self.shape = (int(np.prod(channels)), height, width)
+        box = image_space(space, path, pixel_range)
+        self.colour = path not in _measurements(space)
+        """Whether it holds colours or greys, rather than depth or labels."""
+        may_be_grid = self.colour and layout is None and pixel_range is None
+        if may_be_grid and holds_symbols(box):
+            raise grid_error(path, box)
+        super().__init__(path, box, infer_axes(box) if layout is None else check_axes(layout, box))
+        self.dtype = torch.from_numpy(box.low).dtype
+        self.channels = box.shape[self.axes.index("C")] if "C" in self.axes else 1
+        self._in_fours = self.colour and self.channels % 4 == 0
+        self._measured = self._measured_planes()
+        self.space = self._within_bounds(box)
         self.low, self.high = self._bound(self.space.low), self._bound(self.space.high)
         self.span = torch.where(self.high > self.low, self.high - self.low, 1)
         self._starts_at_zero = not self.low.any()
+        self._may_be_infinite = self.dtype.is_floating_point and bool(self._measured.any())
         self.full_bytes = (
             self.dtype == torch.uint8 and self.span.ndim == 0 and bool(self.span == 255)
         )
@@ -67,15 +87,9 @@ class ImageLayout:
         self.whole = torch.tensor(not self.dtype.is_floating_point)
         """Which planes hold whole numbers."""
         doubtful = pixel_range is None and not self.whole and self.high.min() > 16
-        self._dim_frames = 0 if doubtful else None
-
-    def entry(self, observation: Any) -> Any:
-        """The image inside an observation or a batch, as the array or the tensor that it is."""
-        return reduce(getitem, self.path, observation)
-
-    def replace(self, observation: Any, pixels: Any) -> Any:
-        """A shallow copy of `observation` with another image in it."""
-        return replace_entry(observation, self.path, pixels)
+        self._dim_frames = 0 if doubtful and self.colour else None
+        small = max(self.shape[1:]) <= _LARGEST_GRID
+        self._coded_frames = 0 if may_be_grid and small and self.whole else None
 
     def read(self, observation: Any, batched: bool = False) -> Tensor:
         """Copy an observation's image into planes, refusing one that its space does not hold.
@@ -100,6 +114,8 @@ class ImageLayout:
         planes = self.to_planes(pixels.to(self.dtype) if pixels.is_floating_point() else pixels)
         if not (self.full_bytes and planes.dtype == torch.uint8):
             self._check_range(planes)
+        if self._coded_frames is not None:
+            self._check_for_codes(planes)
         return planes.to(self.dtype, copy=isinstance(entry, Tensor))
 
     def write(self, batch: Any, planes: Tensor) -> Any:
@@ -121,20 +137,38 @@ class ImageLayout:
             for image, piece in zip(self.images, pieces, strict=True)
         ]
 
-    def to_planes(self, pixels: Tensor) -> Tensor:
-        """A batch in the env's layout to `(B, C, H, W)`."""
-        return pixels.permute(self._order).reshape(-1, *self.shape).contiguous()
+    def has_fourth(self, planes: Tensor) -> Tensor:
+        """For each row, whether every fourth plane is known to be alpha or depth, and no frame.
 
-    def from_planes(self, planes: Tensor) -> Tensor:
-        """The inverse of `to_planes`."""
-        return planes.reshape(len(planes), *self._sorted_shape).permute(self._inverse).contiguous()
+        The space says so, or else those planes are opaque, and the others are not.
+        """
+        if self._measured.any() or not self._in_fours:
+            return planes.new_full((len(planes),), self._in_fours, dtype=torch.bool)
+        values = planes if self.full_bytes else self.exact(planes)
+        opaque = values.amin((2, 3)) >= self.high.max().item()
+        return (opaque[:, 3::4].all(1) & ~opaque.all(1)).to(planes.device)
+
+    def spared(self, planes: Tensor) -> Tensor | None:
+        """What no attack changes: alpha or depth among colours, and depth beyond its range."""
+        if all(image.colour and not image._in_fours for image in self.images):
+            return None
+        if self.full_bytes and planes.is_cpu and not self.has_fourth(planes).any():
+            return None  # the usual stack of four grey frames
+        mask = torch.zeros_like(planes, dtype=torch.bool)
+        for image, own, part in zip(self.images, *map(self.split, (planes, mask)), strict=True):
+            if image.colour:
+                part[:, 3::4] = image.has_fourth(own)[:, None, None, None]
+            else:
+                part.copy_(~image._within_range(own))
+        return mask
 
     def to_images(self, planes: Tensor) -> Tensor:
         """Always a new tensor."""
         values = self.exact(planes, copy=True)
         if not self._starts_at_zero:
             values -= self.low.to(values.device)
-        return values.div_(self.span.to(values.device)).float().to(planes.device)
+        images = values.div_(self.span.to(values.device)).float().to(planes.device)
+        return images.nan_to_num(0, 1, 0) if self._may_be_infinite else images
 
     def exact(self, values: Tensor, copy: bool = False) -> Tensor:
         """In a precision that holds every pixel, on the CPU if the GPU may lack it."""
@@ -167,19 +201,56 @@ class ImageLayout:
             return (after.maximum(before) - after.minimum(before)).flatten(1).amax(1) / 255
         change = self.exact(after).sub(self.exact(before)).abs_()
         change /= self.span.to(change.device)
-        return change.flatten(1).amax(1).float()
+        return change.nan_to_num_(0).flatten(1).amax(1).float()  # infinite depth stays so
 
     def newest_frame(self, observation: Any) -> np.ndarray:
         """The observation's last frame as RGB uint8 `(H, W, 3)`."""
-        image = self.to_images(self.read(observation))[0]
-        channels = self.space.shape[self.axes.index("C")] if "C" in self.axes else 1
-        frame = image[-3:] if channels % 3 == 0 else image[-1:].expand(3, -1, -1)
+        image = self.to_images(planes := self.read(observation))[0]
+        if self.has_fourth(planes):
+            frame = image[-4:-1]
+        else:
+            frame = image[-3:] if self.channels % 3 == 0 else image[-1:].expand(3, -1, -1)
+        frame = (frame / frame.max().clamp(min=1)).clamp(min=0)  # depth may pass its range
         return (frame * 255).round().to(torch.uint8).permute(1, 2, 0).contiguous().cpu().numpy()
 
-    def _check_range(self, planes: Tensor) -> None:
+    def _measured_planes(self) -> Tensor:
+        """`(C, 1, 1)`: the planes that the space shows to hold something other than colour."""
+        fourth = torch.arange(self.shape[0])[:, None, None] % 4 == 3
+        if not self._in_fours:
+            return torch.full_like(fourth, not self.colour)
+        high = self._bound(self.space.high).expand(1, *self.shape)[0, :4, 0, 0]
+        own_range = bool(high[0] == high[1] == high[2] != high[3])
+        return fourth & (own_range or names_a_fourth_channel(self.path))
+
+    def _within_bounds(self, box: spaces.Box) -> spaces.Box:
+        """Depth needs no bounds until it is attacked, so 0 and 1 stand in for missing ones."""
+        if box.is_bounded():
+            return box
+        bounded = box.bounded_below & box.bounded_above
+        if not (self.to_planes(torch.from_numpy(bounded)[None]) | self._measured).all():
+            raise unbounded_error(self.path, box)
+        low, high = np.where(bounded, box.low, 0), np.where(bounded, box.high, 1)
+        return spaces.Box(low, high, dtype=box.dtype.type)
+
+    def _within_range(self, planes: Tensor) -> Tensor:
         values = self.exact(planes)
-        low, high = self.low.to(values.device), self.high.to(values.device)
-        if not ((values >= low) & (values <= high)).all():
+        return (values >= self.low.to(values.device)) & (values <= self.high.to(values.device))
+
+    def _check_for_codes(self, planes: Tensor) -> None:
+        """A grid's space often claims bytes, so only its values give it away."""
+        for frame in to_numpy(planes):
+            if self._coded_frames is None or frame.max() >= MOST_CODES:
+                self._coded_frames = None
+                return
+            filled = (frame > 0).mean((1, 2)) > 1 / 4  # a dark scene with one dim dot is not
+            self._coded_frames += bool((filled & (np.ptp(frame, (1, 2)) > 0)).any())
+            if self._coded_frames >= _DIM_FRAMES:
+                raise grid_error(self.path, self.space)
+
+    def _check_range(self, planes: Tensor) -> None:
+        within = self._within_range(planes)
+        if not (within | self._measured.to(within.device)).all():
+            values = self.exact(planes)
             raise UsageError(
                 f"The env returned pixels from {values.min():g} to {values.max():g}, outside its "
                 f"observation space {self.space}. Correct the space, or pass "
@@ -216,14 +287,15 @@ class JoinedLayout(ImageLayout):
         self.observation_space, self.images = images[0].observation_space, images
         whole = [not each.dtype.is_floating_point for each in images for _ in range(each.shape[0])]
         self.whole = torch.tensor(whole)[:, None, None]
+        self._may_be_infinite = any(image._may_be_infinite for image in images)
 
     def replace(self, observation: Any, pixels: Any) -> Any:
-        planes = torch.as_tensor(pixels).reshape(-1, *self.shape)
+        planes, batched = torch.as_tensor(pixels).reshape(-1, *self.shape), pixels.ndim == 4
         for image, piece in zip(self.images, self.split(planes), strict=True):
             own: Any = image.from_planes(piece)
             if not isinstance(pixels, Tensor):
                 own = own.numpy().astype(image.space.dtype)
-            observation = image.replace(observation, own if pixels.ndim == 4 else own[0])
+            observation = replace_entry(observation, image.path, own if batched else own[0])
         return observation
 
     def read(self, observation: Any, batched: bool = False) -> Tensor:
@@ -253,18 +325,54 @@ def find_layout(
     key: ImageKey = None,
     pixel_range: PixelRange = None,
 ) -> ImageLayout:
-    """Of every image in the space, or of those that `key` names."""
-    images = [ImageLayout(space, layout, path, pixel_range) for path in image_paths(space, key)]
-    return JoinedLayout(images) if len(images) > 1 else images[0]
+    """Of the colour images in the space, or of those that `key` names."""
+    paths, entries, measured = _chosen_paths(space, key), leaves(space), _measurements(space)
+    # Beside colours, a range is meant for the depth that lacks one.
+    rangeless = [path for path in paths if path in measured and _is_unbounded(entries[path])]
+    ranges = dict.fromkeys(rangeless or paths, pixel_range)
+    images = [ImageLayout(space, layout, path, ranges.get(path)) for path in paths]
+    found = JoinedLayout(images) if len(images) > 1 else images[0]
+    found.by_default, found.companions = key is None, _companions(images, layout, key is None)
+    found.unbounded = rangeless if pixel_range is None else []
+    return found
 
 
-def replace_entry(node: Any, path: Path, value: Any) -> Any:
-    """A shallow copy. An array that takes a tensor's place becomes one."""
-    if not path:
-        keeps_kind = isinstance(node, Tensor) and isinstance(value, np.ndarray)
-        return torch.from_numpy(value).to(node.device) if keeps_kind else value
-    name: Any = path[0]
-    entry = replace_entry(node[name], path[1:], value)
-    if isinstance(node, Mapping):
-        return {**node, name: entry}
-    return (*node[:name], entry, *node[name + 1 :])
+def _chosen_paths(space: spaces.Space, key: ImageKey) -> list[Path]:
+    """Depth and masks are chosen by name, or where there is nothing else."""
+    if key is not None:
+        return image_paths(space, key)
+    measured = _measurements(space)
+    return _colour_paths(space) or measured or [sole_entry(space)]
+
+
+def _measurements(space: spaces.Space) -> list[Path]:
+    entries = leaves(space)
+    return measurements({path: entries[path] for path in image_paths(space)})
+
+
+def _colour_paths(space: spaces.Space) -> list[Path]:
+    entries, measured = leaves(space), _measurements(space)
+    others = (path for path in image_paths(space) if path not in measured)
+    return [path for path in others if not holds_symbols(entries[path])]
+
+
+def _is_unbounded(space: spaces.Space) -> bool:
+    return isinstance(space, spaces.Box) and not space.is_bounded()
+
+
+def _companions(images: Sequence[ImageLayout], layout: str | None, every: bool) -> list[ImageEntry]:
+    """Tell each image its camera, and return the others of those cameras, or of `every` one."""
+    space = images[0].observation_space
+    found: dict[Path, ImageEntry] = {image.path: image for image in images}
+    chosen, colours, entries = list(found), _colour_paths(space), leaves(space)
+    cameras = {path: camera_of(path, colours) for path in (*colours, *_measurements(space))}
+    wanted = [cameras.get(path) for path in chosen]
+    for path, camera in cameras.items():
+        if path not in found and (every or camera in wanted):
+            fits = layout is not None and len(layout) == len(entries[path].shape)
+            with suppress(UsageError):  # its shape is no image's, as with a volume
+                axes = check_axes(str(layout), entries[path]) if fits else infer_axes(entries[path])
+                found[path] = ImageEntry(path, entries[path], axes)
+    for path, image in found.items():
+        image.camera = found.get(cameras.get(path, path), image)
+    return [image for path, image in found.items() if path not in chosen]

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from adversarial_gym.runtime.errors import UsageError
-from adversarial_gym.spaces.layout import ImageLayout
+from adversarial_gym.spaces.planes import ImageEntry
 
 _COLOURS = 3
 
@@ -12,37 +12,51 @@ _COLOURS = 3
 class FrameStack:
     """Follows one image through one episode.
 
-    Where frames and colours share an axis, only their movement can tell them apart. Until they
-    move, `colour` takes three equal planes for a grey scene in colour.
+    Where frames and colours share an axis, only their movement can tell them apart. A light that
+    changes colour can mimic a stack, so three planes are colours until a thing moves through them.
+    `colour` takes a first observation of three equal planes for colours too.
     """
 
-    def __init__(self, image: ImageLayout, colour: bool = False) -> None:
-        planes, self._colour = image.shape[0], colour
-        self._shares_an_axis = "K" not in image.axes
+    def __init__(self, image: ImageEntry, colour: bool = False) -> None:
+        planes, self._colour = image.shape[0], colour or image.axes.endswith("C")
+        self._may_be_colours = "K" not in image.axes
         self._before: Tensor | None = None
-        self.sizes = [planes // image.space.shape[0], planes] if "K" in image.axes else []
+        self._sizes = [size for size in range(1, planes + 1) if planes % size == 0]
         """The planes to a frame that are still possible. The last means no stack at all."""
-        self.sizes = self.sizes or [size for size in range(1, planes + 1) if planes % size == 0]
+        if "K" in image.axes:
+            self._sizes = [planes // image.space.shape[image.axes.index("K")], planes]
+        self.size = planes
+        """The latest answer."""
 
     def frame_size(self, now: Tensor) -> int:
         """How many of the next observation's `(C, H, W)` planes make its newest frame."""
         before, self._before = self._before, now
-        if before is None:
-            padded = [size for size in self.sizes if _is_padded(now, size)]
-            in_colour = self._colour and self._shares_an_axis and _COLOURS in padded
-            return _COLOURS if in_colour else padded[0]
-        candidates = self.sizes
-        self.sizes = [size for size in candidates if torch.equal(now[:-size], before[size:])]
-        if len(self.sizes) == 1 and _is_reversed(now, before, candidates[:-1]):
+        sizes = self._at_first(now) if before is None else self._after(before, now)
+        in_colour = self._may_be_colours and (self._colour or before is not None)
+        self.size = _COLOURS if in_colour and _COLOURS in sizes else sizes[0]
+        return self.size
+
+    def _at_first(self, now: Tensor) -> list[int]:
+        padded = [size for size in self._sizes if _is_padded(now, size)]
+        if self._may_be_colours and len(now) == _COLOURS:
+            self._sizes = padded
+        return padded
+
+    def _after(self, before: Tensor, now: Tensor) -> list[int]:
+        candidates = self._sizes
+        self._sizes = [size for size in candidates if torch.equal(now[:-size], before[size:])]
+        just_colours = self._may_be_colours and len(now) == _COLOURS
+        refusable = len(self._sizes) == 1 and not just_colours
+        if refusable and _is_reversed(now, before, candidates[:-1]):
             raise UsageError(
                 "These frames are stacked newest first, so one cannot be changed just once. Wrap "
                 "the env beneath its frame stack, or stack the oldest first."
             )
-        # Where nothing has moved, any size fits, and colour frames are the likelier.
-        possible = self.sizes if self._colour else self.sizes[:-1]
-        if self._shares_an_axis and _COLOURS in possible[1:] and torch.equal(now, before):
-            return _COLOURS
-        return self.sizes[0]
+        if self._may_be_colours and _COLOURS in self._sizes[1:]:
+            # A thing that moves brightens some pixels and darkens others. A light does one of them.
+            change = now[-1].cpu().double() - before[-1].cpu().double()
+            self._may_be_colours = not change.min() < 0 < change.max()
+        return self._sizes
 
 
 def _is_padded(planes: Tensor, size: int) -> bool:

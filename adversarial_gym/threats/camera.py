@@ -36,7 +36,7 @@ class Camera(Linf):
         """For each plane, the one of the newest frame that it once was."""
         indices, end = [], 0
         for image, stack in zip(self.layout.images, history.notes["stacks"], strict=True):
-            size, end = stack.sizes[0], end + image.shape[0]
+            size, end = stack.size, end + image.shape[0]
             indices.append(torch.arange(end - size, end).repeat(image.shape[0] // size))
         return torch.cat(indices)
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from adversarial_gym.runtime.errors import UsageError
 from adversarial_gym.spaces.history import History
+from adversarial_gym.spaces.image_search import path_name
 from adversarial_gym.spaces.layout import ImageLayout
 from adversarial_gym.threats.threat import Region, Threat
 
@@ -29,6 +30,8 @@ class Linf(Threat):
 
     def check(self, strength: Any) -> float:
         epsilon = check_fraction(strength)
+        if epsilon:
+            _refuse_depth(self.layout)
         for image in self.layout.images if epsilon else ():
             _refuse_nothing(image, epsilon)
         return epsilon
@@ -41,6 +44,12 @@ class Linf(Threat):
         return float((_radius(self.layout, strength) / self.layout.span).max())
 
     def region(self, clean: Tensor, strengths: Sequence[float], rows: Sequence[History]) -> Region:
+        ball = self._ball(clean, strengths)
+        if (spared := self.layout.spared(clean)) is None:
+            return ball
+        return Region(clean.where(spared, ball.low), clean.where(spared, ball.high))
+
+    def _ball(self, clean: Tensor, strengths: Sequence[float]) -> Region:
         layout = self.layout
         if layout.full_bytes:
             radii = clean.new_tensor(list(map(_whole_levels, strengths))).view(-1, 1, 1, 1)
@@ -95,6 +104,21 @@ def _whole_levels(epsilon: float) -> int:
 def _radius(layout: ImageLayout, epsilon: float | Tensor) -> Tensor:
     radius = epsilon * (layout.high - layout.low)
     return (radius + _ROUNDING).floor().where(layout.whole, radius)
+
+
+def _refuse_depth(layout: ImageLayout) -> None:
+    """Depth and masks are attacked only by name, and within a range."""
+    if layout.by_default and not layout.images[0].colour:
+        names = [path_name(image.path) for image in layout.images]
+        raise UsageError(
+            "The observation holds no colour image, and attacks leave depth and masks alone "
+            f"unless they are named. Pass key={names[0] if len(names) == 1 else names!r}."
+        )
+    if layout.unbounded:
+        raise UsageError(
+            f"{path_name(layout.unbounded[0])!r} is unbounded, and epsilon is a fraction of its "
+            "range. Pass pixel_range=(nearest, farthest): what lies beyond is left as it is."
+        )
 
 
 def _refuse_nothing(image: ImageLayout, epsilon: float) -> None:

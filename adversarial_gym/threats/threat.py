@@ -81,12 +81,18 @@ class Threat(ABC):
     def region(self, clean: Tensor, strengths: Sequence[Any], rows: Sequence[History]) -> Region:
         """What each row may be shown at this step, in place of its clean planes."""
 
+    def accompany(
+        self, batch: Any, at: Sequence[int], strengths: Sequence[Any], rows: Sequence[History]
+    ) -> Any:
+        """The batch with the layout's companions as the rows `at` are shown them."""
+        return batch
+
     def reach(self, strength: Any) -> float:
         """The largest change to one pixel, as a fraction of the range."""
         return 1.0
 
     def prepare(self, env: gym.Env, strength: Any) -> Callable[[], None] | None:
-        """Change the scene before an episode, in the env's process. It returns how to undo that."""
+        """Change the scene for an episode, in the env's process. It returns how to undo that."""
         return None
 
     @staticmethod

@@ -1,6 +1,7 @@
 """The wrappers for one Gymnasium env."""
 
 import copy
+from functools import partial
 from typing import Any, SupportsFloat
 
 import gymnasium as gym
@@ -39,25 +40,29 @@ class _Wrapper(gym.Wrapper, gym.utils.RecordConstructorArgs):
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
         refuse_bypass(self)
-        observation, info = self.env.reset(seed=seed, options=options)
+        reset = partial(self.env.reset, seed=seed, options=options)
+        observation, info = self._change.resetting(reset)
         if seed is not None:
             self._change.seed(seed)
         return self._observe(observation, info, 0)
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
         self._require_reset()
-        observation, reward, terminated, truncated, info = self.env.step(action)
+        result = self._change.stepping(partial(self.env.step, action))
+        observation, reward, terminated, truncated, info = result
+        if terminated or truncated:
+            self._change.end_episode()
         observation, info = self._observe(observation, info, self._step + 1)
         return observation, reward, terminated, truncated, info
 
     def render(self) -> Any:
         refuse_bypass(self, rendering=True)
-        return self.env.render()
+        return self._change.stepping(self.env.render)
 
     def _observe(self, observation: Any, info: Any, step: int) -> tuple[Any, dict[str, Any]]:
         self._clean, self._step = observation, step
         batch, report = self._change.in_episodes(stack([observation]), [step])
-        for image in self._change.layout.images:
+        for image in (*self._change.layout.images, *self._change.layout.companions):
             observation = image.replace(observation, image.entry(batch)[0])
         self._delivered = observation
         return observation, {**info, **take(report, 0)}
@@ -80,7 +85,7 @@ class AdversarialObservationWrapper(_Wrapper, Controls):
         probability: The chance that a step is attacked.
         when: `(clean observation, step in the episode) -> bool`; other steps stay clean.
         layout: `"CHW"`, `"HWC"`, `"KHWC"` and so on, where the shape leaves doubt.
-        key: The image to attack, or a list of them. By default, all that the observation holds.
+        key: The image to attack, or a list of them. By default, all but depth and masks.
         pixel_range: The lowest and the highest pixel, where the space does not say.
         threat: `"observation"` attacks the whole frame stack anew at each step, and `"camera"`
             each frame once.
@@ -172,6 +177,8 @@ class NaturalShiftWrapper(_Wrapper):
 
     Each factor is an argument, such as `exposure=0.7`, `shift=(1, 0)` or `delay=1`, and
     docs/natural.md lists them. `layout`, `key` and `pixel_range` are as for the attacks' wrapper.
+    `scene` leads to the env's MuJoCo model, where it is not found: a function of the unwrapped
+    env, a path such as `"sim.model"`, or the model or its dm_control physics.
 
     >>> env = NaturalShiftWrapper(gym.make("AdvDMC/CheetahRun-v0"), exposure=0.5)
     >>> observation, info = env.reset(seed=0)
@@ -184,13 +191,4 @@ class NaturalShiftWrapper(_Wrapper):
         siblings = "NaturalShiftVectorWrapper", "NaturalShiftVecEnv", "NaturalShiftTransform"
         super().__init__(env, siblings)
         gym.utils.RecordConstructorArgs.__init__(self, _disable_deepcopy=True, **arguments)
-        self._change = self._natural = NaturalChange(env.observation_space, env, **arguments)
-        self._undo: Any = None
-
-    def reset(
-        self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[Any, dict[str, Any]]:
-        if self._undo is not None:
-            self._undo()
-        self._undo = self._natural.threat.prepare(self.env, self._change.condition.strength)
-        return super().reset(seed=seed, options=options)
+        self._change = NaturalChange(env.observation_space, env, **arguments)

@@ -1,9 +1,9 @@
 """The one thing beneath every wrapper: a condition, applied to the observations of many envs."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import gymnasium as gym
 import numpy as np
@@ -29,6 +29,7 @@ from adversarial_gym.victims.policy import Policy
 
 Report = dict[str, Any]
 """What a wrapper adds to `info`, with a value for each env."""
+T = TypeVar("T")
 
 
 class Change:
@@ -45,6 +46,17 @@ class Change:
         self._rng = np.random.default_rng(seed)
         for env, history in self._histories.items():
             history.seed = seed + env
+
+    def resetting(self, reset: Callable[[], T]) -> T:
+        """Make a call that resets the envs."""
+        return reset()
+
+    def stepping(self, step: Callable[[], T]) -> T:
+        """Make a call that steps them, or draws them."""
+        return step()
+
+    def end_episode(self) -> None:
+        """Call it when a step has ended an episode."""
 
     def in_episodes(
         self, batch: Any, steps: Sequence[int] | np.ndarray, envs: Any = None
@@ -82,17 +94,41 @@ class NaturalChange(Change):
     def __init__(
         self,
         space: gym.Space,
-        env: gym.Env | None = None,
+        env: Any = None,
         /,
         *,
         layout: str | None = None,
         key: ImageKey = None,
         pixel_range: PixelRange = None,
+        scene: Any = None,
         **strengths: Any,
     ) -> None:
-        self.threat = Natural(find_layout(space, layout, key, pixel_range))
-        self.threat.require_scene(change := self.threat.check(strengths), env)
+        self.threat = Natural(find_layout(space, layout, key, pixel_range), scene)
+        self._restyling = self.threat.restyling(change := self.threat.check(strengths), env)
         super().__init__(self.threat.layout, Condition(self.threat, change), Attacker(None, space))
+
+    def resetting(self, reset: Callable[[], T]) -> T:
+        if self._restyling is None:
+            return reset()
+        self._restyling.episode = object()
+        result = self.stepping(reset)
+        self._restyling.require_effect(episode_over=False)
+        return result
+
+    def stepping(self, step: Callable[[], T]) -> T:
+        if self._restyling is None:
+            return step()
+        with self._restyling.applied():
+            return step()
+
+    def end_episode(self) -> None:
+        if self._restyling is not None:
+            self._restyling.require_effect(episode_over=True)
+            self._restyling.episode = object()  # a vector env resets within a step
+
+    def of_rows(self, batch: Any, steps: np.ndarray, rows: np.ndarray) -> tuple[Any, Report]:
+        batch, report = super().of_rows(batch, steps, rows)
+        return batch if rows.all() else self.threat.as_last_shown(batch, self._histories), report
 
 
 class Perturber(Change):

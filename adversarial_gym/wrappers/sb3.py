@@ -45,11 +45,13 @@ class _VecEnvWrapper(vec_env.VecEnvWrapper):
         if (seed := self.unwrapped._seeds[0]) is not None:
             self._change.seed(seed)
         self._steps[:] = 0
-        self._clean = self.venv.reset()
+        self._clean = self._change.resetting(self.venv.reset)
         return self._change.in_episodes(self._clean, self._steps)[0]
 
     def step_wait(self) -> Any:
-        self._clean, rewards, dones, infos = self.venv.step_wait()
+        self._clean, rewards, dones, infos = self._change.stepping(self.venv.step_wait)
+        if dones.any():
+            self._change.end_episode()
         infos = [dict(info) for info in infos]
         self._steps += 1
         if rows := [row for row, info in enumerate(infos) if "terminal_observation" in info]:
@@ -91,7 +93,7 @@ class NaturalShiftVecEnv(_VecEnvWrapper):
 
     def __init__(self, venv: vec_env.VecEnv, **arguments: Any) -> None:
         super().__init__(venv)
-        self._change = NaturalChange(venv.observation_space, **arguments)
+        self._change = NaturalChange(venv.observation_space, venv.unwrapped, **arguments)
 
 
 def _moments(normaliser: Any) -> list[Any]:

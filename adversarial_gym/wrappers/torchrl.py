@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from gymnasium import spaces
 from tensordict import TensorDictBase
-from torch import Tensor
 from torchrl.data import (
     Binary,
     Bounded,
@@ -34,6 +33,7 @@ class _ImageTransform(Transform, ABC):
         super().__init__()
         self._key, self._arguments = key, arguments
         self._change: Change | None = None
+        self._keys: dict[Any, Any] = {}
         self._steps, self._history = np.zeros(1, np.int64), 0
 
     def transform_observation_spec(self, spec: Composite) -> Composite:
@@ -47,11 +47,21 @@ class _ImageTransform(Transform, ABC):
         output_spec = super().transform_output_spec(output_spec)
         if self._change is None and self.parent is not None:
             batch_axes = len(self.parent.batch_size)
-            image = _box(output_spec["full_observation_spec"][self._key], batch_axes)
+            observations = output_spec["full_observation_spec"]
+            image = _box(observations[self._key], batch_axes)
             if len(image.shape) > 1 and not (image.bounded_below | image.bounded_above).any():
                 # ToTensorImage's spec loses its bounds. Pixels outside them are still refused.
                 image = spaces.Box(0, 1, image.shape, image.dtype.type)
-            self._change = self._build(image, _action_space(self.parent.action_spec, batch_axes))
+            self._keys = {_name(key): key for key in observations.keys(True, True)}
+            entries = {
+                name: _box(observations[key], batch_axes)
+                for name, key in self._keys.items()
+                if isinstance(observations[key], Bounded | Unbounded)
+                and observations[key].dtype != torch.bool
+                and observations[key].ndim > batch_axes + 1
+            }
+            space = spaces.Dict(entries | {_name(self._key): image})
+            self._change = self._build(space, _action_space(self.parent.action_spec, batch_axes))
             self._steps = np.zeros(self.parent.batch_size.numel(), np.int64)
         return output_spec
 
@@ -75,21 +85,26 @@ class _ImageTransform(Transform, ABC):
         )
 
     def _perturb(self, data: TensorDictBase, rows: np.ndarray) -> TensorDictBase:
-        clean: Tensor = data[self._key]
-        flat = clean.reshape(len(self._steps), *clean.shape[data.ndim :])
+        change, clean = self._built(), data[self._key]
+        images = (*change.layout.images, *change.layout.companions)
+        # An attack takes the one image alone, and a natural change a dict of them.
+        keys = [self._keys[image.path[0]] if image.path else self._key for image in images]
+        flat = [data[key].reshape(len(rows), *data[key].shape[data.ndim :]) for key in keys]
+        batch = dict(zip(map(_name, keys), flat, strict=True)) if images[0].path else flat[0]
         # torchrl never tells a transform the seed. Seeding from the episode's images so far
         # makes `set_seed` repeat the attack all the same.
-        self._history = zlib.crc32(flat.cpu().numpy().tobytes(), self._history)
-        self._built().seed(self._history)
-        attacked, report = self._built().of_rows(flat, self._steps, rows)
-        data[self._key] = attacked.view(clean.shape)
+        self._history = zlib.crc32(clean.cpu().numpy().tobytes(), self._history)
+        change.seed(self._history)
+        batch, report = change.of_rows(batch, self._steps, rows)
+        for image, key in zip(images, keys, strict=True):
+            data[key] = image.entry(batch).view(data[key].shape)
         if isinstance(self._change, Perturber):
-            linf = torch.from_numpy(report.get("attack_linf", np.zeros(len(flat), np.float32)))
+            linf = torch.from_numpy(report.get("attack_linf", np.zeros(len(rows), np.float32)))
             data["attack_linf"] = linf.view(*data.shape, 1).to(clean.device)
         return data
 
     @abstractmethod
-    def _build(self, image: spaces.Box, actions: spaces.Space) -> Change: ...
+    def _build(self, images: spaces.Dict, actions: spaces.Space) -> Change: ...
 
     def _built(self) -> Change:
         if self._change is None:
@@ -114,20 +129,27 @@ class AdversarialTransform(_ImageTransform, Controls):
         spec["attack_linf"] = Unbounded((*spec.shape, 1), device=spec.device)
         return super().transform_observation_spec(spec)
 
-    def _build(self, image: spaces.Box, actions: spaces.Space) -> Change:
-        perturber = Perturber(image, actions, self._source, **self._arguments)
+    def _build(self, images: spaces.Dict, actions: spaces.Space) -> Change:
+        perturber = Perturber(images[_name(self._key)], actions, self._source, **self._arguments)
         perturber.refuse_shared_state()
         return perturber
 
 
 class NaturalShiftTransform(_ImageTransform):
-    """`NaturalShiftWrapper` for a `TransformedEnv`. `key` is as for `AdversarialTransform`."""
+    """`NaturalShiftWrapper` for a `TransformedEnv`. `key` is as for `AdversarialTransform`.
+
+    That camera's depth and masks move with it. For a change to the scene, wrap the Gymnasium env.
+    """
 
     def __init__(self, *, key: Any = None, **arguments: Any) -> None:
         super().__init__(key, arguments)
 
-    def _build(self, image: spaces.Box, actions: spaces.Space) -> Change:
-        return NaturalChange(image, **self._arguments)
+    def _build(self, images: spaces.Dict, actions: spaces.Space) -> Change:
+        return NaturalChange(images, key=_name(self._key), **self._arguments)
+
+
+def _name(key: Any) -> str:
+    return key if isinstance(key, str) else "/".join(key)
 
 
 def _box(spec: TensorSpec, batch_axes: int) -> spaces.Box:

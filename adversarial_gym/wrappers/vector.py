@@ -1,6 +1,7 @@
 """The wrappers for Gymnasium's vector envs."""
 
 import copy
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
@@ -38,7 +39,7 @@ class _VectorWrapper(gym.vector.VectorWrapper):
         self, *, seed: Any = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
         mask = (options or {}).get("reset_mask")  # read first: the env removes it
-        batch, info = self.env.reset(seed=seed, options=options)
+        batch, info = self._change.resetting(partial(self.env.reset, seed=seed, options=options))
         if seeds := [each for each in np.ravel(seed) if each is not None]:
             self._change.seed(int(seeds[0]))
         if self._clean is None:
@@ -47,8 +48,11 @@ class _VectorWrapper(gym.vector.VectorWrapper):
         return self._observe(batch, info, mask)
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
-        batch, rewards, terminated, truncated, info = self.env.step(actions)
+        result = self._change.stepping(partial(self.env.step, actions))
+        batch, rewards, terminated, truncated, info = result
         done = np.logical_or(to_numpy(terminated), to_numpy(truncated))
+        if done.any():
+            self._change.end_episode()
         self._steps += 1
         for name in FINAL if done.any() else ():
             if name in info:
@@ -59,6 +63,9 @@ class _VectorWrapper(gym.vector.VectorWrapper):
         if self._resets_on_next_step:
             self._steps[done] = -1
         return batch, rewards, terminated, truncated, info
+
+    def render(self) -> Any:
+        return self._change.stepping(self.env.render)
 
     def _observe(
         self, batch: Any, info: dict[str, Any], rows: np.ndarray | None = None
@@ -106,4 +113,4 @@ class NaturalShiftVectorWrapper(_VectorWrapper):
         super().__init__(
             env, "NaturalShiftWrapper for one env, or NaturalShiftVecEnv for SB3's VecEnv"
         )
-        self._change = NaturalChange(self.single_observation_space, **arguments)
+        self._change = NaturalChange(self.single_observation_space, self.env, **arguments)

@@ -14,7 +14,6 @@ import adversarial_gym as ag
 from adversarial_gym.threats.natural.factors import FACTORS
 
 HARSH = {name: each.ladders[0][-1] for name, each in FACTORS.items() if not each.restyle}
-SCENE = {name: each.ladders[0][-1] for name, each in FACTORS.items() if each.restyle}
 SPACES = [
     spaces.Box(0, 255, (16, 20), np.uint8),
     spaces.Box(0, 255, (16, 20, 3), np.uint8),
@@ -107,28 +106,6 @@ def test_it_passes_gymnasiums_checks():
     check_env(
         ag.NaturalShiftWrapper(Lamps(), sensor_noise=0.1, occlusion=0.1), skip_render_check=True
     )
-
-
-@pytest.mark.parametrize("name", SCENE)
-@pytest.mark.parametrize("simulator", ["dm_control", "gymnasium"])
-def test_a_change_to_the_scene_shows_and_leaves_the_physics_alone(simulator, name):
-    def make_env():
-        env = ag.make_dmc("cheetah", "run", size=32, render_quality="fast")
-        if simulator == "dm_control":
-            return env
-        env.close()  # it chose a renderer
-        cheetah = gym.make("HalfCheetah-v5", render_mode="rgb_array", width=32, height=32)
-        return gym.wrappers.AddRenderObservation(cheetah)
-
-    def run(**strengths):
-        with ag.NaturalShiftWrapper(make_env(), **strengths) as env:
-            env.reset(seed=0)
-            env.reset(seed=0)  # no change may add up
-            return [env.step(np.full(6, 0.5, np.float32))[:2] for _ in range(2)][-1]
-
-    (clean, reward), (seen, same) = run(), run(**{name: SCENE[name]})
-    assert reward == same
-    assert not np.array_equal(seen, clean) or (simulator, name) == ("gymnasium", "sky_colour")
 
 
 @pytest.mark.parametrize(

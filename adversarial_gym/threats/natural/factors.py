@@ -18,11 +18,11 @@ from torch import Tensor
 from torchvision.transforms.v2 import functional as images
 
 from adversarial_gym.runtime.errors import UsageError
-from adversarial_gym.threats.natural import scene
+from adversarial_gym.threats.natural import looks
 
 NATURAL = "natural"
 """As a `threat=`."""
-_RESERVED = ("env", "layout", "key", "pixel_range", "factors", "epsilon", "least_return")
+_RESERVED = ("env", "layout", "key", "pixel_range", "scene", "factors", "epsilon", "least_return")
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,7 @@ class Factor:
         ladders: For each direction, the strengths that an audit tries, mildest first.
         change: From a float `(C, H, W)` frame in [0, 1], a strength and a NumPy generator to the
             changed frame. The generator repeats itself all episode, unless `noise` is set.
+        geometric: Whether `change` only moves pixels. Depth and masks then move with them.
     """
 
     name: str
@@ -49,9 +50,10 @@ class Factor:
     whole: bool = False
     """Whether its strength is a whole number."""
     restyle: Callable[[Any, Any], None] | None = None
-    """For a change to the scene: alters a MuJoCo model's looks."""
+    """For a change to the scene: alters what MuJoCo is about to draw."""
     batched: bool = False
     """Whether `change` takes `(B, C, H, W)` frames, and no generator."""
+    geometric: bool = False
 
     def check(self, strength: Any) -> Any:
         """The strength as plain numbers, if it is allowed."""
@@ -115,10 +117,9 @@ def _contrast(frames: Tensor, gain: float, _: Any) -> Tensor:
 
 
 def _white_balance(frames: Tensor, stops: float, _: Any) -> Tensor:
-    if (planes := frames.shape[1]) < 3:
+    if frames.shape[1] != 3:
         return frames
-    exponents = torch.tensor([0.5, 0, -0.5, *[0] * (planes - 3)])
-    return frames * 2 ** (stops * exponents)[:, None, None]
+    return frames * 2 ** (stops * torch.tensor([0.5, 0, -0.5]))[:, None, None]
 
 
 def _blur(frames: Tensor, sigma: float, _: Any) -> Tensor:
@@ -203,7 +204,7 @@ _TABLE = (
         1,
         (0, 8),
         [[0.9, 0.75, 0.6, 0.4, 0.2], [1.15, 1.35, 1.6, 2]],
-        restyle=scene.light,
+        restyle=looks.light,
     ),
     Factor(
         "camera_offset",
@@ -211,7 +212,15 @@ _TABLE = (
         0,
         (-5, 5),
         _both_ways(0.02, 0.05, 0.1, 0.2, 0.3),
-        restyle=scene.camera_offset,
+        restyle=looks.camera_offset,
+    ),
+    Factor(
+        "camera_distance",
+        "metres further back",
+        0,
+        (-5, 5),
+        _both_ways(0.02, 0.05, 0.1, 0.2, 0.4),
+        restyle=looks.camera_distance,
     ),
     Factor(
         "camera_tilt",
@@ -219,11 +228,27 @@ _TABLE = (
         0,
         (-90, 90),
         _both_ways(0.5, 1, 2, 4, 8),
-        restyle=scene.camera_tilt,
+        restyle=looks.camera_tilt,
     ),
-    Factor("floor_colour", "of the way to red", 0, (0, 1), _TINTS, restyle=scene.floor_colour),
-    Factor("sky_colour", "of the way to orange", 0, (0, 1), _TINTS, restyle=scene.sky_colour),
-    Factor("body_colour", "of the way to green", 0, (0, 1), _TINTS, restyle=scene.body_colour),
+    Factor(
+        "camera_roll",
+        "degrees clockwise",
+        0,
+        (-180, 180),
+        _both_ways(1, 2, 4, 8, 15),
+        restyle=looks.camera_roll,
+    ),
+    Factor(
+        "camera_fov",
+        "degrees wider",
+        0,
+        (-120, 120),
+        _both_ways(1, 2, 4, 8, 15),
+        restyle=looks.camera_fov,
+    ),
+    Factor("floor_colour", "of the way to red", 0, (0, 1), _TINTS, restyle=looks.floor_colour),
+    Factor("sky_colour", "of the way to orange", 0, (0, 1), _TINTS, restyle=looks.sky_colour),
+    Factor("body_colour", "of the way to green", 0, (0, 1), _TINTS, restyle=looks.body_colour),
     Factor(
         "rotation", "degrees clockwise", 0, (-180, 180), _both_ways(0.5, 1, 2, 4, 8, 15), _rotation
     ),
@@ -282,6 +307,10 @@ _TABLE = (
     Factor("delay", "steps", 0, (0, 1000), [[1, 2, 3, 4, 6, 8]], whole=True),
     Factor("dropped_frames", "as a chance", 0, (0, 1), [[0.05, 0.1, 0.2, 0.35, 0.5, 0.7]]),
 )
-_BATCHED = (_rotation, _zoom, _shift, _blur, _exposure, _white_balance, _contrast)
-FACTORS = {each.name: replace(each, batched=each.change in _BATCHED) for each in _TABLE}
+_GEOMETRIC = (_rotation, _zoom, _shift)
+_BATCHED = (*_GEOMETRIC, _blur, _exposure, _white_balance, _contrast)
+FACTORS = {
+    each.name: replace(each, batched=each.change in _BATCHED, geometric=each.change in _GEOMETRIC)
+    for each in _TABLE
+}
 _BUILT_IN = tuple(FACTORS)

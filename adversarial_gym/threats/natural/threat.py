@@ -1,29 +1,27 @@
 """Natural changes as a threat. Each frame is changed once, as it enters a stack."""
 
-import zlib
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import gymnasium as gym
-import numpy as np
 import torch
 from torch import Tensor
 
 from adversarial_gym.runtime.errors import UsageError
 from adversarial_gym.spaces.history import History
 from adversarial_gym.spaces.layout import ImageLayout
-from adversarial_gym.spaces.stacks import FrameStack
+from adversarial_gym.spaces.planes import ImageEntry
 from adversarial_gym.threats.natural import ladders
-from adversarial_gym.threats.natural.factors import FACTORS, Factor, find_factor
+from adversarial_gym.threats.natural.factors import FACTORS, find_factor
+from adversarial_gym.threats.natural.feed import Feed
+from adversarial_gym.threats.natural.frames import Steps, alter_frames
+from adversarial_gym.threats.natural.restyling import Restyling
 from adversarial_gym.threats.natural.scene import Scene
 from adversarial_gym.threats.threat import Ladder, Region, Threat
 
 Change = tuple[tuple[str, Any], ...]
 """Factors and their strengths, without the neutral ones, in the order that light meets them."""
-
-Draws = tuple[int, int, int]
-"""What keys a frame's random draws: its episode, its camera and its step."""
 
 
 class Natural(Threat):
@@ -32,8 +30,10 @@ class Natural(Threat):
     summary = "each frame of {images} changes once, at the camera"
     chosen = False
 
-    def __init__(self, layout: ImageLayout) -> None:
+    def __init__(self, layout: ImageLayout, scene: Any = None) -> None:
         super().__init__(layout)
+        self.scene = scene
+        """The user's `scene=`."""
         self.factors = dict(FACTORS)
         """A copy, which takes a user's own factors along to other processes."""
 
@@ -52,100 +52,105 @@ class Natural(Threat):
         """Its factors that change the scene."""
         return [name for name, _ in change if self.factors[name].restyle]
 
-    def require_scene(self, change: Change, env: gym.Env | None) -> None:
+    def has_scene(self, env: Any) -> bool:
+        """Whether the scene factors apply to an env. `None` has none."""
+        return Scene.of(env, self.scene) is not None
+
+    def require_scene(self, change: Change, env: Any) -> None:
         """Refuse a change to the scene of an env that has none."""
-        if (names := self.restyles(change)) and (env is None or Scene.of(env) is None):
-            raise UsageError(
-                f"{names[0]} changes the scene, so it needs one dm_control or Gymnasium MuJoCo "
-                "env at a time, and no vector env."
+        self.restyling(change, env)
+
+    def restyling(self, change: Change, env: Any) -> Restyling | None:
+        """Its part that changes the env's scene, if it has one."""
+        if not (names := self.restyles(change)):
+            return None
+        if (scene := Scene.of(env, self.scene)) is None:
+            advice = (
+                "Pass scene=, or wrap each env if they run in other processes."
+                if env is not None
+                else "Use single Gymnasium envs, or wrap each in NaturalShiftWrapper."
             )
+            raise UsageError(
+                f"{names[0]} changes the scene, and no MuJoCo model was found in the env. {advice}"
+            )
+        return Restyling(scene, {k: (self.factors[k].restyle, dict(change)[k]) for k in names})
 
     def prepare(self, env: gym.Env, strength: Change) -> Callable[[], None] | None:
-        if not (names := self.restyles(strength)):
+        if (restyling := self.restyling(strength, env)) is None:
             return None
-        self.require_scene(strength, env)
-        scene: Any = Scene.of(env)
-        scene.restyle([(self.factors[name].restyle, dict(strength)[name]) for name in names])
-        return scene.restore
+        restyling.unseen = []  # a mild rung may show nothing, so each factor is judged beforehand
+        return restyling.attach(env)
 
     def region(self, clean: Tensor, strengths: Sequence[Change], rows: Sequence[History]) -> Region:
         layout, shown = self.layout, clean.clone()
         images = zip(layout.images, layout.split(clean), layout.split(shown), strict=True)
         for index, (image, now, target) in enumerate(images):
-            exposures = defaultdict(list)
-            for row, (change, history) in enumerate(zip(strengths, rows, strict=True)):
-                feed = _feed(history, index, image, change)
-                before = history.delivered
-                before = None if before is None else layout.split(before)[index]
-                for frame in feed.advance(now[row], before, target[row]):
-                    exposures[change, len(frame)].append((frame, (feed.seed, index, history.step)))
-            for (change, _), found in exposures.items():
-                self._expose(image, change, *zip(*found, strict=True))
+            delivered = (history.delivered for history in rows)
+            before = [None if x is None else layout.split(x)[index] for x in delivered]
+            self._advance(image, now, before, target, strengths, rows)
         return Region(shown, shown)
 
-    def change_frames(self, frames: Tensor, change: Change, draws: Sequence[Draws]) -> Tensor:
-        """`(B, C, H, W)` frames in [0, 1], under the factors that need nothing but the frame."""
-        for name, strength in change:
-            if (factor := self.factors[name]).change is not None:
-                frames = _apply(factor, frames, strength, draws).clamp(0, 1)
-        return frames
+    def accompany(
+        self, batch: Any, at: Sequence[int], strengths: Sequence[Change], rows: Sequence[History]
+    ) -> Any:
+        if not any(map(self.moves, strengths)):
+            return batch
+        for image in self.layout.companions:
+            planes = image.read_bits(batch)
+            now = planes[list(at)]
+            shown, before = now.clone(), [row.notes.get(image.path) for row in rows]
+            self._advance(image, now, before, shown, strengths, rows)
+            for history, own in zip(rows, shown, strict=True):
+                history.notes[image.path] = own
+            planes[list(at)] = shown
+            batch = image.write_bits(batch, planes)
+        return batch
+
+    def as_last_shown(self, batch: Any, rows: Mapping[int, History]) -> Any:
+        """The batch, with the companions of some rows as `accompany` last left them."""
+        for image in self.layout.companions:
+            planes = image.read_bits(batch)
+            for row, history in rows.items():
+                planes[row] = history.notes.get(image.path, planes[row])
+            batch = image.write_bits(batch, planes)
+        return batch
+
+    def moves(self, change: Change) -> bool:
+        """Whether it moves frames in space or in time, and so depth and masks with them."""
+        factors = (self.factors[name] for name, _ in change)
+        return any(each.geometric or not (each.change or each.restyle) for each in factors)
+
+    def steps(self, change: Change) -> Steps:
+        """Its factors that need nothing but the frame."""
+        return [(self.factors[name], x) for name, x in change if self.factors[name].change]
 
     @staticmethod
     def describe(strength: Any) -> str:
         return ladders.describe(dict(strength))
 
-    def _expose(
-        self, image: ImageLayout, change: Change, frames: Sequence[Tensor], draws: Sequence[Draws]
+    def _advance(
+        self,
+        image: ImageEntry,
+        now: Tensor,
+        before: Sequence[Tensor | None],
+        target: Tensor,
+        strengths: Sequence[Change],
+        rows: Sequence[History],
     ) -> None:
-        """Change the planes of each frame in place."""
-        if not any(self.factors[name].change for name, _ in change):
-            return
-        size = len(frames[0])
-        low, span = (x if x.ndim == 0 else x[0, -size:] for x in (image.low, image.span))
-        scaled = ((torch.stack(list(frames)).cpu() - low) / span).float()
-        values = self.change_frames(scaled, change, draws).to(span.dtype) * span + low
-        values = (values.round() if image.whole else values).to(image.dtype)
-        for frame, value in zip(frames, values, strict=True):
-            frame.copy_(value)
-
-
-class _Feed:
-    """One camera's frames during one episode, which may come late or not at all."""
-
-    def __init__(self, image: ImageLayout, change: Mapping[str, Any], seed: int) -> None:
-        self.seed, self._stack = seed, FrameStack(image, colour=True)
-        self._recent: deque[Tensor] = deque(maxlen=change.get("delay", 0) + 1)
-        self._drop_chance = change.get("dropped_frames", 0)
-        self._drops = np.random.default_rng(seed)
-
-    def advance(self, now: Tensor, before: Tensor | None, target: Tensor) -> list[Tensor]:
-        """Write the stack into `target`, and return the views of its frames that are new."""
-        size = self._stack.frame_size(now)
-        self._recent.append(now)
-        if before is None:
-            *older, newest = target.split(size)
-            return [*(frame for frame in older if frame.any()), newest]  # zeros are padding
-        dropped = self._drop_chance > 0 and self._drops.random() < self._drop_chance
-        target[:-size] = before[size:]
-        target[-size:] = (before if dropped else self._recent[0])[-size:]
-        return [] if dropped else [target[-size:]]
-
-
-def _feed(history: History, index: int, image: ImageLayout, change: Change) -> _Feed:
-    feeds = history.notes.setdefault("feeds", {})
-    if index not in feeds:
-        feeds[index] = _Feed(image, dict(change), history.key("camera"))
-    return feeds[index]
-
-
-def _apply(factor: Factor, frames: Tensor, strength: Any, draws: Sequence[Draws]) -> Tensor:
-    assert factor.change is not None
-    if factor.batched:
-        return factor.change(frames, strength, None)
-    name, results = zlib.crc32(factor.name.encode()), []
-    for frame, (seed, camera, step) in zip(frames, draws, strict=True):
-        rng = np.random.default_rng([seed, camera, name, factor.noise * step])
-        results.append(torch.as_tensor(factor.change(frame, strength, rng)))
-        if results[-1].shape != frame.shape or results[-1].sum().isnan():
-            raise UsageError(f"{factor.name} must return a {tuple(frame.shape)} frame without NaN.")
-    return torch.stack(results)
+        """Write what each row is shown of one image into `target`, which begins as `now`."""
+        images, exposures = list[ImageEntry](self.layout.images), defaultdict(list)
+        camera = images.index(image.camera) if image.camera in images else 0
+        for row, (change, history) in enumerate(zip(strengths, rows, strict=True)):
+            feeds = history.notes.setdefault("feeds", {})
+            if image.path not in feeds:
+                feeds[image.path] = Feed(image, dict(change), history.key("camera"))
+            feed = feeds[image.path]
+            for frame in feed.advance(now[row], before[row], target[row]):
+                draws = feed.seed, camera, history.step
+                exposures[change, len(frame), feed.has_fourth].append((frame, draws))
+        for (change, _, fourth), found in exposures.items():
+            if steps := self.steps(change):
+                frames, draws = zip(*found, strict=True)
+                changed = alter_frames(image, torch.stack(frames).cpu(), steps, draws, fourth)
+                for frame, values in zip(frames, changed, strict=True):
+                    frame.copy_(values)
