@@ -152,7 +152,12 @@ class ImageLayout(ImageEntry):
         """What no attack changes: alpha or depth among colours, and depth beyond its range."""
         if all(image.colour and not image._in_fours for image in self.images):
             return None
-        if self.full_bytes and planes.is_cpu and not self.has_fourth(planes).any():
+        if (
+            self.images == [self]
+            and self.colour
+            and planes.is_cpu
+            and not self.has_fourth(planes).any()
+        ):
             return None  # the usual stack of four grey frames
         mask = torch.zeros_like(planes, dtype=torch.bool)
         for image, own, part in zip(self.images, *map(self.split, (planes, mask)), strict=True):

@@ -46,4 +46,4 @@ class Feed:
         if isinstance(image := self._image, ImageLayout) and image.channels % 4 == 0:
             self._known_fourth = bool(image.has_fourth(now[None]))
             alike = image.axes == "CHW" and (now[-1] == now[-2]).float().mean() > 1 / 2
-            self._likely_fourth = not alike
+            self._likely_fourth = not alike and self._stack.size % 4 == 0

@@ -127,7 +127,7 @@ def _render(render: Any, viewport: Any, scn: Any, con: Any) -> None:
     drawing = Drawing(pending.model, scn, pending.sky)
 
     def draw() -> None:
-        _show_sky(con, pending._replace(sky=drawing.sky))
+        _show_sky(con, pending._replace(restylings=[], sky=drawing.sky))
         render(viewport, scn, con)
 
     def pixels() -> np.ndarray:

@@ -1,8 +1,9 @@
 """Finding the MuJoCo model that an env draws, wherever the env keeps it."""
 
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
+from itertools import chain, islice
 from operator import attrgetter
 from types import ModuleType
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 from adversarial_gym.runtime.errors import UsageError
 from adversarial_gym.spaces.whole_games import layers
 
-_DEPTH = 6  # of attributes: an env's list of envs, a wrapper's env, its simulator, and so on
+_DEPTH = 8  # of attributes: an env's list of envs, a wrapper's env, its simulator, and so on
 _MOST_OBJECTS = 20_000  # a search that strays into a data set still ends
 _PROPERTIES = ("unwrapped", "physics", "model", "ptr")
 
@@ -62,20 +63,21 @@ def _find_model(*roots: Any) -> Any:
         return None
     seen, level = dict[int, Any](), list(roots)
     for _ in range(_DEPTH + 1):
-        fresh = {id(each): each for each in level[:_MOST_OBJECTS] if id(each) not in seen}
+        fresh = {id(each): each for each in level if id(each) not in seen}
         for each in fresh.values():
             if issubclass(type(each), mujoco.MjModel):
                 return each
         seen |= fresh
-        level = [child for each in fresh.values() for child in _children(each)]
+        level = list(islice(chain(*map(_children, fresh.values())), _MOST_OBJECTS))
     return None
 
 
 def _children(node: Any) -> Iterator[Any]:
-    if isinstance(node, Mapping | list | tuple):
-        yield from node.values() if isinstance(node, Mapping) else node
-    elif not isinstance(node, type | ModuleType):
-        yield from getattr(node, "__dict__", {}).values()
-        for name in (each for each in _PROPERTIES if hasattr(type(node), each)):
+    kind = type(node)  # `isinstance` would follow a weak proxy, which may be dead
+    if issubclass(kind, dict | list | tuple):
+        yield from node.values() if issubclass(kind, dict) else node
+    elif not issubclass(kind, type | ModuleType):
+        for name in ("__dict__", *(each for each in _PROPERTIES if hasattr(kind, each))):
             with suppress(Exception):  # a property may need a reset first
-                yield getattr(node, name)
+                found = getattr(node, name)
+                yield from found.values() if name == "__dict__" else [found]
