@@ -15,7 +15,7 @@ ImageKey = str | int | Sequence[Any] | None
 """An entry's name, a tuple that leads to a nested one, or a list of either."""
 PixelRange = Sequence[float] | None
 _USUAL_CHANNELS = (1, 3, 4, 6, 9, 12)
-_SMALLEST_SIDE = 8  # below this, a 2-D observation is more likely a stack of state vectors
+SMALLEST_SIDE = 8  # below this, a 2-D observation is more likely a stack of state vectors
 MOST_CODES = 15
 """Whole numbers that stay below this name things, and are no shades of a picture."""
 _NEEDS_PIXELS = (
@@ -64,7 +64,7 @@ def sole_entry(space: spaces.Space) -> Path:
     if len(entries := leaves(space)) == 1:
         return next(iter(entries))
     for path, leaf in entries.items():
-        if holds_symbols(leaf):
+        if holds_symbols(leaf) or (len(leaf.shape or ()) > 2 and leaf.dtype.kind in "iu"):
             raise grid_error(path, leaf)
     raise UsageError(f"The observation space {space} holds no image. {_NEEDS_PIXELS}")
 
@@ -94,12 +94,10 @@ def image_space(space: spaces.Space, path: Path, pixel_range: PixelRange) -> spa
 
 
 def holds_symbols(space: Any) -> bool:
-    """Whether it is a grid of whole numbers, with too few cells or values for a picture."""
+    """Whether it is a grid of whole numbers, with too few values for a picture."""
     if len(space.shape or ()) < 2 or space.dtype.kind == "f":
         return False
-    if not isinstance(space, spaces.Box) or int(space.high.max()) < MOST_CODES:
-        return True
-    return len(space.shape) > 2 and not _has_two_sides(space)
+    return not isinstance(space, spaces.Box) or int(space.high.max()) < MOST_CODES
 
 
 def grid_error(path: Path, space: Any) -> UsageError:
@@ -131,7 +129,7 @@ def _looks_like_image(path: Path, space: spaces.Space) -> bool:
 
 
 def _has_two_sides(space: Any) -> bool:
-    return sum(side >= _SMALLEST_SIDE for side in space.shape) >= 2
+    return sum(side >= SMALLEST_SIDE for side in space.shape) >= 2
 
 
 def check_axes(layout: str, space: spaces.Box) -> str:

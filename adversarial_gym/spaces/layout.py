@@ -19,6 +19,7 @@ from adversarial_gym.spaces.batches import to_numpy
 from adversarial_gym.spaces.cameras import camera_of, measurements, names_a_fourth_channel
 from adversarial_gym.spaces.image_search import (
     MOST_CODES,
+    SMALLEST_SIDE,
     ImageKey,
     Path,
     PixelRange,
@@ -249,7 +250,7 @@ class ImageLayout(ImageEntry):
                 return
             filled = (frame > 0).mean((1, 2)) > 1 / 4  # a dark scene with one dim dot is not
             self._coded_frames += bool((filled & (np.ptp(frame, (1, 2)) > 0)).any())
-            if self._coded_frames >= _DIM_FRAMES:
+            if self._coded_frames >= (1 if max(self.shape[1:]) < SMALLEST_SIDE else _DIM_FRAMES):
                 raise grid_error(self.path, self.space)
 
     def _check_range(self, planes: Tensor) -> None:

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from gymnasium import spaces
 from torch import Tensor
 
 from adversarial_gym.spaces.batches import to_tensors
@@ -19,9 +18,8 @@ _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 class ImageEntry:
     """One image, whatever its values mean. Its *planes* are `(B, C, H, W)`, oldest frame first."""
 
-    def __init__(self, path: Path, space: spaces.Space[Any], axes: str) -> None:
-        self.path, self.axes = path, axes
-        self.space: Any = space
+    def __init__(self, path: Path, space: Any, axes: str) -> None:
+        self.path, self.space, self.axes = path, space, axes
         order = sorted(range(len(axes)), key=lambda axis: "KCHW".index(axes[axis]))
         self._order = (0, *(axis + 1 for axis in order))
         self._inverse = tuple(np.argsort(self._order).tolist())

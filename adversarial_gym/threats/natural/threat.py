@@ -95,13 +95,14 @@ class Natural(Threat):
     ) -> Any:
         if not any(map(self.moves, strengths)):
             return batch
+        kept = [history.notes.setdefault("companions", {}) for history in rows]
         for image in self.layout.companions:
             planes = image.read_bits(batch)
             now = planes[list(at)]
-            shown, before = now.clone(), [row.notes.get(image.path) for row in rows]
+            shown, before = now.clone(), [each.get(image.path) for each in kept]
             self._advance(image, now, before, shown, strengths, rows)
-            for history, own in zip(rows, shown, strict=True):
-                history.notes[image.path] = own
+            for each, own in zip(kept, shown, strict=True):
+                each[image.path] = own
             planes[list(at)] = shown
             batch = image.write_bits(batch, planes)
         return batch
@@ -111,7 +112,7 @@ class Natural(Threat):
         for image in self.layout.companions:
             planes = image.read_bits(batch)
             for row, history in rows.items():
-                planes[row] = history.notes.get(image.path, planes[row])
+                planes[row] = history.notes.get("companions", {}).get(image.path, planes[row])
             batch = image.write_bits(batch, planes)
         return batch
 
