@@ -60,7 +60,7 @@ def find_state_axis(victim: Victim, frames: Sequence[Any]) -> int | None:
     get, put, batched = victim.get_state, victim.set_state, victim.batched_policy
     if get is None or put is None or batched is None or len(frames) < _ROWS:
         return None
-    if victim.spare_queries < _MOST_FOR_AN_AXIS:
+    if victim.threads > 1 or victim.spare_queries < _MOST_FOR_AN_AXIS:
         return None
 
     def step(state: Any, observations: Sequence[Any]) -> tuple[Any, Any]:
@@ -95,7 +95,7 @@ def find_state_axis(victim: Victim, frames: Sequence[Any]) -> int | None:
 def mixes_rows(victim: Victim, frames: Sequence[Any]) -> bool:
     """Whether the same observations get other answers in other company, as by a batch's mean."""
     batched = victim.batched_scores or victim.batched_policy
-    if batched is None or victim.recurrent:
+    if batched is None or victim.recurrent or victim.threads > 1:
         return False
     if victim.spare_queries < _MOST_FOR_MIXING:
         return True

@@ -1,10 +1,13 @@
 """The agent under attack, and how much of it an attacker may see."""
 
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 from gymnasium import spaces
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 from adversarial_gym.runtime.arguments import require_count
 from adversarial_gym.runtime.errors import UsageError
@@ -26,6 +29,7 @@ class Victim:
         scores: One observation to a logit, Q-value or probability for each discrete action.
         batched: `True` if `policy` and `scores` take a leading batch axis instead, or a second
             callable that is the batched form of `policy`. Training is much faster with it.
+        threads: Otherwise, the most calls of `policy` or `scores` that run at once, for a server.
         network: A differentiable function from a batch of observations, as float tensors in the
             env's own layout and range, to scores (discrete) or actions (continuous).
         critic: A function from such a batch and a batch of actions to values, differentiable in
@@ -52,6 +56,7 @@ class Victim:
         *,
         scores: Callable[[Any], Any] | None = None,
         batched: bool | Callable[[Any], Any] = False,
+        threads: int = 1,
         network: Callable[[Any], Any] | None = None,
         critic: Callable[..., Any] | None = None,
         chunk: int | None = None,
@@ -71,6 +76,9 @@ class Victim:
         require_count(
             1, chunk=1 if chunk is None else chunk, frames=1 if frames is None else frames
         )
+        require_count(1, threads=threads)
+        if threads > 1 and (batched or reset or get_state):
+            raise UsageError("threads= is for a policy without memory that takes one observation.")
         self.chunk, self.cadence = chunk, Cadence(chunk or 1, frames)
         self._episode = [History()]  # of a user's own loop, shared with this victim's copies
         self.name: str = name or getattr(policy, "__qualname__", type(policy).__name__)
@@ -78,6 +86,10 @@ class Victim:
         self.batched_policy = policy if batched is True else batched or None
         self.scores = _unbatched(scores) if scores and batched is True else scores
         self.batched_scores = scores if batched is True else None
+        self.threads = threads
+        if threads > 1:
+            self.batched_policy = partial(_side_by_side, policy, threads)
+            self.batched_scores = scores and partial(_side_by_side, scores, threads)
         self.network, self.critic = network, critic
         self.get_state, self.set_state = get_state, set_state
         self.on_reset = reset
@@ -164,6 +176,13 @@ class Victim:
 
     def __repr__(self) -> str:
         return f"Victim({self.name})"
+
+
+def _side_by_side(function: Callable[[Any], Any], threads: int, batch: Any) -> list[Any]:
+    """After a call has failed, no more are started."""
+    rows = [take(batch, row) for row in range(len(tree_leaves(batch)[0]))]
+    with ThreadPoolExecutor(threads) as pool:
+        return list(pool.map(function, rows))
 
 
 def _unbatched(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
