@@ -14,6 +14,7 @@ from adversarial_gym.adversaries.problem import AttackProblem
 from adversarial_gym.adversaries.rows import LiveRows
 from adversarial_gym.learning.replay import Batch
 from adversarial_gym.playing.envs import Envs
+from adversarial_gym.playing.outcomes import Metric
 from adversarial_gym.victims.counting import Counter
 
 _KEYS = ("clean", "attacked", "extras", "action", "reward", "terminated", "done")
@@ -32,7 +33,8 @@ class Rollout:
     rows: Batch
     """The `_KEYS` of steps, an episode after another. `done` is set at every seam.
 
-    As collected, it also has `ended`, where the env ended an episode, and the `order` of play.
+    As collected, it also has `ended`, where the env ended an episode, where one first `succeeds`,
+    and the `order` of play.
     """
     victim_states: list[Any]
     """A recurrent victim's state before each decision."""
@@ -73,6 +75,15 @@ class Player(Collector):
         options: Any = {"use_buffers": False, "auto_register_policy_transforms": False}
         super().__init__(self._rows, policy, frames_per_batch=1, track_traj_ids=False, **options)
 
+    @property
+    def metric(self) -> Metric:
+        """What the rewards of a rollout add up to."""
+        return self._rows.metric
+
+    @metric.setter
+    def metric(self, metric: Metric) -> None:
+        self._rows.metric = metric
+
     def play(
         self, perturb: Perturb, steps: int, seed: int, piece: int = 0, most: int = 0
     ) -> Iterator[Rollout]:
@@ -104,7 +115,8 @@ def _by_episode(ticks: Sequence[Any], states: Sequence[Any]) -> Rollout:
     *columns, reward, outcome = map(torch.cat, zip(*ticks, strict=True))
     seeds, order = outcome[:, 0].sort(stable=True)
     rows = {key: column[order] for key, column in zip(_KEYS, columns, strict=False)}
-    terminated, ended = outcome[order, 1:].bool().T
+    terminated, ended, succeeds = outcome[order, 1:].bool().T
     rows |= {"reward": reward[order, 0], "terminated": terminated, "ended": ended}
+    rows["succeeds"] = succeeds
     done = seeds.diff(append=seeds[-1:] + 1) != 0
     return Rollout(rows | {"done": done, "order": order}, [states[step] for step in order.tolist()])

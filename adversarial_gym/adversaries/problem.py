@@ -11,6 +11,7 @@ from gymnasium import spaces
 from torch import Tensor
 
 from adversarial_gym.playing.envs import Envs, Transition
+from adversarial_gym.playing.outcomes import Episode
 from adversarial_gym.runtime.errors import UsageError
 from adversarial_gym.spaces.batches import stack, take, to_numpy
 from adversarial_gym.spaces.history import CURRENT, History
@@ -128,7 +129,12 @@ class AttackProblem:
         return self.codec.encode(actions).cpu()
 
     def execute(
-        self, envs: Envs, rows: Sequence[int], actions: Tensor, counter: Counter
+        self,
+        envs: Envs,
+        rows: Sequence[int],
+        actions: Tensor,
+        counter: Counter,
+        episodes: Sequence[Episode],
     ) -> list[Transition]:
         """Each row's chunk as one step, with its rewards summed. `counter` counts env steps."""
         steps, going, single = dict[int, Transition](), list(range(len(rows))), self.codec.single
@@ -138,8 +144,11 @@ class AttackProblem:
             if place:
                 self._let_pass([steps[n].observation for n in going], going)
             counter.spend(len(going))
-            taken = envs.step([rows[n] for n in going], list(map(single.decode, chosen[going])))
-            for n, step in zip(going, taken, strict=True):
+            taken = envs.step(
+                [rows[n] for n in going], decoded := list(map(single.decode, chosen[going]))
+            )
+            for n, action, step in zip(going, decoded, taken, strict=True):
+                episodes[n].add(action, step.reward, step.info)
                 steps[n] = step._replace(reward=step.reward + (steps[n].reward if place else 0))
             going = [n for n in going if not (steps[n].terminated or steps[n].truncated)]
         return list(steps.values())

@@ -34,7 +34,9 @@ class RayCollection:
     ) -> None:
         self._budget, window = run.budget, run.budget.window
         self._length = window // math.ceil(window / _LONGEST_PIECE)
-        problem = run.problem
+        problem, self._chunk = run.problem, run.problem.cadence.steps
+        self._player = run.player
+        self._looks = max(1, self._length // self._chunk)
         parts = factory, problem.policy.victim, problem.threat, problem.epsilon, target
         payload = pack(parts, _REMEDY)
         self._collector: Any = Collector(
@@ -55,9 +57,10 @@ class RayCollection:
         """As many whole pieces as `steps` pays for."""
         import ray
 
-        pieces, payload = range(steps // self._length), pack(perturb, _REMEDY)
-        for counter in (self._budget.steps, self._budget.queries):
-            counter.spend(len(pieces) * self._length)
+        pieces = range(steps // (self._looks * self._chunk))
+        payload = pack((perturb, self._player.metric), _REMEDY)
+        self._budget.steps.spend(len(pieces) * self._looks * self._chunk)
+        self._budget.queries.spend(len(pieces) * self._looks)
         pending = [
             collector.piece.remote(payload, derive_seed(seed, "piece", index))
             for index, collector in zip(pieces, cycle(self._collector.remote_collectors))
@@ -85,6 +88,6 @@ class _PieceCollector(Player):
         super().__init__(envs, problem, Counter("env steps"))
 
     def piece(self, payload: bytes, seed: int) -> Rollout:
-        perturb = unpack(payload)
+        perturb, self.metric = unpack(payload)
         with seeded_globals(seed):
             return next(self.play(lambda x, _: perturb(self._problem, x), self._length, seed))

@@ -10,7 +10,10 @@ from torchrl.envs import EnvBase
 
 from adversarial_gym.adversaries.problem import AttackProblem
 from adversarial_gym.playing.conditions import CLEAN
+from adversarial_gym.playing.envs import Transition
+from adversarial_gym.playing.outcomes import RETURN, Episode
 from adversarial_gym.playing.rollout import finite_reward
+from adversarial_gym.runtime.deadline import check_deadline
 from adversarial_gym.spaces.batches import stack
 from adversarial_gym.spaces.history import History
 from adversarial_gym.victims.counting import Counter
@@ -28,6 +31,8 @@ class LiveRows(EnvBase):
 
     def __init__(self, envs: Any, problem: AttackProblem, counter: Counter) -> None:
         super().__init__()
+        self.metric = RETURN
+        """What each step's reward is a part of."""
         self._envs, self._problem, self._counter = envs, problem, counter
         self._width = envs.count
         if problem.policy.victim.recurrent and problem.policy.victim.get_state is None:
@@ -40,7 +45,12 @@ class LiveRows(EnvBase):
         self.plan(0, 0, 1, seed=0)
 
     def plan(self, due: int, most: int, piece: int, seed: int) -> None:
-        """Episodes start until `due` steps are taken, and are cut at `most`."""
+        """Episodes start until `due` steps are taken, and are cut at `most`.
+
+        From here on, a step is a look of the victim, with the whole chunk that follows it.
+        """
+        cadence = self._problem.cadence
+        due, most = cadence.looks_in(due), max(1, most // cadence.steps)
         self._due, self._left, self._piece, self._seed = min(due, most), most, piece, seed
         self._longest = 0
         self.live: list[int] = []
@@ -59,12 +69,15 @@ class LiveRows(EnvBase):
         self._first, self._seed, self._depth = self._seed, self._seed + len(rows), 0
         self._histories = [History(state=self._problem.policy.initial_state()) for _ in rows]
         seeds = [self._first + row for row in rows]
+        self._episodes = list(map(Episode, seeds))
         return self._observe(rows, self._envs.reset(rows, seeds, [CLEAN] * len(rows)))
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
         rows, actions, problem = self.live, tensordict["action"], self._problem
-        self._counter.spend(len(rows))
-        steps = self._envs.step(rows, list(map(problem.codec.decode, actions)))
+        episodes = [self._episodes[row] for row in rows]
+        before = [(bool(each.success), each.cost or 0.0) for each in episodes]
+        steps = problem.execute(self._envs, rows, actions, self._counter, episodes)
+        check_deadline()
         self._due, self._left = self._due - len(rows), self._left - len(rows)
         self._depth += 1
         ended = [step.terminated or step.truncated for step in steps]
@@ -73,13 +86,27 @@ class LiveRows(EnvBase):
         # The last rows are cut first, so that the earlier ones can still end.
         affordable = math.ceil(self._left / max(1, self._longest - self._depth))
         going = [index for index, over in enumerate(ended) if not over][:affordable]
-        rewards = torch.tensor([finite_reward(step.reward) for step in steps])
+        paid = [self._pay(*each, *had) for *each, had in zip(episodes, steps, before, strict=True)]
+        rewards, successes = (torch.tensor(each) for each in zip(*paid, strict=True))
         if problem.target is not None:  # a miss pays, so that a lower return achieves the target
-            rewards = (~problem.target.hits(actions)).float()
+            rewards = 1 - problem.target.share(actions)
         seeds = [self._first + row for row in rows]
-        outcome = torch.tensor([seeds, [step.terminated for step in steps], ended]).T
+        outcome = torch.tensor([seeds, [step.terminated for step in steps], ended, successes]).T
         result = self._observe([rows[n] for n in going], [steps[n].observation for n in going])
         return result.set("reward", rewards[:, None]).set("outcome", outcome)
+
+    def _pay(
+        self, episode: Episode, step: Transition, had_succeeded: bool, had_cost: float
+    ) -> tuple[float, bool]:
+        """This step's part of the metric's score, and whether it brought the first success."""
+        metric, reward = self.metric, finite_reward(step.reward)
+        succeeds = bool(episode.success) and not had_succeeded
+        if metric.function is not None:
+            is_over = step.terminated or step.truncated
+            reward = metric.score(metric.record(episode)) if is_over else 0.0
+        elif metric != RETURN:
+            reward = float(succeeds) if metric.is_rate else had_cost - (episode.cost or 0.0)
+        return finite_reward(reward), succeeds
 
     def _observe(self, rows: list[int], observations: list[Any]) -> TensorDictBase:
         problem, self.live = self._problem, rows

@@ -21,6 +21,7 @@ from adversarial_gym.learning.loop import Metrics, RunOptions, Trainer
 from adversarial_gym.learning.replay import Batch
 from adversarial_gym.playing.engine import Engine
 from adversarial_gym.playing.envs import FirstRow
+from adversarial_gym.playing.outcomes import RETURN, SUCCESS, Metric
 from adversarial_gym.runtime.devices import resolve_device
 from adversarial_gym.runtime.errors import AttackWarning, UsageError
 from adversarial_gym.runtime.run_directory import RunDirectory
@@ -49,6 +50,8 @@ class TrainingRun:
     seed: int
     device: torch.device
     identity: dict[str, str]
+    metric: Metric | None = None
+    """The one that the user stated."""
 
 
 class AttackTrainer(Trainer):
@@ -62,6 +65,7 @@ class AttackTrainer(Trainer):
         super().__init__(run.folder, run.seed, run.budget.rounds + 1)
         self.run = run
         self.best = BestCheckpoint(clean_return=0.0)
+        run.player.metric = run.metric or RETURN
 
     @abstractmethod
     def calibrate(self, rows: Batch) -> None:
@@ -107,6 +111,7 @@ class AttackTrainer(Trainer):
     def save(self, **more: Any) -> None:
         budget = self.run.budget
         more |= {"finished": self.done >= self.total, "spent": budget.spent}
+        more["by_success"] = self.run.player.metric.is_rate
         more["windows"] = [budget.rounds, budget.window]
         super().save(champion=asdict(self.best), identity=self.run.identity, **more)
 
@@ -118,6 +123,8 @@ class AttackTrainer(Trainer):
             self.total, self.replay = state["round"], None
         super().restore(state)
         self.best = BestCheckpoint(**state["champion"])
+        if state.get("by_success"):
+            self.run.player.metric = SUCCESS
         counters = budget.steps, budget.queries
         for counter, spent in zip(counters, state["spent"].values(), strict=True):
             counter.spent = max(counter.spent, spent)  # the ledger also holds lost work
@@ -136,6 +143,9 @@ class AttackTrainer(Trainer):
             return rollout
         if rollout.first_payment is None and not rollout.holds_an_end:
             rollout = self._reach_a_reward(seed) or rollout
+        if run.metric is None and run.problem.target is None and rollout.rows["succeeds"].any():
+            run.player.metric = SUCCESS  # the return may even rise where the agent fails
+            rollout.rows["reward"] = rollout.rows["succeeds"].float()
         self.best = BestCheckpoint(clean_return=self.score(rollout))
         self.calibrate(rollout.rows)
         return rollout
@@ -149,7 +159,8 @@ class AttackTrainer(Trainer):
         (episode,) = run.player.play(unchanged, 1, seed, most=longest)
         if episode.first_payment is None:
             return None
-        budget.lengthen_windows(min(2 * episode.first_payment, len(episode.victim_states)) + 1)
+        looks = min(2 * episode.first_payment, len(episode.victim_states)) + 1
+        budget.lengthen_windows(min(looks * run.problem.cadence.steps, longest + 1))
         self.total = budget.rounds + 1
         (rollout,) = run.player.play(unchanged, budget.window, seed)
         return rollout
@@ -167,6 +178,7 @@ def train_attack(
     method_settings: Mapping[str, Any],
     needs: Access,
     target: Target | None = None,
+    metric: Metric | None = None,
 ) -> Product:
     """From a user's arguments, through a trainer, to the best attack that it judged."""
     testbed, seed, env = engine.testbed, options.seed, FirstRow(engine.envs)
@@ -181,25 +193,27 @@ def train_attack(
         identity = identify(victim, env, testbed.factory.make_env) if options.run_dir else {}
         limits = {"env_steps": budget.steps.limit, "victim_queries": budget.queries.limit}
         settings = {**limits, "seed": int(seed), **problem.describe(), **method_settings}
+        settings |= {"metric": metric.name} if metric else {}
         with options.open(product.kind, settings) as folder, budget.recorded_in(folder.path):
             player = Player(engine.envs, problem, budget.steps)
             trainer = make_trainer(
-                TrainingRun(player, problem, budget, folder, seed, device, identity)
+                TrainingRun(player, problem, budget, folder, seed, device, identity, metric)
             )
             trainer.train(product.kind, options.progress)
-    _check_strength(best := trainer.best, budget)
+    _check_strength(best := trainer.best, budget, player.metric)
     trainer.actor.load_state_dict(best.weights)
     returns = {"clean": best.clean_return, "attacked": best.attacked_return}
     kept = {"round": best.round, "window": budget.window, "returns": returns}
+    kept["metric"] = player.metric.name
     training = {"victim": victim.name, "settings": settings, "spent": budget.spent, "kept": kept}
     return product(trainer.actor.cpu(), problem.epsilon, training)
 
 
-def _check_strength(best: BestCheckpoint, budget: Budget) -> None:
+def _check_strength(best: BestCheckpoint, budget: Budget, metric: Metric) -> None:
     if not best.weights:
         raise UsageError("Interrupted rounds used up the budget before one attack was judged.")
-    clean, attacked = best.clean_return, best.attacked_return
-    if clean <= 0 and set(best.returns) == {clean}:
+    clean, attacked = metric.sign * best.clean_return, metric.sign * best.attacked_return
+    if best.clean_return <= 0 and set(best.returns) == {best.clean_return}:
         doubt = (
             f"Every window of {budget.window} steps earned {clean:.4g}, attacked or not, so the "
             "attack could not be judged, and the last one was kept. If the task pays later, raise "
@@ -207,9 +221,10 @@ def _check_strength(best: BestCheckpoint, budget: Budget) -> None:
         )
     elif not (best.does_damage and best.beats_luck):
         doubt = (
-            f"At its best, the attack only took the return from {clean:.4g} to {attacked:.4g}, "
-            f"over {budget.window} steps. That may be a weak attack and not a robust agent: raise "
-            "the budgets, and compare with the controls and with a white-box attack."
+            f"At its best, the attack only took the {metric.name} from {clean:.4g} to "
+            f"{attacked:.4g}, over {budget.window} steps. That may be a weak attack and not a "
+            "robust agent: raise the budgets, and compare with the controls and with a white-box "
+            "attack."
         )
     else:
         return

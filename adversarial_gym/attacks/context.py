@@ -161,10 +161,7 @@ class AttackContext:
     def network(self, images: Tensor) -> Tensor:
         """Differentiable outputs. It needs `GRADIENTS`."""
         policy = self._granted(Access.GRADIENTS)
-        if images.requires_grad:
-            images = images.view_as(images)
-            images.register_hook(partial(_note_gradient, self._rows))
-        outputs = policy.network(self._observations(images), self._histories)
+        outputs = policy.network(self._observations(self._watched(images)), self._histories)
         if images.requires_grad and not outputs.requires_grad:
             raise policy.error(
                 "network",
@@ -172,6 +169,12 @@ class AttackContext:
                 "from it, and check that it reads the image that key= names.",
             )
         return outputs.to(images.device)
+
+    def remembered(self, images: Tensor) -> Tensor:
+        """What a recurrent victim would then remember, as `(B, S)`. It needs `GRADIENTS`."""
+        policy, images = self._granted(Access.GRADIENTS), self._watched(images)
+        state = policy.memory(self._observations(images), self._histories).to(images.device)
+        return state + 0 * images.sum((1, 2, 3))[:, None]  # some frames leave no trace in it
 
     def critic(self, outputs: Tensor) -> Tensor:
         """The `(B,)` value, in the clean state, of actions, one-hot if discrete."""
@@ -188,6 +191,15 @@ class AttackContext:
                 "The attack used access to the victim that its `needs` does not declare."
             )
         return self._policy
+
+    def _watched(self, images: Tensor) -> Tensor:
+        """The same images, with a note taken of each gradient for them."""
+        if images.requires_grad:
+            images = images.view_as(images)
+            images.register_hook(partial(_note_gradient, self._rows))
+            for row in (each for each in self._rows if not each.slopes):  # none may ever arrive
+                row.slopes.append(torch.zeros((), dtype=torch.bool, device=images.device))
+        return images
 
     def _noise(self, like: Tensor, function: Callable[..., Tensor]) -> Tensor:
         if like.shape[:1] != (len(self._rows),):

@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 from torch import Tensor
 
+from adversarial_gym.attacks.aims import Direction, aimed_objective, mislead, pursue
 from adversarial_gym.attacks.attack import BuiltIn
 from adversarial_gym.attacks.context import AttackContext
 from adversarial_gym.attacks.harm import OBJECTIVES, make_objective
@@ -22,6 +24,12 @@ class PGD(BuiltIn):
     queries: int = 20
     target: Target | None = None
     objective: str = "change"
+    up: int | tuple[int, ...] = ()
+    down: int | tuple[int, ...] = ()
+    spare: tuple[tuple[int, int], ...] = ()
+    """With any of these three, it aims as `aimed_objective` says."""
+    memory: Direction | None = None
+    """With one, the objective is about a recurrent victim's state."""
 
     def __post_init__(self) -> None:
         require_count(2, queries=self.queries)
@@ -30,7 +38,13 @@ class PGD(BuiltIn):
     def propose(self, images: Tensor, context: AttackContext) -> Tensor:
         if self.target is not None:
             return reach_target(images, context, self.target, self.queries)
+        if self.memory is not None:
+            return mislead(images, context, self.memory, self.objective, self.queries - 1)
         clean = context.network(images).detach()
+        up, down = (np.ravel(each).tolist() for each in (self.up, self.down))
+        if up or down or self.spare:
+            aimed = aimed_objective(up, down, self.spare, clean, context.actions)
+            return pursue(images, context, aimed, self.queries - 1)
         objective = make_objective(self.objective, images, clean, context)
         if self.objective != "change":
             return sign_ascent(images, context, objective, self.queries - 1)

@@ -61,13 +61,13 @@ def require_access(attack: str, needs: Access, victim: "Victim | None", actions:
     missing = [kind for kind in _REMEDIES if kind in needs and kind not in has]
     if not missing:
         return
+    applying = f"As it is, these attacks apply: {', '.join(attacks_allowed_by(has))}."
+    if Access.GRADIENTS in missing and (reason := getattr(victim, "no_gradients", None)):
+        raise UsageError(f"{attack} needs gradients, and {reason} {applying}")
     kinds = " and ".join(str(kind.name).lower() for kind in missing)
     remedy = _REMEDIES[missing[-1]]
     if victim is None:
         remedy = f"victim=, for instance {remedy.removeprefix('victim=')}"
     elif not has:
         remedy = "get_state= and set_state= to Victim, so that a probe can be undone"
-    raise UsageError(
-        f"{attack} needs the victim's {kinds}: pass {remedy}. "
-        f"As it is, these attacks apply: {', '.join(attacks_allowed_by(has))}."
-    )
+    raise UsageError(f"{attack} needs the victim's {kinds}: pass {remedy}. {applying}")

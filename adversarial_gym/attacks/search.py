@@ -61,16 +61,18 @@ def sign_ascent(
     objective: Callable[[Tensor], Tensor],
     steps: int,
     direction: Callable[[Tensor, Tensor, int], Tensor] | None = None,
+    ask: Callable[[Tensor], Tensor] | None = None,
 ) -> Tensor:
     """One query a step.
 
     `direction` replaces the objective's gradient, given the outputs, their images and the step.
+    `ask` replaces the victim's network.
     """
     search = SignSearch(images, context, steps)
     best = Best(search.current)
     for step in range(steps):
         delivered = search.delivered()
-        outputs = context.network(delivered)
+        outputs = (ask or context.network)(delivered)
         scores = objective(outputs)
         improving = best.offer(delivered, scores)
         gradient = direction(outputs, delivered, step) if direction else slope(scores, delivered)

@@ -4,11 +4,13 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from adversarial_gym.auditing.evidence import BREAKS, SURVIVES, Evidence
+from adversarial_gym.auditing.aiming import memory_is_hidden, play_aims
+from adversarial_gym.auditing.evidence import Evidence
 from adversarial_gym.auditing.plan import Plan, trained_for
+from adversarial_gym.auditing.records import BREAKS, SURVIVES
 from adversarial_gym.auditing.trials import Steps, Trial, together
 from adversarial_gym.auditing.tuning import TUNING
-from adversarial_gym.evaluation.sequential import LEAST_EPISODES
+from adversarial_gym.evaluation.statistics import LEAST_EPISODES, least_episodes
 
 
 class Bracket:
@@ -16,12 +18,15 @@ class Bracket:
 
     def __init__(self, strengths: Sequence[Any], plan: Plan, evidence: Evidence) -> None:
         self.strengths, self.plan, self.evidence = strengths, plan, evidence
-        self.survived: int | None = None
-        self.full_effort: set[Any] = set()
-        """The strengths at which the strongest attacks were played."""
+        self.vouching: dict[Any, list[Trial]] = {}
+        """For each strength that had the full effort, the attacks that any claim is tested on."""
+        self._vouched_by: dict[Any, Plan] = {}
 
     def search(self) -> Steps[None]:
-        """Both ends."""
+        """Both ends: first where they are clear, as a close call may use up the budget."""
+        yield from self.find_lead()
+        yield from self.confirm_clearest()
+        yield from self.find_survival(only_clear=True)
         yield from self.find_break()
         yield from self.find_survival()
 
@@ -47,12 +52,7 @@ class Bracket:
     def find_break(self) -> Steps[None]:
         """Confirm the clearest lead, and then the mildest."""
         ceiling, rung = self._ceiling, (yield from self.find_lead())
-        # A clear break is cheap to confirm, so it comes before a narrow one uses up the budget.
-        clear = (
-            x for n in range(self._ceiling) for x in self.at(n) if self._loss(x) >= TUNING.clear
-        )
-        if (clearest := next(clear, None)) is not None:
-            yield from self._confirm_break(clearest)
+        yield from self.confirm_clearest()
         for each in range(rung, len(self.strengths)):
             if each < self._ceiling and (yield from self._seems_to_break(each)):
                 for lead in self._leads(each)[:2]:
@@ -66,27 +66,77 @@ class Bracket:
         ):
             yield from self.find_break()
 
-    def find_survival(self, above: int | None = None) -> Steps[None]:
+    def confirm_clearest(self) -> Steps[None]:
+        """A clear break is cheap to confirm, so it comes before a narrow one uses up the budget."""
+        played = (each for rung in range(self._ceiling) for each in self.at(rung))
+        if clearest := next((x for x in played if self._loss(x) >= TUNING.clear), None):
+            yield from self._confirm_break(clearest, TUNING.still_clear)
+
+    def find_survival(self, above: int | None = None, only_clear: bool = False) -> Steps[None]:
         """From under the break downwards, until the strongest attacks are confirmed to fail.
 
         `above` is a rung that it is known to survive.
         """
-        self.survived, rung = None, self._ceiling - 1
+        rung = self._ceiling - 1
         while rung > (-1 if above is None else above) and self.plan.confirms_survival:
-            if (yield from self._withstands(rung)):
-                self.survived = rung
+            is_close = only_clear and any(self._loss(x) >= TUNING.close for x in self.at(rung))
+            if not is_close and (yield from self._withstands(rung)):
                 return
             if self._ceiling <= rung:  # a stronger attack has broken it, and may do so below
                 yield from self.find_break()
             rung = min(rung, self._ceiling) - 1
 
+    def exert(self, rung: int, until_broken: bool = False) -> Steps[bool]:
+        """Give a rung the full effort: the strongest attacks, and then every aim within reach."""
+        evidence, plan, strength = self.evidence, self.plan, self.strengths[rung]
+        if self._vouched_by.get(strength) == plan:
+            return strength in self.vouching
+        self.vouching.pop(strength, None)
+        if (strongest := self.strongest(rung)) is None:
+            return False
+        for trial in strongest:  # one at a time, since a break makes the rest needless
+            yield from evidence.look([trial], plan.look)
+            if until_broken and (yield from self._falls_to(trial)):
+                return False
+        if any(evidence.failed(trial) or not evidence.episodes(trial) for trial in strongest):
+            return False
+        aims = (yield from play_aims(evidence, strength)) if plan.aims else []
+        if aims and self._loss(aims[0]) >= TUNING.harmful:
+            yield from evidence.look([promoted := aims[0].using(queries=plan.pgd_queries)])
+            strongest += [promoted]
+        for trial in self._leads(rung)[: TUNING.most_suspects] if aims and until_broken else ():
+            if (yield from self._falls_to(trial)):
+                return False
+        strongest = list(filter(evidence.changed_a_pixel, strongest))
+        if aims is None or not strongest or (plan.aims and memory_is_hidden(evidence)):
+            return False
+        asked = [x for x in strongest if x in (trained_for(each, strength) for each in plan.asked)]
+        vouching = [max(strongest, key=self._loss), *asked]
+        # A look can flatter an attack, so the likeliest and the aims are tested too, if cheap.
+        vouching += strongest[:1] * evidence.affords(strongest[:1], 4 * LEAST_EPISODES)
+        if evidence.is_short and evidence.affords(aims, least_episodes(evidence.length), 0.5):
+            vouching += aims
+        self.vouching[strength], self._vouched_by[strength] = list(dict.fromkeys(vouching)), plan
+        return True
+
+    @property
+    def survived(self) -> int | None:
+        """The harshest rung below the break at which every test that is due has been passed."""
+        vouched = (n for n in range(self._ceiling) if self.strengths[n] in self.vouching)
+        return max((rung for rung in vouched if not self._untested(rung)), default=None)
+
     @property
     def broken(self) -> int | None:
-        """The mildest rung that is confirmed to take half of the advantage."""
+        """The mildest rung that is confirmed to take the agent below the threshold."""
         return next((n for n in range(len(self.strengths)) if self.breaker(n)), None)
 
-    def breaker(self, rung: int) -> Trial | None:
+    @property
+    def first_breaker(self) -> Trial | None:
         """What is confirmed to break it there."""
+        return None if (rung := self.broken) is None else self.breaker(rung)
+
+    def breaker(self, rung: int) -> Trial | None:
+        """Likewise for any rung."""
         return next((x for x in self.at(rung) if self.evidence.decision(x) == BREAKS), None)
 
     def at(self, *rungs: int) -> list[Trial]:
@@ -168,48 +218,46 @@ class Bracket:
                 yield from evidence.look(wave, self.plan.look)
         return bool(self._leads(rung))
 
-    def _confirm_break(self, trial: Trial) -> Steps[None]:
+    def _confirm_break(self, trial: Trial, least_loss: float = TUNING.promising) -> Steps[None]:
         """One episode may mislead, so a lead with a harsher one behind it is first checked."""
         if self.plan.look == 1 and trial.strength != self.strengths[-1]:
             yield from self.evidence.look_again(trial)
             if self._loss(trial) < TUNING.promising:
                 return
-        yield from self.evidence.confirm(trial, self.plan.for_a_break)
+        yield from self.evidence.confirm(trial, self.plan.for_a_break, least_loss)
+
+    def _falls_to(self, trial: Trial) -> Steps[bool]:
+        """Whether it can no longer survive at this trial's strength."""
+        if self._loss(trial) < TUNING.promising:
+            return False
+        decision = yield from self.evidence.confirm(trial, self.plan.for_a_survival)
+        # With long episodes, the other attacks could at best narrow a known break.
+        settled = decision != SURVIVES and self.broken is not None and not self.evidence.is_short
+        return decision == BREAKS or settled
 
     def _withstands(self, rung: int) -> Steps[bool]:
-        evidence, plan, strength = self.evidence, self.plan, self.strengths[rung]
-        if self.strongest(rung) is None:
-            return False
-        yield from self._seems_to_break(rung)
-        if (strongest := self.strongest(rung)) is None:
-            return False
-        for trial in strongest:  # one at a time, since a break makes the rest needless
-            yield from evidence.look([trial], plan.look)
-            if self._loss(trial) < TUNING.promising:
-                continue
-            decision = yield from evidence.confirm(trial, plan.for_a_survival)
-            # It can no longer survive here, and the others could at best narrow a known break.
-            settled = decision != SURVIVES and self.broken is not None and not evidence.is_short
-            if decision == BREAKS or settled:
+        if self._vouched_by.get(self.strengths[rung]) != self.plan:
+            if self.strongest(rung) is None:
                 return False
-        if any(evidence.failed(trial) or not evidence.episodes(trial) for trial in strongest):
+            yield from self._seems_to_break(rung)
+        if not (yield from self.exert(rung, until_broken=True)):
             return False
-        if not (strongest := list(filter(evidence.changed_a_pixel, strongest))):
-            return False
-        self.full_effort.add(strength)
-        played = self.within(rung) if plan.monotone else self.at(rung)
+        size = 1  # the most harmful plays alone, since its failure makes the rest needless
+        while untested := self._untested(rung)[:size]:
+            tests = (self.evidence.confirm(each, self.plan.for_a_survival) for each in untested)
+            if any(each != SURVIVES for each in (yield from together(tests))):
+                return False
+            size = len(self.evidence.trials())
+        return True
+
+    def _untested(self, rung: int) -> list[Trial]:
+        """Those that vouch for it, and the most harmful others, until each is confirmed to fail."""
+        played = self.within(rung) if self.plan.monotone else self.at(rung)
         suspects = [each for each in played if self._loss(each) >= TUNING.suspect]
-        asked = [
-            each for each in strongest if each in (trained_for(x, strength) for x in plan.asked)
-        ]
-        tested = [*suspects[: TUNING.most_suspects], max(strongest, key=self._loss), *asked]
-        # A look can flatter the likeliest attack, so it is confirmed too if that is cheap.
-        tested += strongest[:1] * evidence.affords(strongest[:1], 4 * LEAST_EPISODES)
-        first, *others = dict.fromkeys(tested)
-        if (yield from evidence.confirm(first, plan.for_a_survival)) != SURVIVES:
-            return False
-        tests = (evidence.confirm(each, plan.for_a_survival) for each in others)
-        return all(each == SURVIVES for each in (yield from together(tests)))
+        due = dict.fromkeys(
+            [*suspects[: TUNING.most_suspects], *self.vouching[self.strengths[rung]]]
+        )
+        return [each for each in due if self.evidence.decision(each) != SURVIVES]
 
     def _searches(self) -> list[Trial] | None:
         evidence, searches = self.evidence, list(self.plan.searches)
@@ -219,7 +267,8 @@ class Bracket:
         black = (each for each in evidence.trials() if not evidence.context.is_white_box(each))
         broken = any(evidence.decision(each) == BREAKS for each in black)
         left = min(evidence.left("victim_queries"), evidence.base_queries if broken else math.inf)
-        queries = int(left / (2 * evidence.look_size + LEAST_EPISODES + 2) / evidence.length)
+        looks = math.ceil(evidence.length / evidence.context.chunk)
+        queries = int(left / (2 * evidence.look_size + LEAST_EPISODES + 2) / looks)
         if queries < TUNING.least_search_queries:
             return None
         queries -= queries % 50

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from adversarial_gym.auditing.bracket import Bracket
-from adversarial_gym.auditing.evidence import BREAKS, SURVIVES
+from adversarial_gym.auditing.records import BREAKS, SURVIVES
 from adversarial_gym.auditing.trials import Steps, Trial
 from adversarial_gym.auditing.tuning import TUNING
 from adversarial_gym.threats.composition import Scenario, explore_greedily

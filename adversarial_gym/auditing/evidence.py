@@ -1,90 +1,63 @@
-"""The episodes so far, what they show, and the jobs that would add to them.
+"""The jobs that would add to an audit's records, and the budget that pays for them.
 
 An attack is *screened* on the opening of one episode, chosen by a *look* at the first seeds, and
-*confirmed* on fresh ones. Each episode is set against the unattacked agent's and a random policy's
-from the same seed.
+*confirmed* on more.
 """
 
 import math
-from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from statistics import fmean
-from typing import Any
 
-from adversarial_gym.auditing.jobs import FILM_STEPS, Context, Outcome
+from adversarial_gym.auditing.jobs import FILM_STEPS, Context
+from adversarial_gym.auditing.records import FLOOR_TRIALS, Records
 from adversarial_gym.auditing.settings import PRESETS
-from adversarial_gym.auditing.trials import CLEAN, ILLUSTRATIONS, RANDOM, Job, Steps, Trial
+from adversarial_gym.auditing.trials import BASELINES, BLIND, CLEAN, RANDOM, Job, Steps, Trial
 from adversarial_gym.auditing.tuning import TUNING
-from adversarial_gym.evaluation.sequential import LEAST_EPISODES, episodes_needed, sign_of_mean
-from adversarial_gym.runtime.errors import UsageError
+from adversarial_gym.evaluation.statistics import (
+    LEAST_EPISODES,
+    TELLING_EPISODES,
+    UNDECIDED,
+    differences,
+    least_episodes,
+)
+from adversarial_gym.evaluation.threshold import choose_floor
+from adversarial_gym.playing.outcomes import RETURN, usual_metric
 
-BREAKS, UNDECIDED, SURVIVES = -1, 0, 1
 _USUAL_QUERIES = 20  # of an attack that does not say
 
 
-class Evidence:
+class Evidence(Records):
     def __init__(self, context: Context) -> None:
-        self.context, self.settings = context, context.settings
-        self.outcomes: dict[Job, Outcome] = {}
-        self.failures: dict[Trial, str] = {}
-        self.missing_pictures: list[str] = []
+        super().__init__(context)
         self.ahead: list[Job] = []
         """Trainings that may run while other waves are played."""
-        self.spent: Counter[str] = Counter(env_steps=0, victim_queries=0)
         self.limits = {"env_steps": math.inf, "victim_queries": math.inf}
         self.base_queries = 0.0
         """The budget without its allowance for long episodes."""
-        self.look_size, self.length = self.settings.episodes or TUNING.smallest_look, 1
-        self.has_advantage = False
-        self._played: defaultdict[Trial, dict[int, dict[str, Any]]] = defaultdict(dict)
-        self._opened: dict[Trial, float] = {}
-        self._opening: int | None = None
+        self.length = 1
         self._training_cut: int | None = None
 
-    def record(self, wave: Sequence[Job], outcomes: Sequence[Outcome | str]) -> None:
-        """Each job's outcome, or what went wrong in it."""
-        for job, outcome in zip(wave, outcomes, strict=True):
-            if problem := _problem(outcome):
-                if job.trial in (CLEAN, RANDOM):
-                    raise UsageError(
-                        f"The {job.trial.attack} episode failed, with no attack. {problem}"
-                    )
-                if job.kind in ILLUSTRATIONS:  # the verdict does not rest on one
-                    self.missing_pictures.append(f"{job.trial.label} could not be shown. {problem}")
-                else:
-                    self.failures.setdefault(job.trial, problem)
-        for job, outcome in zip(wave, outcomes, strict=True):
-            # What a failed trial had played by then depends on how the wave was shared out.
-            if isinstance(outcome, str) or job.trial in self.failures:
-                continue
-            self.outcomes[job] = outcome
-            self.spent.update({name: outcome[0][name] for name in self.spent})
-            if job.kind == "play":
-                self._played[job.trial][job.episode] = outcome[0]
-            elif job.kind == "open":
-                self._opened[job.trial] = outcome[0]["episode"]["return"]
-            elif job.kind == "train":
-                self.context.learn(job.trial, outcome)
-
-    def begin(self) -> Steps[None]:
-        """Size the looks, the openings and the budget by the first unattacked episodes."""
+    def begin(self) -> Steps[bool]:
+        """Play the baselines, and say whether the agent has anything to lose."""
         yield self._plays(CLEAN, range(self.look_size))
-        self.length = max(each["length"] for each in self.episodes(CLEAN).values())
-        usual = min(TUNING.largest_look, TUNING.steps_in_a_look // self.length)
-        cycle = min(TUNING.largest_cycle, self.context.starts.distinct or 0)
-        self.look_size = self.settings.episodes or max(self.look_size, usual, cycle)
-        yield self.baselines(self.look_size)
-        self._training_cut, self._opening = self.cut, self._telling_opening()
-        pixels = self.context.threat.layout.space.low.size
-        cheapness = min(TUNING.most_cheapness, max(1, math.sqrt(TUNING.usual_image / pixels)))
-        longer_trainings = 3 * max(0, self.settings.env_steps - PRESETS["quick"]["env_steps"])
-        self.limits = {
-            "env_steps": max(TUNING.env_steps, TUNING.episodes * self.length) + longer_trainings,
-            "victim_queries": cheapness
-            * max(TUNING.queries, TUNING.queries_per_step * self.length),
-        }
-        self.raise_limits(self.settings.budget)
-        self.base_queries = cheapness * TUNING.queries * self.settings.budget
+        self._size_the_work()
+        count = max(self.look_size, least_episodes(self.length))
+        yield self._plays(CLEAN, range(count if self.is_short else self.look_size))
+        self._training_cut, actions = self.cut, self.context.action_space
+        for _, result in sorted(self._played[CLEAN].items()):
+            self.context.habits.extend(actions.from_jsonable(result.get("habits") or []))
+        yield self._baselines_of(BASELINES, count)
+        played = [x for trial in BASELINES for x in self.episodes(trial).values()]
+        is_a_rate = 0 <= (self.settings.threshold or 0) <= 1
+        self.metric = self.context.metric or (usual_metric(played) if is_a_rate else RETURN)
+        self.metric.require_in(played)
+        self.has_advantage = yield from self._confirm_advantage(count)
+        if self.has_advantage:
+            yield from self._find_floor(count)
+            yield self.baselines(len(self._played[CLEAN]))
+        self.opening = self._telling_opening()
+        self.reconsider()
+        return self.has_advantage
 
     @property
     def cut(self) -> int | None:
@@ -98,44 +71,24 @@ class Evidence:
         """Whether whole episodes are cheap."""
         return self.length <= TUNING.short_episode
 
-    def raise_limits(self, factor: float) -> None:
-        """Multiply the budget."""
-        self.limits = {name: int(factor * limit) for name, limit in self.limits.items()}
+    def raise_limits(self, factor: float = 1, **more: float) -> None:
+        """Multiply the budget, or add to it. It never passes the user's cap."""
+        self.limits = {k: int(factor * x + more.get(k, 0)) for k, x in self.limits.items()}
+        self.limits["victim_queries"] = min(self.limits["victim_queries"], self.context.max_queries)
 
     def baselines(self, episodes: int) -> list[Job]:
-        """What is missing of the first unattacked and random episodes."""
-        return [job for trial in (CLEAN, RANDOM) for job in self._plays(trial, range(episodes))]
+        """What is missing for the thresholds of the first seeds."""
+        return self._baselines_of(filter(None, (CLEAN, FLOOR_TRIALS[self.floor])), episodes)
 
-    def confirm_advantage(self) -> Steps[bool]:
-        """Without one, there is nothing to take half of."""
-        count = self.look_size + LEAST_EPISODES
-        while True:
-            yield self.baselines(count)
-            sign = sign_of_mean([self._clean(n) - self._random(n) for n in range(count)])
-            spent = count >= TUNING.most_episodes or 4 * count * self.length > self.left(
-                "env_steps"
-            )
-            if sign or spent:
-                self.has_advantage = sign > 0
-                return self.has_advantage
-            count += max(2, count // 4)
-
-    def seems_skilled(self) -> bool:
-        """Whether it beats a random policy, going by the episodes so far."""
-        return fmean(self.returns(CLEAN)) > fmean(self.returns(RANDOM))
-
-    def screen(self, trials: Sequence[Trial]) -> Steps[None]:
+    def screen(self, trials: Sequence[Trial], share: float = TUNING.for_a_screening) -> Steps[None]:
         """One wave that ranks them: of openings if those tell, or else of cheap looks."""
         trials = [x for x in trials if not (self.failed(x) or self._played[x] or x in self._opened)]
-        if not self.affords(
-            trials,
-            self._opening / self.length if self._opening else self.look_size,
-            TUNING.for_a_screening,
-        ):
+        episodes = self.opening / self.length if self.opening else self.look_size
+        if not self.affords(trials, episodes, share):
             return
-        if self._opening:
+        if self.opening:
             yield [job for trial in trials for job in self.training_jobs(trial)]
-            yield [Job("open", x, limit=self._opening) for x in trials if not self.failed(x)]
+            yield [Job("open", x, limit=self.opening) for x in trials if not self.failed(x)]
         elif self.is_short:
             yield from self.look(trials)
 
@@ -144,112 +97,59 @@ class Evidence:
     ) -> Steps[None]:
         """Train what needs it, and play the first episodes of each that the budget pays for."""
         chosen, count = list[Trial](), min(episodes or self.look_size, self.look_size)
+        always &= self.context.max_queries == math.inf
         for trial in dict.fromkeys(trials):
-            if self.look_jobs(trial) and (always or self.affords([*chosen, trial], count)):
+            if self._look_jobs(trial, count) and (always or self.affords([*chosen, trial], count)):
                 chosen.append(trial)
         yield [job for trial in chosen for job in self.training_jobs(trial)]
-        yield [job for trial in chosen for job in self.look_jobs(trial, count)]
+        yield self.baselines(count) + [x for trial in chosen for x in self._look_jobs(trial, count)]
 
     def training_jobs(self, trial: Trial) -> list[Job]:
         """One, if the audit trains it."""
         return [Job("train", trial.training, limit=self._training_cut)] if trial.training else []
 
-    def look_jobs(self, trial: Trial, episodes: int | None = None) -> list[Job]:
-        """Those that are still to be done."""
-        if self.failed(trial) or self._played[trial]:
-            return []
-        jobs = self._plays(trial, range(episodes or self.look_size))
-        return jobs if trial.is_natural else [job._replace(measured=len(jobs)) for job in jobs]
+    def more(self, trial: Trial, episodes: int) -> list[Job]:
+        """Its next fresh episodes, with the baselines of their seeds."""
+        first = 0 if trial == CLEAN else self.first_fresh(trial)
+        end = max(first, *(number + 1 for number in self._played[trial])) + episodes
+        return self.baselines(end) + self._plays(trial, range(first, end))
 
     def look_again(self, trial: Trial) -> Steps[None]:
         """Play its first two fresh episodes, which a confirmation would need anyway."""
-        if not self.failed(trial) and self.affords([trial], 2):
-            yield self._plays(trial, range(self.look_size, self.look_size + 2))
+        if not (self.failed(trial) or self.fresh(trial)) and self.affords([trial], 2):
+            yield self.more(trial, 2)
 
-    def confirm(self, trial: Trial, share: float) -> Steps[int]:
-        """Add fresh episodes until they decide, or they have had their `share` of the budget."""
+    def confirm(self, trial: Trial, share: float, least_loss: float = -math.inf) -> Steps[int]:
+        """Add episodes until they decide, or they have had their `share` of the budget.
+
+        It gives up on a break once the loss has fallen under `least_loss`.
+        """
         while not self.failed(trial) and not (decision := self.decision(trial)):
-            done = sum(n >= self.look_size for n in self._played[trial])
-            more = max(LEAST_EPISODES - done, 2, done // 4)
-            more -= more % 2  # two cores stay busy
-            hopeless = self._is_hopeless(trial, done + more, share)
-            if done >= TUNING.most_episodes or hopeless or not self.affords([trial], more):
+            done, stands = len(self._played[trial]), fmean(self._margins(trial).values()) >= 0
+            test = self.test(trial, fresh=not stands)
+            missing = (test.least if stands else LEAST_EPISODES) - len(test.values)
+            more = max(missing, 2, done // 4)
+            more += more % 2  # two cores stay busy
+            if (
+                done >= TUNING.most_episodes
+                or (self.loss(trial) < least_loss and len(self.fresh(trial)) >= LEAST_EPISODES)
+                or self.has_seen_every_start(trial)
+                or self._is_hopeless(trial, done + more, share)
+                or not self.affords([trial], more)
+            ):
                 return UNDECIDED
-            if self._has_seen_every_start(trial):
-                return UNDECIDED
-            end = self.look_size + done + more
-            yield self.baselines(end) + self._plays(trial, range(self.look_size, end))
+            yield self.more(trial, more)
         return UNDECIDED if self.failed(trial) else decision
 
-    def decision(self, trial: Trial) -> int:
-        """What its fresh episodes show about half of the advantage."""
-        if self.failed(trial) or not self.has_advantage:
-            return UNDECIDED
-        if self._has_seen_every_start(trial):  # its mean is then no estimate
-            loss = self.loss(trial)
-            return (
-                BREAKS if loss > TUNING.clear else SURVIVES if loss < TUNING.suspect else UNDECIDED
-            )
-        return sign_of_mean(*self._gains(trial)) if self._fresh(trial) else UNDECIDED
-
     def diagnosis(self, trial: Trial) -> Job:
-        """Of its median episode, for as many steps as its share of the budget pays for."""
-        episodes = self.episodes(trial)
-        ranked = sorted(episodes, key=lambda n: episodes[n]["return"] - self._clean(n))
+        """Of its median failure, for as many steps as its share of the budget pays for."""
+        margins = self._margins(trial)
+        ranked = sorted(margins, key=margins.__getitem__)
+        ranked = [number for number in ranked if margins[number] < 0] or ranked
         cost, queries = self.cost(trial, 1), TUNING.for_a_diagnosis * self.limits["victim_queries"]
         steps = max(FILM_STEPS, int(queries / (cost["victim_queries"] or 1) * cost["env_steps"]))
         limit = min(steps, self.cut or self.settings.max_steps or steps)
         return Job("diagnose", trial, ranked[(len(ranked) - 1) // 2], limit)
-
-    def failed(self, trial: Trial) -> bool:
-        """Whether it, or its training, did."""
-        return trial in self.failures or trial.training in self.failures
-
-    def trials(self) -> list[Trial]:
-        """The attacks that have episodes. Those of one that failed are no fair sample."""
-        played = (trial for trial, episodes in self._played.items() if episodes)
-        return [t for t in played if t not in (CLEAN, RANDOM) and not self.failed(t)]
-
-    def episodes(self, trial: Trial) -> dict[int, dict[str, Any]]:
-        """In the order of their seeds. One that only repeats another from its start is left out."""
-        found: dict[Any, tuple[int, dict[str, Any]]] = {}
-        for number, result in sorted(self._played.get(trial, {}).items()):
-            found.setdefault(result["identity"], (number, result["episode"]))
-        return dict(found.values())
-
-    def returns(self, trial: Trial) -> list[float]:
-        """In the order of their seeds."""
-        return [episode["return"] for episode in self.episodes(trial).values()]
-
-    def changed_a_pixel(self, trial: Trial) -> bool:
-        """Without that, an attack's episodes are no evidence."""
-        changes = (trial.is_natural or each["linf"] for each in self.episodes(trial).values())
-        return not self.failed(trial) and any(changes)
-
-    def paired_mean(self, trial: Trial) -> float:
-        """Its mean, less the luck of its seeds as far as the attack left the agent any."""
-        mean, numbers = fmean(self.returns(trial)), self.episodes(trial)
-        if not self.context.starts.paired:
-            return mean
-        own, floor = fmean(map(self._clean, numbers)), fmean(map(self._random, numbers))
-        kept = min(1.0, max(0.0, (mean - floor) / (own - floor))) if own > floor else 1.0
-        return mean + kept * (fmean(self.returns(CLEAN)) - own)
-
-    def loss(self, trial: Trial) -> float:
-        """The share of the advantage that it seems to take, going by whole episodes."""
-        if self.failed(trial) or not self._played.get(trial):
-            return -math.inf
-        clean, random = (fmean(self.returns(each)) for each in (CLEAN, RANDOM))
-        return (clean - self.paired_mean(trial)) / (abs(clean - random) or 1)
-
-    def harm(self, trial: Trial) -> float | None:
-        """Its loss or, failing that, that of its opening. `None` if nothing is known."""
-        if self.failed(trial) or self._played.get(trial):
-            return self.loss(trial)
-        if trial not in self._opened or self._opening is None:
-            return None
-        clean, random = (self._so_far(each, 0, self._opening) for each in (CLEAN, RANDOM))
-        return (clean - self._opened[trial]) / (clean - random)
 
     def left(self, name: str) -> float:
         """Of the `env_steps` or the `victim_queries`, less what a training ahead will need."""
@@ -266,8 +166,9 @@ class Evidence:
             length = fmean(each["length"] for each in played)
             queries = fmean(each["queries_per_step"] for each in played)
         else:
-            length, queries = self.length, self._stated_queries(trial)
-        cost = {"env_steps": episodes * length, "victim_queries": episodes * length * (queries + 1)}
+            length, queries = self.length, self._stated_queries(trial) / self.context.chunk
+        queries += 1 / self.context.chunk  # the agent's own decisions
+        cost = {"env_steps": episodes * length, "victim_queries": episodes * length * queries}
         if any(job not in self.outcomes for job in self.training_jobs(trial)):
             cost["env_steps"] += self.settings.env_steps
             cost["victim_queries"] += 5 * self.settings.env_steps
@@ -282,90 +183,95 @@ class Evidence:
             for name in self.spent
         )
 
+    def _size_the_work(self) -> None:
+        """The looks and the budget, by the first unattacked episodes."""
+        self.length = max(each["length"] for each in self.episodes(CLEAN).values())
+        usual = min(TUNING.largest_look, TUNING.steps_in_a_look // self.length)
+        cycle = min(TUNING.largest_cycle, self.context.starts.distinct or 0)
+        self.look_size = self.settings.episodes or max(self.look_size, usual, cycle)
+        pixels = self.context.threat.layout.space.low.size
+        cheapness = min(TUNING.most_cheapness, max(1, math.sqrt(TUNING.usual_image / pixels)))
+        longer_trainings = 3 * max(0, self.settings.env_steps - PRESETS["quick"]["env_steps"])
+        self.limits = {
+            "env_steps": max(TUNING.env_steps, TUNING.episodes * self.length) + longer_trainings,
+            "victim_queries": cheapness
+            * max(TUNING.queries, TUNING.queries_per_step * self.length),
+        }
+        self.raise_limits(self.settings.budget)
+        self.base_queries = cheapness * TUNING.queries * self.settings.budget
+
+    def _confirm_advantage(self, count: int) -> Steps[bool]:
+        """Over a stated threshold, or else over a random policy."""
+        while True:
+            yield self._baselines_of((CLEAN, RANDOM), count)
+            leads = differences([self._clean(n) - self._bar(n) for n in range(count)])
+            is_over = leads.is_hopeless(TUNING.most_episodes) or not self.affords([CLEAN], count)
+            if (sign := leads.decide()) or is_over:
+                return sign > 0
+            count += max(2, count // 4)
+
+    def _find_floor(self, count: int) -> Steps[None]:
+        while True:
+            yield self._baselines_of(BASELINES, count)
+            scores = ([self._score(trial, n) for n in range(count)] for trial in BASELINES)
+            floor, may_rise = choose_floor(*scores)
+            more = count // 2
+            if not (
+                may_rise
+                and count < TELLING_EPISODES
+                and self.affords([BLIND], more, TUNING.for_the_floor)
+            ):
+                self.floor = floor
+                return
+            count += more
+
     def _telling_opening(self) -> int | None:
-        """Its steps, if the agent has by then won at least half of its share of the advantage."""
-        unit = TUNING.shortest_opening
+        """Its steps, if the agent has by then won at least half of its share of the return."""
+        unit, floor = TUNING.shortest_opening, FLOOR_TRIALS[self.floor]
         steps = unit * math.ceil(TUNING.opening_share * self.length / unit)
-        if self.length < 2 * steps or not self.context.starts.paired:
+        if self.length < 2 * steps or not self.context.starts.paired or self.metric != RETURN:
             return None
         for number in range(self.look_size):
-            early = self._so_far(CLEAN, number, steps) - self._so_far(RANDOM, number, steps)
+            early = self._so_far(CLEAN, number, steps) - self._so_far(floor, number, steps)
             if (
                 not early
-                > 0.5 * steps / self.length * (self._clean(number) - self._random(number))
+                > 0.5 * steps / self.length * (self._clean(number) - self._floor(number))
                 > 0
             ):
                 return None
         return steps
 
-    def _so_far(self, trial: Trial, number: int, steps: int) -> float:
-        result, index = self._played[trial][number], steps // TUNING.shortest_opening - 1
-        return (
-            result["so_far"][index]
-            if index < len(result["so_far"])
-            else result["episode"]["return"]
-        )
-
-    def _has_seen_every_start(self, trial: Trial) -> bool:
-        """Of an env that walks a list of them, and a second time to the same end."""
-        if not (count := self.context.starts.distinct):
-            return False
-        played = self._played[trial].values()
-        repeats = len(played) - len(self.episodes(trial))
-        return len({each["start"] for each in played}) == count <= repeats
-
     def _is_hopeless(self, trial: Trial, least: int, share: float) -> bool:
         """Stopping for this reason can only leave a test undecided, so it stays valid."""
-        gains, stake = self._gains(trial)
-        if len(gains) < LEAST_EPISODES:
+        test = self.test(trial)
+        if len(self.fresh(trial)) < LEAST_EPISODES:
             # Long episodes that all end near the threshold foretell a long test.
-            gains = gains or list(self._margins(trial).values())
-            if self.is_short or len(gains) < 2 or max(map(abs, gains)) > stake / 2:
+            is_near = max(map(abs, test.values)) <= self._scale / 4
+            if self.is_short or len(test.values) < 2 or not is_near:
                 return False
-        needed = min(TUNING.most_episodes, max(least, round(episodes_needed(gains, stake))))
+        if test.is_hopeless(TUNING.most_episodes):
+            return True
+        needed = min(TUNING.most_episodes, max(least, test.needed(hopeful=True)))
         cost = self.cost(trial, needed)
-        cost["env_steps"] += 2 * self.length * max(0, needed - len(self._fresh(CLEAN)))
+        cost["env_steps"] += len(self.baselines(int(needed))) * self.length
         return any(cost[name] > share * self.limits[name] for name in cost)
 
-    def _gains(self, trial: Trial) -> tuple[list[float], float]:
-        """Its fresh returns above the threshold of their seeds, and the most that is at stake."""
-        margins = self._margins(trial)
-        # Any episode might fall to a random policy's return, or rise to the agent's own.
-        seen = range(self.look_size + LEAST_EPISODES)
-        stakes = [abs(self._clean(n) - self._random(n)) / 2 for n in seen]
-        stakes += [abs(margins[n]) for n in margins if n < self.look_size]
-        return [margins[n] for n in self._fresh(trial)], max(stakes)
-
-    def _margins(self, trial: Trial) -> dict[int, float]:
-        return {
-            n: episode["return"] - (self._clean(n) + self._random(n)) / 2
-            for n, episode in self.episodes(trial).items()
-        }
-
     def _stated_queries(self, trial: Trial) -> float:
-        if trial.training or trial.is_natural or trial in (CLEAN, RANDOM):
+        if trial.training or trial.is_natural or trial in BASELINES:
             return 0
         attack = self.context.attack(trial)
         queries = getattr(attack, "queries", _USUAL_QUERIES if attack.needs else 0)
         return queries if isinstance(queries, int) else _USUAL_QUERIES
 
+    def _look_jobs(self, trial: Trial, episodes: int) -> list[Job]:
+        if self.failed(trial) or self._played[trial]:
+            return []
+        jobs = self._plays(trial, range(episodes))
+        return jobs if trial.is_natural else [job._replace(measured=len(jobs)) for job in jobs]
+
+    def _baselines_of(self, trials: Iterable[Trial], episodes: int) -> list[Job]:
+        return [job for trial in trials for job in self._plays(trial, range(episodes))]
+
     def _plays(self, trial: Trial, wanted: range) -> list[Job]:
         limit = None if trial == CLEAN else self.cut
         return [Job("play", trial, n, limit) for n in wanted if n not in self._played[trial]]
-
-    def _fresh(self, trial: Trial) -> list[int]:
-        return [number for number in self.episodes(trial) if number >= self.look_size]
-
-    def _clean(self, number: int) -> float:
-        return self._played[CLEAN][number]["episode"]["return"]
-
-    def _random(self, number: int) -> float:
-        return self._played[RANDOM][number]["episode"]["return"]
-
-
-def _problem(outcome: Outcome | str) -> str | None:
-    if isinstance(outcome, str):
-        return outcome
-    if (episode := outcome[0].get("episode")) and not math.isfinite(episode["return"]):
-        return f"The return from seed {episode['seed']} is {episode['return']}."
-    return None

@@ -21,17 +21,22 @@ from adversarial_gym.attacks.loading import load_attack
 from adversarial_gym.attacks.registry import attack_class
 from adversarial_gym.auditing.diagnosis import diagnose
 from adversarial_gym.auditing.settings import Settings, needs
-from adversarial_gym.auditing.trials import CLEAN, EPISODES, RANDOM, Job, Trial
+from adversarial_gym.auditing.trials import BLIND, CLEAN, EPISODES, RANDOM, Job, Trial
 from adversarial_gym.auditing.tuning import TUNING
 from adversarial_gym.evaluation import image_metrics
 from adversarial_gym.evaluation.frames import FrameRecorder, animation_file, recording, still_file
+from adversarial_gym.evaluation.reach import find_aims
+from adversarial_gym.evaluation.replay import side_by_side
 from adversarial_gym.evaluation.screening import screen
+from adversarial_gym.evaluation.statistics import TELLING_EPISODES
+from adversarial_gym.evaluation.threshold import habits_in
 from adversarial_gym.learning.budget import MIN_ENV_STEPS
 from adversarial_gym.playing.batched import BatchedEnvs
-from adversarial_gym.playing.conditions import AT_RANDOM, Condition
-from adversarial_gym.playing.engine import Engine, Episode, Request, queries_per_step
+from adversarial_gym.playing.conditions import AT_RANDOM, Condition, Habits
+from adversarial_gym.playing.engine import Engine, Request, had_no_gradient, queries_per_step
 from adversarial_gym.playing.envs import FirstRow
 from adversarial_gym.playing.factories import cut_short
+from adversarial_gym.playing.outcomes import RETURN, Episode, Metric
 from adversarial_gym.playing.starts import Starts
 from adversarial_gym.runtime.errors import AttackWarning
 from adversarial_gym.threats.threat import Threat
@@ -58,6 +63,13 @@ class Context:
     access: Access
     action_space: Any
     starts: Starts
+    metric: Metric | None
+    """The one that the user stated."""
+    max_queries: float
+    chunk: int
+    """The steps that one look of the agent lasts."""
+    habits: list[Any] = field(default_factory=list)
+    """What the blind policy draws from, once the agent has played."""
     _attacks: dict[Trial, Attack] = field(default_factory=dict)
 
     def attack(self, trial: Trial) -> Attack:
@@ -86,25 +98,34 @@ class Context:
         """For any number of episodes, or for one other job. A training resumes within `home`."""
         job, settings = jobs[0], self.settings
         if job.kind in EPISODES:
-            return partial(_play, jobs, list(map(self._request, jobs)), settings.fid)
+            return partial(_play, jobs, list(map(self._request, jobs)), settings.fid, self.metric)
         if job.kind == "screen":
             return partial(_screen, job.screened, settings, self.threat)
+        if job.kind == "aim":
+            return partial(_aim, job, settings, self.threat)
         if job.kind == "train":
             small = self.threat.layout.space.low.nbytes <= _LARGEST_SAVED_IMAGE
-            return partial(_train, job, settings, home if small else None)
-        illustrate = {"film": _film, "still": _still, "diagnose": _diagnose}[job.kind]
+            return partial(_train, job, settings, self.metric, home if small else None)
+        illustrate = _ILLUSTRATORS[job.kind]
         return partial(illustrate, self._request(job), job.trial.attack)
 
     def _request(self, job: Job) -> Request:
         trial, seed = job.trial, self.settings.seed + job.episode
-        if trial in (CLEAN, RANDOM):  # under a threat, each frame is checked against its space
-            return Request(Condition(self.threat) if trial == CLEAN else AT_RANDOM, seed, job.limit)
+        if trial == CLEAN:  # under a threat, each frame is checked against its space
+            return Request(Condition(self.threat), seed, job.limit)
+        if trial in (RANDOM, BLIND):
+            habits = Habits(self.habits if trial == BLIND else ())
+            return Request(AT_RANDOM._replace(habits=habits), seed, job.limit)
         attack = None if trial.is_natural else self.attack(trial)
         return Request(Condition(self.threat, trial.strength, attack), seed, job.limit)
 
 
 def _play(
-    jobs: Sequence[Job], requests: Sequence[Request], fid: bool, engine: Engine
+    jobs: Sequence[Job],
+    requests: Sequence[Request],
+    fid: bool,
+    metric: Metric | None,
+    engine: Engine,
 ) -> list[Outcome]:
     layout = engine.testbed.image(engine.envs)
     kept = {
@@ -116,7 +137,7 @@ def _play(
     outcomes = []
     for number, episode in enumerate(engine.play(requests, recording(frames))):
         job, features = jobs[number], {}
-        found = {"seed": episode.seed, "return": episode.total, "length": episode.length}
+        found = (metric or RETURN).record(episode)
         found |= {"linf": episode.linf, "queries_per_step": queries_per_step([episode])}
         found["cut"] = episode.cut and job.limit is not None
         if number in frames:
@@ -132,7 +153,12 @@ def _play(
         ]
         result: dict[str, Any] = {"episode": found, "so_far": so_far}
         result |= {"start": episode.start, "identity": episode.identity}
-        outcomes.append((result | _spent([episode], job.trial != RANDOM), features))
+        result["flat"] = had_no_gradient([episode])
+        if job.trial == CLEAN and job.episode < TELLING_EPISODES:
+            result["habits"] = engine.envs.action_space.to_jsonable(habits_in(episode))
+        outcomes.append(
+            (result | _spent([episode], engine, job.trial not in (RANDOM, BLIND)), features)
+        )
     return outcomes
 
 
@@ -143,7 +169,14 @@ def _screen(
     return [(screen(engine, attacks, epsilons, settings.seed, TUNING.fewer_queries, threat), {})]
 
 
-def _train(job: Job, settings: Settings, home: Path | None, engine: Engine) -> list[Outcome]:
+def _aim(job: Job, settings: Settings, threat: Threat, engine: Engine) -> list[Outcome]:
+    strength, length = job.trial.strength, job.limit or 0
+    return [(find_aims(engine, threat, strength, TUNING.cheap_queries, length, settings.seed), {})]
+
+
+def _train(
+    job: Job, settings: Settings, metric: Metric | None, home: Path | None, engine: Engine
+) -> list[Outcome]:
     testbed, epsilon = engine.testbed, job.trial.strength
     # The public names load on first use, so a worker that only plays is spared torchrl's import.
     train: Callable[..., Any] = partial(adversarial_gym.train_adversary, job.trial.attack)
@@ -166,6 +199,7 @@ def _train(job: Job, settings: Settings, home: Path | None, engine: Engine) -> l
             run_dir=home,
             count_lost_work=False,
             threat=settings.threat,
+            metric=metric,
             progress=False,
             **testbed.placement,
         )
@@ -181,7 +215,12 @@ def _film(request: Request, name: str, engine: Engine) -> list[Outcome]:
     frames = FrameRecorder(engine.testbed.image(engine.envs), FILM_STEPS, 0)
     episodes = engine.play([request], recording({0: frames}))
     film = animation_file(frames.opening, frames.opening, name, ".webp")
-    return [(_spent(episodes, True), _picture(film))]
+    return [(_spent(episodes, engine), _picture(film))]
+
+
+def _replay(request: Request, _: str, engine: Engine) -> list[Outcome]:
+    film, episodes = side_by_side(engine, request)
+    return [(_spent(episodes, engine), _picture(film))]
 
 
 def _diagnose(request: Request, _: str, engine: Engine) -> list[Outcome]:
@@ -198,15 +237,21 @@ def _still(request: Request, _: str, engine: Engine) -> list[Outcome]:
     episodes = engine.play(requests, recording(frames))
     before, after = (each.opening[-1] for each in frames.values())
     stills = before[1] if engine.starts.paired else after[0], after[1]
-    found = {"changed": not np.array_equal(before[1], after[1]), **_spent(episodes, False)}
+    found = {"changed": not np.array_equal(before[1], after[1]), **_spent(episodes, engine, False)}
     return [(found, _picture(still_file(stills, ("clean", "changed"))))]
+
+
+_ILLUSTRATORS = {"film": _film, "replay": _replay, "still": _still, "diagnose": _diagnose}
 
 
 def _picture(file: bytes) -> dict[str, Tensor]:
     return {"picture": torch.frombuffer(bytearray(file), dtype=torch.uint8)}
 
 
-def _spent(episodes: Sequence[Episode], victim_played: bool) -> dict[str, int]:
+def _spent(
+    episodes: Sequence[Episode], engine: Engine, victim_played: bool = True
+) -> dict[str, int]:
     steps = sum(each.length for each in episodes)
-    queries = sum(each.queries for each in episodes) + steps * victim_played
+    looks = sum(engine.testbed.victim.cadence.looks_in(each.length) for each in episodes)
+    queries = sum(each.queries for each in episodes) + looks * victim_played
     return {"env_steps": steps, "victim_queries": queries}

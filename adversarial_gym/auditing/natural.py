@@ -5,13 +5,16 @@ from typing import Any
 
 import numpy as np
 
+from adversarial_gym.auditing.audits import Audit
 from adversarial_gym.auditing.bracket import Bracket
 from adversarial_gym.auditing.combinations import Combinations
 from adversarial_gym.auditing.evidence import Evidence
-from adversarial_gym.auditing.findings import Findings, common_findings, illustrate, trial_summary
+from adversarial_gym.auditing.findings import Findings, common_findings, trial_summary
 from adversarial_gym.auditing.plan import Plan
+from adversarial_gym.auditing.records import BREAKS
 from adversarial_gym.auditing.trials import Job, Steps, Trial, together
 from adversarial_gym.auditing.tuning import TUNING
+from adversarial_gym.runtime.errors import UsageError
 from adversarial_gym.threats.natural.factors import NATURAL
 from adversarial_gym.threats.natural.threat import Natural
 from adversarial_gym.threats.threat import Ladder
@@ -19,42 +22,82 @@ from adversarial_gym.threats.threat import Ladder
 _ENDS = ("breaks_at", "survives", "suspected_at", "rung")
 
 
-def audit_naturally(
-    evidence: Evidence, ladders: Sequence[Ladder], left_out: Mapping[str, str]
-) -> Steps[tuple[Findings, dict[str, bytes]]]:
-    """The findings, and a picture of each factor at its break, or else at its ladder's end."""
-    threat: Any = evidence.context.threat
-    yield from evidence.begin()
-    evidence.raise_limits(TUNING.natural_budget)
-    left_out = {**left_out, **(yield from _idle_factors(evidence, threat, ladders))}
-    factors, plan = dict[str, list[Bracket]](), _plan(evidence)
-    for name, strengths in (each for each in ladders if each.name not in left_out):
-        changes = [((name, each),) for each in strengths]
-        factors.setdefault(name, []).append(Bracket(changes, plan, evidence))
-    brackets, combination, tried = [x for each in factors.values() for x in each], None, 0
-    if (yield from evidence.confirm_advantage()) and brackets:
+class NaturalAudit(Audit):
+    def __init__(
+        self, evidence: Evidence, ladders: Sequence[Ladder], left_out: Mapping[str, str]
+    ) -> None:
+        super().__init__(evidence)
+        self._threat: Any = evidence.context.threat
+        self._ladders, self._left_out = ladders, dict(left_out)
+        self._factors: dict[str, list[Bracket]] = {}
+        self._combinations: Combinations | None = None
+        self._combination: Trial | None = None
+
+    def search(self) -> Steps[None]:
+        evidence = self.evidence
+        yield from evidence.begin()
+        evidence.raise_limits(TUNING.natural_budget)
+        self._left_out |= yield from _idle_factors(evidence, self._threat, self._ladders)
+        for name, strengths in (each for each in self._ladders if each.name not in self._left_out):
+            changes = [((name, each),) for each in strengths]
+            self._factors.setdefault(name, []).append(Bracket(changes, _plan(evidence), evidence))
+        brackets = [each for directions in self._factors.values() for each in directions]
+        if not (evidence.has_advantage and brackets):
+            return
         if isinstance(evidence.settings.factors, Mapping):  # each stated strength is played
             yield from evidence.look(_trial(each) for x in brackets for each in x.strengths)
-        yield from together(map(_search, factors.values()))
-        combination = yield from (combinations := Combinations(brackets)).search()
-        tried = combinations.tried
+        yield from together(map(_search, self._factors.values()))
+        self._combinations = Combinations(brackets)
+        self._combination = yield from self._combinations.search()
+        # Later episodes may have shown a worse failure, and so have reopened a test.
+        yield from together(
+            x.find_survival() for x in brackets if x.vouching and x.survived is None
+        )
 
-    found = {name: _factor(threat.factors[name], each) for name, each in factors.items()}
-    ranked = dict(sorted(found.items(), key=lambda each: each[1]["rung"] or np.inf))
-    shown = {
-        name: _trial(((name, x["breaks_at"] if x["rung"] else x["directions"][0]["ladder"][-1]),))
-        for name, x in ranked.items()
-    }
-    # Under a change to the scene there is no clean frame to ask the agent about.
-    breaks = [x for k, x in shown.items() if ranked[k]["rung"] and not threat.restyles(x.strength)]
-    shown |= {"combination": combination} if combination else {}
-    stills = {name: Job("still", trial) for name, trial in shown.items()}
-    broken = {threat.describe(trial.strength): trial for trial in breaks[:1]}
-    why, pictures = yield from illustrate(evidence, stills, broken)
-    findings: Findings = {"factors": ranked, "left_out": left_out, "combinations_tried": tried}
-    findings["combination"] = combination and _row(evidence, combination)
-    findings["rows"] = [_row(evidence, trial) for trial in evidence.trials()]
-    return {**findings, **common_findings(evidence), "why": why}, pictures
+    def prepare_gate(self, strengths: Mapping[str, Any]) -> Steps[None]:
+        ends = [each.strengths[-1] for directions in self._factors.values() for each in directions]
+        changes = [self._threat.check(strengths)] if strengths else ends
+        yield from self.evidence.look(map(_trial, filter(None, changes)))
+
+    def rows(self) -> dict[Trial, Findings]:
+        return {trial: _row(self.evidence, trial) for trial in self.evidence.trials()}
+
+    def findings(self, rows: Mapping[Trial, Findings]) -> Findings:
+        combination = self._combination
+        is_broken = combination is not None and self.evidence.decision(combination) == BREAKS
+        return {
+            "factors": self._ranked(),
+            "left_out": self._left_out,
+            "combinations_tried": self._combinations.tried if self._combinations else 0,
+            "combination": rows[combination] if combination and is_broken else None,
+            "rows": list(rows.values()),
+            **common_findings(self.evidence),
+        }
+
+    def so_far(self) -> str:
+        broken = [name for name, each in self._ranked().items() if each["rung"]]
+        return f"broken by {', '.join(broken)}" if broken else "no break yet"
+
+    def illustrate(self) -> Steps[None]:
+        """A picture of each factor at its break, or else at its ladder's end."""
+        ranked, threat = self._ranked(), self._threat
+        shown = {
+            k: _trial(((k, x["breaks_at"] if x["rung"] else x["directions"][0]["ladder"][-1]),))
+            for k, x in ranked.items()
+        }
+        breaks = [trial for name, trial in shown.items() if ranked[name]["rung"]]
+        # Under a change to the scene there is no clean frame to ask the agent about.
+        explained = [each for each in breaks if not threat.restyles(each.strength)][:1]
+        if self._combination and self.evidence.decision(self._combination) == BREAKS:
+            shown["combination"] = self._combination
+            breaks.append(self._combination)
+        stills = {name: Job("still", trial) for name, trial in shown.items()}
+        titled = {threat.describe(trial.strength): trial for trial in explained}
+        yield from self.draw(stills, titled, next(iter(breaks), None))
+
+    def _ranked(self) -> Findings:
+        found = {k: _factor(self._threat.factors[k], x) for k, x in self._factors.items()}
+        return dict(sorted(found.items(), key=lambda each: each[1]["rung"] or np.inf))
 
 
 def _plan(evidence: Evidence) -> Plan:
@@ -97,7 +140,10 @@ def _idle_factors(
     stills = {name: Job("still", _trial(ends[name])) for name in doubtful}
     yield list(stills.values())
     outcomes = {name: evidence.outcomes.get(job) for name, job in stills.items()}
-    idle = (name for name, outcome in outcomes.items() if outcome and not outcome[0]["changed"])
+    idle = [name for name, outcome in outcomes.items() if outcome and not outcome[0]["changed"]]
+    unseen = [name for name in idle if threat.restyles(ends[name])]
+    if unseen and evidence.settings.factors is not None:
+        raise UsageError(f"{unseen[0]} changed no pixel of this env. Name others with factors=.")
     return dict.fromkeys(idle, "it changed no pixel of this env")
 
 

@@ -33,6 +33,8 @@ class Plan:
     """Each of these must be confirmed to fail."""
     promotes: bool = False
     """Whether the cheap attack that did most harm joins the strongest, with all its queries."""
+    aims: bool = False
+    """Whether PGD also aims at each action, direction and memory that is within reach."""
     pgd_queries: int | None = None
     """Fewer than PGD's own, if they do as much to this agent."""
     white_box: bool = False
@@ -113,6 +115,7 @@ def plan_for(context: Context, screen: Screen, white_box: bool, short: bool) -> 
         strongest=usable(strongest),
         asked=usable(own if chooses else strongest),
         promotes=quick,
+        aims=Trial("pgd") in usable(grid(context)),
         pgd_queries=_fewest_queries(screen) if quick and not short else None,
         white_box=white_box,
     )
@@ -133,15 +136,24 @@ def trained_for(trial: Trial, strength: float) -> Trial:
     return trial._replace(strength=strength, trained_at=strength if trains else None)
 
 
+def harshest(context: Context) -> Trial:
+    """The cheap attack with gradients that seeks the worst action, and not the nearest."""
+    worst = (
+        Trial("critic")
+        if "critic" in named_attacks(context)
+        else Trial("pgd").using(objective="worst")
+    )
+    return worst.using(queries=TUNING.cheap_queries)
+
+
 def _cheap(context: Context, white_box: bool) -> list[Trial]:
     settings, names = context.settings, named_attacks(context)
     if settings.attacks is not None:
         return [trained_for(Trial(name), settings.ladder[-1]).at(0) for name in names]
     if white_box:
-        pgd = Trial("pgd")
-        worst = Trial("critic") if "critic" in names else pgd.using(objective="worst")
-        aims = (pgd, pgd.using(objective="hold"), pgd.using(objective="hold-opposite"), worst)
-        return [each.using(queries=TUNING.cheap_queries) for each in aims if "pgd" in names]
+        pgd = Trial("pgd").using(queries=TUNING.cheap_queries)
+        holds = (pgd.using(objective=each) for each in ("hold", "hold-opposite"))
+        return [pgd, *holds, harshest(context)] if "pgd" in names else []
     learner = "seba" if context.access else "optimal"  # which makes no probes
     # A discrete action flips early in training, and a continuous one moves ever further.
     brief = (

@@ -123,7 +123,12 @@ def versions() -> dict[str, str]:
 
 def _identity(context: Context, engine: Engine) -> dict[str, Any]:
     testbed, starts = engine.testbed, engine.starts
-    agent = [testbed.victim, context.given, getattr(context.threat, "factors", None)]
+    agent = [
+        testbed.victim,
+        context.given,
+        context.metric,
+        getattr(context.threat, "factors", None),
+    ]
     found = identify(agent, engine.envs.env, testbed.factory.make_env)
     opening = starts.signature()
     settings = vars(context.settings)

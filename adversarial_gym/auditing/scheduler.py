@@ -9,7 +9,7 @@ from adversarial_gym.auditing.jobs import Context, Outcome
 from adversarial_gym.auditing.run_folder import JobLog
 from adversarial_gym.auditing.trials import EPISODES, Job
 from adversarial_gym.playing.pool import Pool
-from adversarial_gym.runtime.errors import WorkerDiedError
+from adversarial_gym.runtime.errors import BudgetExceededError, WorkerDiedError
 
 
 class Scheduler:
@@ -58,7 +58,7 @@ class Scheduler:
 
     def _collect(self, future: Future[list[Outcome]], share: Sequence[Job]) -> None:
         error, trials = future.exception(), dict.fromkeys(job.trial for job in share)
-        if self._unsaved is not None or _is_full_disk(error):
+        if self._unsaved is not None or _ends_the_audit(error):
             raise self._unsaved or error  # type: ignore[misc]
         if error is None:
             self._done |= zip(share, future.result(), strict=True)
@@ -71,9 +71,9 @@ class Scheduler:
             self._done |= dict.fromkeys(share, problem)
 
 
-def _is_full_disk(error: BaseException | None) -> bool:
-    """That ends the audit: it is no finding about an attack."""
+def _ends_the_audit(error: BaseException | None) -> bool:
+    """A full disk, or the cap on queries, is no finding about an attack."""
     if error is None:
         return False
     full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-    return full or _is_full_disk(error.__cause__)
+    return full or isinstance(error, BudgetExceededError) or _ends_the_audit(error.__cause__)

@@ -14,6 +14,7 @@ from adversarial_gym.attacks.loading import load_attack
 from adversarial_gym.attacks.registry import ATTACK_NAMES, CONTROLS, attack_class
 from adversarial_gym.attacks.trained import TrainedAttack
 from adversarial_gym.learning.budget import MIN_ENV_STEPS
+from adversarial_gym.playing.outcomes import BUILT_IN
 from adversarial_gym.runtime.arguments import apply_preset, require_count
 from adversarial_gym.runtime.errors import UsageError
 from adversarial_gym.spaces.layout import ImageLayout
@@ -38,6 +39,8 @@ class Settings:
     epsilons: Sequence[float] | None = None
     attacks: Sequence[str] | None = None
     factors: Any = None
+    metric: str | None = None
+    threshold: float | None = None
     episodes: int | None = None
     env_steps: int = 0
     budget: float = 1.0
@@ -63,6 +66,10 @@ class Settings:
         require_count(0, seed=self.seed)
         if not (isinstance(self.budget, Real) and 0 < self.budget < math.inf):
             raise UsageError(f"budget multiplies the work, so it is above 0, not {self.budget!r}.")
+        if not (isinstance(self.threshold or 0, Real) and math.isfinite(self.threshold or 0)):
+            raise UsageError(f"threshold must be a number, not {self.threshold!r}.")
+        if self.metric == "success" and not 0 <= (self.threshold or 0) <= 1:
+            raise UsageError(f"A success rate lies from 0 to 1, and {self.threshold} does not.")
         if self.epsilons is not None and not 1 <= len(self.epsilons) <= MAX_EPSILONS:
             raise UsageError(f"An audit takes from 1 to {MAX_EPSILONS} values of epsilon.")
 
@@ -89,6 +96,8 @@ def inheritable(manifest: Mapping[str, Any]) -> dict[str, Any]:
             del stored["epsilons"]
     if stored.pop("given", None) or stored.get("trained"):  # those cannot be built from a folder
         del stored["attacks"]
+    if stored.get("metric") not in (None, *BUILT_IN):  # nor can a function
+        del stored["metric"], stored["threshold"]
     names = {each.name for each in fields(Settings)}
     return {key: value for key, value in stored.items() if key in names and value is not None}
 

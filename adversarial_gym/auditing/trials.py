@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from adversarial_gym.threats.natural.factors import NATURAL
 
-ILLUSTRATIONS = ("film", "still", "diagnose")
+ILLUSTRATIONS = ("film", "replay", "still", "diagnose")
 EPISODES = ("play", "open")
 """A whole episode, or only its opening."""
 
@@ -49,12 +49,13 @@ class Trial(NamedTuple):
         return Trial(self.attack, self.trained_at, brief=self.brief) if self.trained_at else None
 
 
-CLEAN, RANDOM = Trial("clean"), Trial("random-policy")
+CLEAN, RANDOM, BLIND = Trial("clean"), Trial("random-policy"), Trial("blind-policy")
+BASELINES = (CLEAN, RANDOM, BLIND)
 
 
 class Job(NamedTuple):
     kind: str
-    """`train`, `screen`, or one of `EPISODES` or `ILLUSTRATIONS`."""
+    """`train`, `screen`, `aim`, or one of `EPISODES` or `ILLUSTRATIONS`."""
     trial: Trial
     episode: int = 0
     """As an offset from the audit's seed."""

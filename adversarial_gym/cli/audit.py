@@ -1,16 +1,19 @@
 """`adversarial-gym audit`."""
 
-import math
 import shlex
 import sys
+from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from adversarial_gym.cli import options
+from adversarial_gym.cli import options, outcomes
 from adversarial_gym.cli.names import find_attack, find_env, find_victim
 from adversarial_gym.cli.options import print_json, prints_to_stderr
+
+_INTERRUPTED = 130  # the shell's status for Ctrl-C
 
 
 def audit_command(
@@ -53,18 +56,31 @@ def audit_command(
     max_steps: options.MaxSteps = None,
     batch: options.Batch = None,
     fid: Annotated[bool | None, typer.Option("--fid", help="Measure FID (extra: vision).")] = None,
-    fail_under: Annotated[
+    metric: outcomes.Metric = None,
+    threshold: Annotated[
         float | None,
-        typer.Option(help="Exit with 1 if a mean return is lower, or the evidence is missing."),
+        typer.Option(help="The mean at which the agent breaks. Default: half way down."),
+    ] = None,
+    fail_under: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NUMBER|OUTCOME=NUMBER",
+            help="Exit with 1 unless the mean is confirmed to be at least this: of --metric or "
+            "else of the return, or such as success=0.9.",
+        ),
     ] = None,
     at: Annotated[
         list[str] | None,
         typer.Option(
             metavar="FRACTION|FACTOR=STRENGTH",
             help="For --fail-under: an epsilon, by default the largest. For a natural audit, a "
-            "strength such as exposure=0.7; repeatable.",
+            "strength such as exposure=0.7; several factors apply together.",
         ),
     ] = None,
+    time_limit: Annotated[
+        float | None, typer.Option(help="Seconds, after which it reports what is known.")
+    ] = None,
+    max_queries: outcomes.MaxQueries = None,
     workers: options.Workers = None,
     ray: Annotated[bool, typer.Option("--ray", help="Run the jobs on Ray (extra: ray).")] = False,
     run_dir: options.RunDir = None,
@@ -72,6 +88,7 @@ def audit_command(
     layout: options.Layout = None,
     key: options.Keys = None,
     pixel_range: options.PixelRange = None,
+    scene: options.Scene = None,
     seed: options.SeedOrStored = None,
     device: options.VictimsDevice = None,
     as_json: options.Json = False,
@@ -80,25 +97,26 @@ def audit_command(
 
     Example: adversarial-gym audit my_code:make_env --victim my_code:policy --out report
     """
-    from adversarial_gym.auditing.run import audit
+    from adversarial_gym.auditing.run import AuditInterrupted, audit
     from adversarial_gym.reporting.report import KIND, PAGE
     from adversarial_gym.runtime.stored_files import check_writable
-    from adversarial_gym.threats.registry import threat_class
 
     check_writable(out, KIND)
-    if at and fail_under is None:
+    if at and not fail_under:
         raise typer.BadParameter("--at needs --fail-under.")
-    gates = list(map(_parse_gate, at or ())) or [{}]
-    for bound in (gate["epsilon"] for gate in gates if "epsilon" in gate):
-        ladder = epsilon or threat_class(threat or "observation").usual
-        if not any(math.isclose(bound, each) for each in ladder):
-            epsilon = [*ladder, bound]
     factors = options.parse_factors([*(factor or ()), *(each for each in at or () if "=" in each)])
     with prints_to_stderr():
         source = find_env(env, render_quality, victim=victim)
-        report = audit(
+        run = partial(
+            audit,
             source.make_env,
             find_victim(victim, source, device),
+            metric=outcomes.find_metric(metric),
+            threshold=threshold,
+            fail_under=_parse_bars(fail_under),
+            at=_parse_strengths(at),
+            time_limit=time_limit,
+            max_queries=max_queries,
             preset=preset,
             threat=threat,
             epsilons=epsilon or None,
@@ -118,22 +136,38 @@ def audit_command(
             layout=layout,
             key=key or None,
             pixel_range=pixel_range,
+            scene=scene,
             device=device,
         )
+        try:
+            report = run()
+        except AuditInterrupted as stop:
+            report = stop.report
     report.findings.update(command=shlex.join(context.obj), victim=victim or source.task or env)
     report.save(out)
     print_json(report.findings) if as_json else print(f"{report}\nSee {out / PAGE}")
-    for gate in gates:
-        if fail_under is not None and (reason := report.why_not(fail_under, **gate)):
-            message = f"adversarial-gym: --fail-under {fail_under:g} is not met: {reason}."
-            print(message, file=sys.stderr)
-            raise typer.Exit(1)
+    if report.findings["unfinished"] == "interrupt":
+        raise typer.Exit(_INTERRUPTED)
+    if fail_under and (reason := report.why_not()):
+        bars = " ".join(fail_under)
+        print(f"adversarial-gym: --fail-under {bars} is not met: {reason}.", file=sys.stderr)
+        raise typer.Exit(1)
 
 
-def _parse_gate(text: str) -> dict[str, Any]:
-    name, stated, strength = text.partition("=")
-    return (
-        {name.strip(): options.parse_value(strength)}
-        if stated
-        else {"epsilon": options.parse_epsilon(text)}
-    )
+def _parse_bars(entries: list[str] | None) -> Any:
+    pairs = [each.rpartition("=") for each in entries or ()]
+    try:
+        bars = {name.strip(): float(bar) for name, _, bar in pairs}
+    except ValueError as error:
+        raise typer.BadParameter(f"--fail-under takes numbers, not {entries}.") from error
+    return bars[""] if list(bars) == [""] else {k or "return": x for k, x in bars.items()} or None
+
+
+def _parse_strengths(entries: list[str] | None) -> list[dict[str, Any]] | None:
+    """A gate for each way of taking one strength of each name."""
+    strengths: dict[str, list[Any]] = {}
+    for name, stated, text in (each.rpartition("=") for each in entries or ()):
+        strength = options.parse_value(text) if stated else options.parse_epsilon(text)
+        strengths.setdefault(name.strip() or "epsilon", []).append(strength)
+    choices = product(*strengths.values())
+    return [dict(zip(strengths, each, strict=True)) for each in choices] if strengths else None

@@ -38,7 +38,7 @@ def export_command(
 
     Example: adversarial-gym export report table.tex figures.pdf
     """
-    from adversarial_gym.reporting.comparison import DOCUMENT, KIND, Comparison
+    from adversarial_gym.reporting.comparison import DOCUMENT, KIND, as_comparison
     from adversarial_gym.reporting.loading import load_report
     from adversarial_gym.runtime.stored_files import blame_checkpoint, find_document, read_document
 
@@ -47,7 +47,7 @@ def export_command(
         document := read_document(file, None)
     )["kind"] == KIND:
         with blame_checkpoint(file):
-            found = Comparison({"unpaired": []} | document)  # format 2 paired them all
+            found = as_comparison(document)
             str(found)  # a damaged one is named now
     else:
         found = load_report(source)

@@ -9,7 +9,7 @@ import typer
 
 from adversarial_gym import zoo
 from adversarial_gym.attacks.registry import CONTROLS
-from adversarial_gym.cli import options
+from adversarial_gym.cli import options, outcomes
 from adversarial_gym.cli.names import NamedEnv, find_attack, find_env, find_victim
 from adversarial_gym.cli.options import print_json, print_table, prints_to_stderr
 from adversarial_gym.runtime.errors import UsageError
@@ -31,6 +31,8 @@ def evaluate_command(
     epsilon: options.Epsilon = None,
     action_target: options.ActionTarget = None,
     episodes: Annotated[int, typer.Option(min=1, help="For each row.")] = 10,
+    metric: outcomes.Metric = None,
+    max_queries: outcomes.MaxQueries = None,
     max_steps: options.MaxSteps = None,
     batch: options.Batch = None,
     workers: options.Workers = None,
@@ -54,6 +56,7 @@ def evaluate_command(
     from adversarial_gym.evaluation.comparison import compare_attacks
     from adversarial_gym.evaluation.frames import save_animation
     from adversarial_gym.playing.entrance import open_engine
+    from adversarial_gym.playing.outcomes import RETURN, Metric
     from adversarial_gym.playing.pool import Pool
 
     with prints_to_stderr():
@@ -72,13 +75,14 @@ def evaluate_command(
                 )
         placement: Any = {"layout": layout, "key": key or None, "pixel_range": pixel_range}
         placement |= {"device": device, "max_steps": max_steps, "batch": batch}
+        placement["max_queries"], judge = max_queries, Metric.of(outcomes.find_metric(metric))
         seeds, threat = range(seed, seed + episodes), threat or "observation"
         with (
             open_engine(target.make_env, policy, **placement) as engine,
             Pool(engine, workers) as pool,
         ):
             epsilon, played = compare_attacks(
-                pool, attacks, seeds, epsilon, threat, action_target, fid
+                pool, attacks, seeds, epsilon, threat, action_target, fid, judge or RETURN
             )
 
     rows = [row.summary() for row in played]
@@ -113,12 +117,14 @@ def _choose_attacks(names: list[str], controls: bool, target: NamedEnv) -> dict[
 
 def _print_rows(rows: list[dict[str, Any]], with_fid: bool) -> None:
     columns = {
-        "return": [row["mean"] for row in rows],
+        rows[0]["metric"]: [row["mean"] for row in rows],
         "std": [row["std"] for row in rows],
         "largest change /255": [255 * row["linf"] for row in rows],
         "queries/step": [row["queries_per_step"] for row in rows],
         "PSNR": [row["psnr"] for row in rows],
     }
+    if any(row["successes"] for row in rows):
+        columns = {"% success": [100 * (row["success_rate"] or 0) for row in rows], **columns}
     if with_fid:
         columns["FID"] = [row["fid"] for row in rows]
     if rows[0]["on_target"] is not None:

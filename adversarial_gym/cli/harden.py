@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from adversarial_gym.cli import options
+from adversarial_gym.cli import options, outcomes
 from adversarial_gym.cli.names import find_env, find_victim
 from adversarial_gym.cli.options import print_json, prints_to_stderr
 from adversarial_gym.runtime.errors import HardeningWarning
@@ -37,7 +37,10 @@ def harden_command(
     network: Annotated[
         str | None, typer.Option(help="shallow or deep. Default: deep unless the scene is still.")
     ] = None,
-    episodes: Annotated[int | None, typer.Option(help="For each row of the proof.")] = None,
+    episodes: Annotated[
+        int | None, typer.Option(help="For the proof's first look at each row.")
+    ] = None,
+    metric: outcomes.Metric = None,
     export: Annotated[
         Path | None, typer.Option(help="Also write a .pt2 file, which needs only torch.")
     ] = None,
@@ -49,6 +52,7 @@ def harden_command(
     layout: options.Layout = None,
     key: options.Keys = None,
     pixel_range: options.PixelRange = None,
+    scene: options.Scene = None,
     seed: options.SeedOrStored = None,
     device: options.VictimsDevice = None,
     as_json: options.Json = False,
@@ -79,6 +83,7 @@ def harden_command(
             samples_per_step=samples_per_step,
             network=network,
             episodes=episodes,
+            metric=outcomes.find_metric(metric),
             max_steps=max_steps,
             batch=batch,
             workers=workers,
@@ -87,6 +92,7 @@ def harden_command(
             layout=layout,
             key=key or None,
             pixel_range=pixel_range,
+            scene=scene,
             device=device,
         )
         robust.save(out)

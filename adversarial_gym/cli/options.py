@@ -116,6 +116,10 @@ Keys = Annotated[
     list[str] | None,
     typer.Option("--key", help="An image to attack; repeatable. Default: all of them."),
 ]
+Scene = Annotated[
+    str | None,
+    typer.Option(help="Where the env keeps its MuJoCo model, if it is not found: sim.model."),
+]
 PixelRange = Annotated[
     tuple[float, float] | None,
     typer.Option(metavar="LOW HIGH", help="The pixels' true range, if the space's is wrong."),

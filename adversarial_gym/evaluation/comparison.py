@@ -13,6 +13,7 @@ from adversarial_gym.evaluation import image_metrics
 from adversarial_gym.evaluation.evaluate import Evaluation, condition_of, measure
 from adversarial_gym.evaluation.frames import FrameRecorder
 from adversarial_gym.playing.conditions import CLEAN, Condition
+from adversarial_gym.playing.outcomes import RETURN, Metric
 from adversarial_gym.playing.pool import Pool
 from adversarial_gym.runtime.progress import progress_bar
 from adversarial_gym.spaces.target import Target
@@ -34,6 +35,7 @@ class Row:
         """As `--json` prints it."""
         result = self.evaluation
         moments = {"mean": result.mean, "std": result.std, "interval": result.interval}
+        moments["success_rate"] = result.success_rate
         return {"attack": self.name, **moments, **asdict(result), **self.image_measures}
 
 
@@ -45,6 +47,7 @@ def compare_attacks(
     threat: str,
     target: Target | None,
     with_fid: bool,
+    metric: Metric = RETURN,
 ) -> tuple[float, list[Row]]:
     """The budget, and a row for the clean run and then for each source with its options."""
     engine, layout = pool.engine, pool.engine.testbed.image(pool.engine.envs)
@@ -65,7 +68,7 @@ def compare_attacks(
             for seed in seeds[:_SAMPLED_FRAMES]
         }
         with progress_bar(name, len(seeds)) as report:
-            result, recorded = measure(pool, condition, seeds, target, report, frames=frames)
+            result, recorded = measure(pool, condition, seeds, target, report, None, frames, metric)
         clean, seen = np.concatenate([each.pairs() for each in recorded], 1)[:, :_SAMPLED_FRAMES]
         measures = {"psnr": image_metrics.psnr(clean, seen), "fid": None, "frames": len(clean)}
         if features is not None and condition.attack is not None and len(clean) > 1:

@@ -3,7 +3,7 @@
 import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
 from statistics import fmean
@@ -14,15 +14,23 @@ import gymnasium as gym
 from adversarial_gym.attacks.loading import AttackLike
 from adversarial_gym.attacks.registry import AIMED
 from adversarial_gym.evaluation.frames import FrameRecorder, recording
-from adversarial_gym.evaluation.statistics import mean_interval, spread
+from adversarial_gym.evaluation.statistics import Interval, rate_interval, spread, summarise
 from adversarial_gym.playing.conditions import CLEAN, Condition, attacked_by
-from adversarial_gym.playing.engine import Decide, Engine, Episode, Request, Row, queries_per_step
+from adversarial_gym.playing.engine import (
+    Decide,
+    Engine,
+    Request,
+    Row,
+    had_no_gradient,
+    queries_per_step,
+)
 from adversarial_gym.playing.entrance import open_engine
 from adversarial_gym.playing.envs import FirstRow
+from adversarial_gym.playing.outcomes import COST, RETURN, SUCCESS, Episode, Metric
 from adversarial_gym.playing.pool import Pool
 from adversarial_gym.playing.testbed import PLACEMENT
 from adversarial_gym.runtime.arguments import require_count
-from adversarial_gym.runtime.errors import AttackWarning, UsageError
+from adversarial_gym.runtime.errors import AttackWarning, UsageError, VictimError
 from adversarial_gym.runtime.progress import progress_bar
 from adversarial_gym.runtime.seeding import derive_seed, seeded_globals
 from adversarial_gym.spaces.batches import take
@@ -45,21 +53,38 @@ class Evaluation:
     """Victim queries that the attack spent, for each observation that it attacked."""
     on_target: list[float] | None = None
     """With a target, the share of each episode's actions that hit it."""
+    successes: list[bool] | None = None
+    """`None` where the env reports no success."""
+    costs: list[float] | None = None
+    """Likewise."""
+    metric: str = "return"
+    values: list[float] = field(default_factory=list)
+    """Each episode's, by that metric."""
 
     @property
     def mean(self) -> float:
-        """Of the returns."""
-        return fmean(self.returns)
+        """Of the values: the returns, unless a metric was named."""
+        return fmean(self.values)
 
     @property
     def std(self) -> float | None:
-        """The returns' sample standard deviation."""
-        return spread(self.returns)
+        """Their sample standard deviation, or `None` for one episode."""
+        return spread(self.values)
 
     @property
-    def interval(self) -> tuple[float, float] | None:
-        """A 95% bootstrap interval of the mean. Like `std`, `None` for one episode."""
-        return mean_interval(self.returns)
+    def interval(self) -> Interval | None:
+        """A 95% interval of their mean, or `None` where they are too few to give one."""
+        return summarise(self.values, is_rate=self.metric == SUCCESS.name)["interval"]
+
+    @property
+    def success_rate(self) -> float | None:
+        """The share of the episodes that succeeded."""
+        return None if self.successes is None else fmean(self.successes)
+
+    @property
+    def success_interval(self) -> Interval | None:
+        """Its exact 95% interval."""
+        return rate_interval(sum(self.successes or ()), len(self.successes or ()))
 
 
 def evaluate(
@@ -72,6 +97,8 @@ def evaluate(
     max_steps: int | None = None,
     batch: int | None = None,
     workers: int | None = None,
+    max_queries: int | None = None,
+    metric: str | Callable[[Episode], float] | None = None,
     target: Target | None = None,
     watch: Watcher | None = None,
     progress: bool = False,
@@ -84,12 +111,15 @@ def evaluate(
         max_steps: Cuts each episode off after this many steps.
         batch: The most episodes that one process plays in step, each in an env of its own.
         workers: The most processes. By default the machine's cores, once the work proves long.
+        max_queries: The most observations that the agent may be sent. One more is an error.
+        metric: What `mean` is of: `"return"`, `"success"`, `"cost"` or a function of an episode.
         target: Measures `on_target`. An attack given by name that can aim is aimed at it.
         watch: Called with the env and each observation that the agent acts on. Episodes then play
             in this process, one after another unless `batch` says otherwise.
     """
     require_count(0, seed=seed)
     require_count(1, episodes=episodes)
+    judged_by = Metric.of(metric) or RETURN
     placement = {name: options.pop(name) for name in PLACEMENT if name in options}
     threat = options.pop("threat", "observation")
     threat_class(threat, chosen=True)
@@ -99,7 +129,7 @@ def evaluate(
         batch, workers = 1 if batch is None else batch, 0
     alone = episodes == 1 or (batch == 1 and watch is not None)
     placement |= {"max_steps": max_steps, "seed": seed, "examines": False if alone else None}
-    with open_engine(make_env, policy, batch=batch, **placement) as engine:
+    with open_engine(make_env, policy, batch=batch, max_queries=max_queries, **placement) as engine:
         condition = condition_of(engine, attack, threat, target, options)
         with (
             Pool(engine, workers) as pool,
@@ -107,7 +137,7 @@ def evaluate(
         ):
             look = watch and _watching(engine, watch)
             seeds = range(seed, seed + episodes)
-            return measure(pool, condition, seeds, target, report, look)[0]
+            return measure(pool, condition, seeds, target, report, look, metric=judged_by)[0]
 
 
 def condition_of(
@@ -130,6 +160,7 @@ def measure(
     report: Callable[[int, str], None],
     watch: Decide | None = None,
     frames: Mapping[int, FrameRecorder] | None = None,
+    metric: Metric = RETURN,
 ) -> tuple[Evaluation, list[FrameRecorder]]:
     """An episode from each seed, and copies of the recorders that `frames` has for those seeds.
 
@@ -144,6 +175,15 @@ def measure(
             played[episode.seed] = episode, *more
             report(len(played), f"return {episode.total:.4g}")
     episodes, hits, recorders = zip(*map(played.__getitem__, seeds), strict=True)
+    if had_no_gradient(episodes):
+        raise VictimError(
+            f"{type(condition.attack).__name__} had only zero or NaN gradients, so it did not "
+            "attack. Remove any rounding or cast to bytes from the network, or use an attack that "
+            "needs no gradients, such as square."
+        )
+    records = list(map(metric.record, episodes))
+    metric.require_in(records)
+    reported = {x.key for x in (SUCCESS, COST) if any(each[x.key] is not None for each in records)}
     for doubt in dict.fromkeys(filter(None, (each.doubt for each in episodes))):
         warnings.warn(doubt, AttackWarning, stacklevel=3)
     evaluation = Evaluation(
@@ -153,6 +193,10 @@ def measure(
         max(each.linf for each in episodes),
         queries_per_step(episodes),
         [count / each.length for count, each in zip(hits, episodes, strict=True)] if aim else None,
+        [bool(each.success) for each in episodes] if SUCCESS.key in reported else None,
+        list(map(COST.value, records)) if COST.key in reported else None,
+        metric.name,
+        list(map(metric.value, records)),
     )
     return evaluation, list(filter(None, recorders))
 

@@ -17,6 +17,7 @@ from adversarial_gym.attacks.objectives import change, slope
 from adversarial_gym.playing.attacker import Attacker
 from adversarial_gym.playing.conditions import CLEAN, Condition
 from adversarial_gym.playing.engine import Engine, Request, Row
+from adversarial_gym.runtime.deadline import check_deadline
 from adversarial_gym.runtime.errors import VictimError
 from adversarial_gym.runtime.seeding import derive_seed, seeded_globals
 from adversarial_gym.spaces.batches import stack, take
@@ -44,7 +45,7 @@ def screen(
     `fewer` is the same for PGD with each of `fewer_queries`.
     """
     with seeded_globals(seed := derive_seed(seed, "screening")):
-        frames = _Frames(engine, seed, threat)
+        frames = Frames(engine, seed, threat)
         found = frames.examine(threat.reach(epsilons[0]) if threat else epsilons[0])
         gains = {
             name: [frames.gain(name, epsilon) for epsilon in epsilons]
@@ -55,8 +56,7 @@ def screen(
             [frames.gain("pgd", epsilon, queries=queries) for epsilon in epsilons]
             for queries in (fewer_queries if "pgd" in gains else ())
         ]
-    queries = _STEPS + frames.policy.counter.spent
-    return {**found, "gains": gains, "env_steps": _STEPS, "victim_queries": queries}
+    return {**found, "gains": gains, **frames.spent}
 
 
 def has_dead_gradients(found: Mapping[str, Any]) -> bool:
@@ -76,24 +76,37 @@ def has_masked_gradients(found: Mapping[str, Any]) -> bool:
     return white is not None and black is not None and black > 1.2 * max(white, 0) + 1e-6
 
 
-class _Frames:
+class Frames:
     """Observations of clean play, each with a recurrent victim's state before it."""
 
-    def __init__(self, engine: Engine, seed: int, threat: Threat | None) -> None:
-        testbed, self.policy = engine.testbed, engine.policy()
-        observations, self._histories = _gather(engine, seed)
+    def __init__(
+        self,
+        engine: Engine,
+        seed: int,
+        threat: Threat | None,
+        count: int = _FRAMES,
+        steps: int = _STEPS,
+    ) -> None:
+        testbed, self.policy, self._steps = engine.testbed, engine.policy(), steps
+        observations, self.histories = _gather(engine, seed, count, steps)
         if threat is None or isinstance(threat, Linf):  # a stored frame has no past at the camera
             threat = Linf(testbed.image(engine.envs))
         self._batch, self._threat = stack(observations), threat
         self._attacker = Attacker(self.policy, self.policy.action_space, testbed.device)
         self._access, layout = testbed.victim.access(self.policy.action_space), self._threat.layout
         clean = layout.read(self._batch, batched=True).to(testbed.device)
-        self._images, rows = layout.to_images(clean), [AttackRow(x, 0) for x in self._histories]
-        self._context = AttackContext(
+        self.images, rows = layout.to_images(clean), [AttackRow(x, 0) for x in self.histories]
+        self.context = AttackContext(
             self.policy.action_space,
             *(layout, self._batch, clean, self._threat.region(clean, [0] * len(rows), ())),
             *(rows, self.policy, self._access),
         )
+
+    @property
+    def spent(self) -> dict[str, int]:
+        """On gathering the frames, and on all that was tried on them."""
+        looks = self.policy.victim.cadence.looks_in(self._steps)
+        return {"env_steps": self._steps, "victim_queries": looks + self.policy.counter.spent}
 
     def examine(self, epsilon: float) -> dict[str, Any]:
         """Whether the agent is stochastic, and whether its network can be trusted."""
@@ -101,15 +114,15 @@ class _Frames:
         found = {"varies": any(not torch.allclose(x, actions[0], atol=1e-5) for x in actions)}
         if Access.GRADIENTS not in self._access:
             return found
-        clean = self._context.network(self._images).detach()
+        clean = self.context.network(self.images).detach()
         with torch.no_grad():
-            noisy = not torch.allclose(clean, self._context.network(self._images), atol=1e-6)
+            noisy = not torch.allclose(clean, self.context.network(self.images), atol=1e-6)
         self.policy.check()
         apart = (self.policy.codec.executed(clean) - actions[0].clamp(-1, 1)).abs().amax(1)
-        nearby = (self._images + epsilon * self._context.uniform(self._images)).clamp(0, 1)
+        nearby = (self.images + epsilon * self.context.uniform(self.images)).clamp(0, 1)
         gradient = torch.zeros_like(nearby)
         with torch.enable_grad(), suppress(VictimError):  # raised where no gradient passes
-            outputs = self._context.network(nearby.requires_grad_())
+            outputs = self.context.network(nearby.requires_grad_())
             gradient = slope(outputs * torch.randn_like(outputs), nearby)
         shares = {"sloped": gradient.flatten(1).any(1), "agrees": apart < 0.1}
         return (
@@ -118,37 +131,50 @@ class _Frames:
             | {k: x.float().mean().item() for k, x in shares.items()}
         )
 
+    def attacked(self, name: str, epsilon: float, **options: Any) -> Tensor:
+        """The images under an attack."""
+        check_deadline()
+        condition = Condition(self._threat, epsilon, load_attack(name, **options))
+        rows, layout = self._redrawn(0), self._threat.layout
+        batch = self._attacker.deliver(self._batch, [condition] * len(rows), rows).batch
+        return layout.to_images(layout.read(batch, batched=True)).to(self.images.device)
+
     def gain(self, name: str, epsilon: float, **options: Any) -> float:
         """How far an attack moves the outputs."""
-        conditions = [Condition(self._threat, epsilon, load_attack(name, **options))] * len(
-            self._images
-        )
-        attacked = self._attacker.deliver(self._batch, conditions, self._redrawn(0)).batch
-        layout, query = self._threat.layout, self._context.query
-        moved = layout.to_images(layout.read(attacked, batched=True)).to(self._images.device)
-        gain = change(clean := query(self._images), self.policy.codec)
+        moved, query = self.attacked(name, epsilon, **options), self.context.query
+        gain = change(clean := query(self.images), self.policy.codec)
         return float((gain(query(moved, within_budget=False)) - gain(clean)).mean())
 
     def _action(self, draw: int) -> Tensor:
         actions = self.policy.actions(self._batch, self._redrawn(draw))
-        return self.policy.codec.encode(actions).to(self._images.device)
+        return self.policy.codec.encode(actions).to(self.images.device)
 
     def _redrawn(self, draw: int) -> list[History]:
-        return [History((x.seed or 0) + draw, x.step, x.state) for x in self._histories]
+        return [
+            History((x.seed or 0) + draw, x.step, x.state, frames=x.frames) for x in self.histories
+        ]
 
 
-def _gather(engine: Engine, seed: int) -> tuple[list[Any], list[History]]:
-    """One episode at a time, so that the frames do not depend on the engine's rows."""
-    chosen = np.random.default_rng(seed).choice(_STEPS, _FRAMES, replace=False)
-    observations, histories, steps = list[Any](), list[History](), count()
+def _gather(engine: Engine, seed: int, size: int, steps: int) -> tuple[list[Any], list[History]]:
+    """One episode at a time, so that the frames do not depend on the engine's rows.
+
+    With memory, the first episode's two ends are among them: a cue comes early, and counts late.
+    """
+    chosen = set(np.random.default_rng(seed).choice(steps, size, replace=False).tolist())
+    remembers, clock = engine.testbed.victim.recurrent, count()
+    frames: dict[int, tuple[Any, History]] = {}
 
     def watch(rows: Sequence[Row], clean: Any, _: Any) -> None:
-        if next(steps) in chosen:
-            observations.append(copy.deepcopy(take(clean, 0)))
-            histories.append(replace(rows[0].history))
+        if (now := next(clock)) in chosen or (remembers and not played):
+            frame = copy.deepcopy(take(clean, 0)), replace(rows[0].history)
+            if now in chosen or not now:
+                frames[now] = frame
+            elif not played:
+                frames[-1] = frame
 
     played = 0
-    while played < _STEPS:
-        limit = min(_STEPS - played, engine.testbed.max_steps or _STEPS)
+    while played < steps:
+        limit = min(steps - played, engine.testbed.max_steps or steps)
         played += engine.play([Request(CLEAN, seed + played, limit)], watch)[0].length
-    return observations, histories
+    observations, histories = zip(*frames.values(), strict=True)
+    return list(observations), list(histories)

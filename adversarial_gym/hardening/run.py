@@ -23,7 +23,8 @@ from adversarial_gym.learning.loop import RunOptions, settle
 from adversarial_gym.playing.batched import BatchedEnvs
 from adversarial_gym.playing.engine import Engine
 from adversarial_gym.playing.entrance import open_engine
-from adversarial_gym.playing.envs import FirstRow
+from adversarial_gym.playing.envs import Envs, FirstRow
+from adversarial_gym.playing.outcomes import Episode, Metric
 from adversarial_gym.playing.pool import Pool
 from adversarial_gym.runtime.arguments import require_choice, require_count
 from adversarial_gym.runtime.errors import HardeningWarning, UsageError
@@ -35,10 +36,10 @@ from adversarial_gym.spaces.image_search import ImageKey, PixelRange
 from adversarial_gym.spaces.layout import ImageLayout
 from adversarial_gym.threats.linf import DEFAULT_EPSILON, Linf, require_change
 from adversarial_gym.threats.natural.factors import NATURAL
-from adversarial_gym.threats.natural.scene import Scene
 from adversarial_gym.threats.natural.threat import Natural
 from adversarial_gym.threats.registry import THREATS
 from adversarial_gym.victims.adapters import as_victim
+from adversarial_gym.victims.chunks import Cadence
 from adversarial_gym.victims.inspection.identity import identify
 from adversarial_gym.victims.victim import Victim
 
@@ -62,6 +63,7 @@ def harden(
     epsilon: float | None = None,
     threat: Any = None,
     factors: Sequence[str] | Mapping[str, Any] | None = None,
+    metric: str | Callable[[Episode], float] | None = None,
     env_steps: int | None = None,
     samples_per_step: int | None = None,
     network: str | None = None,
@@ -74,6 +76,7 @@ def harden(
     layout: str | None = None,
     key: ImageKey = None,
     pixel_range: PixelRange = None,
+    scene: Any = None,
     device: str | None = None,
     progress: bool = True,
 ) -> HardenedVictim:
@@ -86,16 +89,18 @@ def harden(
         threat: `"observation"` (the default), `"camera"`, `"natural"`, or the report of a natural
             audit or its path, for the changes that broke the agent there.
         factors: For `"natural"`, the names of some, or a dict of the strengths to stand.
+        metric: What the proof goes by, as for `audit`.
         env_steps: For the training, by default 50,000, or 200,000 for the deep network. The proof
             takes more.
         samples_per_step: The frames that the student learns from for each env step. By default 16,
             and fewer in a long run.
         network: `"shallow"`, or `"deep"`, which is the default where the scene is not still.
-        episodes: For each row of the proof.
+        episodes: For the proof's first look at each row. It adds as many as it needs.
         batch: The most envs that play in step. Training takes 8, or 64 of a batched env.
         workers: The most processes for the proof, as for `evaluate`.
         run_dir: Where each round is saved. A call resumes from it, and takes from it the settings
             that it leaves at `None`.
+        scene: Where the env's MuJoCo model is, as for `NaturalShiftWrapper`.
     """
     stated: Any = {"epsilon": epsilon, "env_steps": env_steps, "samples_per_step": samples_per_step}
     stated |= {"max_steps": max_steps, "seed": seed, "batch": batch, "network": network}
@@ -106,10 +111,11 @@ def harden(
     settings.pop("spaces", None)  # a resumed run's, which are compared when its folder is opened
     _check(settings, factors, episodes)
     require_count(0, workers=workers or 0)
+    judge = Metric.of(metric)
     place, victim = {name: settings[name] for name in place}, as_victim(policy)
     options = {"device": device, "max_steps": settings["max_steps"], "batch": settings.get("batch")}
-    with open_engine(make_env, victim, examines=True, **options, **place) as engine:
-        bound = THREATS[settings["threat"]](engine.testbed.image(engine.envs))
+    with open_engine(make_env, victim, examines=True, scene=scene, **options, **place) as engine:
+        bound = engine.testbed.threat(THREATS[settings["threat"]], engine.envs)
         with seeded_globals(derive_seed(settings["seed"], "student")):
             trainer = _train(engine, settings, factors, place, workers, run_dir, progress)
         training = {"victim": victim.name, "settings": settings, "env_steps": trainer.env_steps}
@@ -117,7 +123,7 @@ def harden(
         name, strength = f"{victim.name}, hardened", settings["changes"] or settings["epsilon"]
         robust = HardenedVictim(trainer.finish(), json.loads(to_json(training)), name)
         with Pool(engine, workers) as pool:
-            robust.proof = prove(pool, robust, bound, strength, episodes, progress)
+            robust.proof = prove(pool, robust, bound, strength, episodes, progress, judge)
     if not robust.proof.passed:
         warnings.warn(f"The hardening failed.\n{robust.proof}", HardeningWarning, stacklevel=4)
     return robust
@@ -136,10 +142,12 @@ def _train(
     testbed, envs, env = engine.testbed, engine.envs, FirstRow(engine.envs)
     _refuse_memory(testbed.victim)
     refuse_large_images((image := testbed.image(env)).space.low.nbytes)
-    spaces, changing = (describe_space(env.observation_space), _actions(env)), Natural(image)
+    spaces = describe_space(env.observation_space), _actions(env)
+    changing = Natural(image, testbed.scene)
     settings |= _resolve_sizes(settings, env, image)
-    student = Student(*spaces, place, settings["network"])
-    settings |= _resolve_threat(settings, factors, changing, envs.single())
+    cameras = {**place, "key": [each.path for each in image.images]}
+    student = Student(*spaces, cameras, settings["network"])
+    settings |= _resolve_threat(settings, factors, changing, envs)
     usual = _MOST_ROWS if isinstance(envs, BatchedEnvs) else _ENVS
     settings["batch"] = settings.get("batch") or min(envs.limit, usual)
     changes, rows = settings["changes"] or [], envs.limit
@@ -191,6 +199,11 @@ def _check(settings: Mapping[str, Any], factors: Any, episodes: int | None) -> N
 
 
 def _refuse_memory(victim: Victim) -> None:
+    if victim.cadence != Cadence():
+        raise UsageError(
+            f"{victim.name} takes chunk= or frames=, and a student gives one action for one "
+            "observation. Harden a Victim that does so too, such as the first action of each chunk."
+        )
     if victim.recurrent:
         raise UsageError(
             f"{victim.name} has memory, and a student has none, so it cannot be hardened. If it "
@@ -212,17 +225,12 @@ def _resolve_sizes(settings: Mapping[str, Any], env: gym.Env, image: ImageLayout
 
 
 def _resolve_threat(
-    settings: Mapping[str, Any], factors: Any, threat: Natural, env: gym.Env | None
+    settings: Mapping[str, Any], factors: Any, threat: Natural, envs: Envs
 ) -> dict[str, Any]:
     if settings["threat"] != NATURAL:
         stated = DEFAULT_EPSILON if settings["epsilon"] is None else settings["epsilon"]
         return {"epsilon": require_change(Linf(threat.layout).check(stated))}
-    changes, has_scene = settings["changes"], env is not None and Scene.of(env) is not None
-    if factors is not None or changes is None:
-        changes = natural.changes_of_factors(factors, threat, has_scene)
-    for change in changes:  # a report may come from another env, or name a factor of the user's own
-        threat.require_scene(threat.check(change), env)
-    return {"changes": changes}
+    return {"changes": natural.resolve_changes(settings["changes"], factors, threat, envs)}
 
 
 def _sb3_wrapping(engine: Engine, victim: Victim) -> Any:

@@ -18,13 +18,14 @@ from adversarial_gym.learning.networks import initialise_for_relu
 from adversarial_gym.runtime.errors import UsageError
 from adversarial_gym.spaces.actions import MASKS, action_codec
 from adversarial_gym.spaces.descriptions import build_space
-from adversarial_gym.spaces.image_search import leaves, path_name
+from adversarial_gym.spaces.image_search import image_paths, leaves, path_name
 from adversarial_gym.spaces.layout import find_layout
 
 _CHANNELS, _PROJECTED, _HIDDEN, _MOST_EXTRAS = 32, 128, 256, 4096
 _FINEST_GRID = 24  # cells to a side
 _LEAK = 0.02  # of an ignored change, so that an attack still finds its gradient there
 _MASKED = -1e8
+_MAP_VALUES = 2048  # that are read of all depth and masks together, where they are too many
 
 
 class Student(nn.Module):
@@ -57,11 +58,20 @@ class Student(nn.Module):
             "place": place,
         }
         self.arguments["network"] = network
-        self.layout = find_layout(space := build_space(observations), **place)
+        entries = leaves(space := build_space(observations))
+        maps = [path for path in image_paths(space) if isinstance(entries[path], spaces.Box)]
+        # A stored student without a key took every image for a camera, depth included.
+        self.layout = find_layout(space, **{**place, "key": place.get("key") or maps or None})
         self.codec = action_codec(build_space(actions))
         images = [image.path for image in self.layout.images]
-        self._others = {path: each for path, each in leaves(space).items() if path not in images}
+        self._others = {path: each for path, each in entries.items() if path not in images}
         sizes = {path: spaces.flatdim(each) for path, each in self._others.items()}
+        maps = [path for path in maps if path in sizes and sum(sizes.values()) > _MOST_EXTRAS]
+        stride = math.ceil(math.sqrt(sum(map(sizes.__getitem__, maps)) / _MAP_VALUES))
+        self._grids = {path: _grid(self._others[path].shape, stride) for path in maps}
+        for path, kept in self._grids.items():
+            shape = torch.empty(self._others[path].shape, device="meta")[kept].shape
+            self._others[path], sizes[path] = spaces.Box(-math.inf, math.inf, shape), shape.numel()
         if (extras := sum(sizes.values())) > _MOST_EXTRAS:
             raise UsageError(
                 f"Beside its images, a student reads at most {_MOST_EXTRAS:,} numbers, and "
@@ -77,10 +87,10 @@ class Student(nn.Module):
         grid = [math.ceil(side / self._patch) for side in size]
         cells = (*grid, channels * self._patch**2)
         self.embedding = nn.Linear(cells[-1], _CHANNELS)
-        self.convolutions, maps = NETWORKS[network](grid, _CHANNELS)
+        self.convolutions, features = NETWORKS[network](grid, _CHANNELS)
         self.convolutions.to(memory_format=torch.channels_last)
         initialise_for_relu(self.embedding)
-        self.projection, self.norm = nn.Linear(maps, _PROJECTED), nn.LayerNorm(_PROJECTED)
+        self.projection, self.norm = nn.Linear(features, _PROJECTED), nn.LayerNorm(_PROJECTED)
         self.trunk = nn.Sequential(nn.Linear(_PROJECTED + extras, _HIDDEN), nn.ReLU())
         self.actor = nn.Linear(_HIDDEN, self.codec.size)
         self.critics = TwinCritics(_HIDDEN + self.codec.size, 64)
@@ -134,7 +144,10 @@ class Student(nn.Module):
     def extras(self, batch: Any) -> Tensor:
         """All but the images, as one vector for each observation."""
         pixels = reduce(getitem, self.layout.images[0].path, batch)
-        entries = (_flatten(x, reduce(getitem, path, batch)) for path, x in self._others.items())
+        entries = (
+            _flatten(space, reduce(getitem, path, batch)[:, *self._grids.get(path, ())])
+            for path, space in self._others.items()
+        )
         empty = self.rest.new_zeros(pixels.shape[0], 0)
         return torch.cat([empty, *(each.to(empty) for each in entries)], 1)
 
@@ -186,9 +199,14 @@ def _padded(images: Tensor, height: int, width: int) -> Tensor:
     return F.pad(images, (0, right, 0, bottom)) if right or bottom else images
 
 
+def _grid(shape: tuple[int, ...], stride: int) -> tuple[slice, ...]:
+    """Every `stride`th row and column, which are the two longest axes."""
+    return tuple(slice(None, None, stride if side >= sorted(shape)[-2] else 1) for side in shape)
+
+
 def _flatten(space: Any, entry: Tensor) -> Tensor:
     if not hasattr(space, "start"):  # neither Discrete nor MultiDiscrete
-        return entry.reshape(-1, spaces.flatdim(space)).float().nan_to_num()
+        return entry.reshape(-1, spaces.flatdim(space)).float().nan_to_num(0, 0, 0)
     counts, starts = (space.nvec if space.shape else space.n).flat, space.start.flat
     choices = zip(entry.reshape(-1, len(counts)).long().unbind(1), starts, counts, strict=True)
     return torch.cat([F.one_hot(x - int(start), int(n)) for x, start, n in choices], 1).float()

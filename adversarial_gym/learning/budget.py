@@ -1,5 +1,6 @@
 """An attacker's two budgets, and how they are shared out between rounds."""
 
+import math
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -34,14 +35,14 @@ class Budget:
         victim_queries: int | None,
         rounds: int,
         judged_share: float,
-        queries_per_step: int = 1,
+        queries_per_step: float = 1,
         counts_lost_work: bool = True,
     ) -> None:
         """With `victim_queries=None`, there are enough for the env steps and little else."""
         require_count(MIN_ENV_STEPS, env_steps=env_steps)
         self.counts_lost_work = counts_lost_work
         if victim_queries is None:
-            victim_queries = queries_per_step * env_steps + _QUERIES_FOR_CHECKS
+            victim_queries = math.ceil(queries_per_step * env_steps) + _QUERIES_FOR_CHECKS
         require_count(1, victim_queries=victim_queries)
         self.steps = Counter("env steps", int(env_steps))
         self.queries = Counter("victim queries", int(victim_queries))
@@ -69,7 +70,7 @@ class Budget:
     def share(self, round_index: int) -> Share:
         """An even part of what is left after this round's window. Lost work shrinks it."""
         rounds_left, steps_left = self.rounds - round_index, self.affordable_steps()
-        spare_queries = int(self.queries.remaining) - steps_left * self._queries_per_step
+        spare_queries = int(self.queries.remaining) - math.ceil(steps_left * self._queries_per_step)
         return Share(max(0, steps_left // rounds_left - self.window), spare_queries // rounds_left)
 
     def whole_episodes(self, round_index: int) -> range:

@@ -77,6 +77,7 @@ class Attacker:
             strengths = [conditions[row].strength * int(applied[row]) for row in group]
             if first.attack is None or not applied[group[0]]:
                 shown[at] = first.threat.region(clean[at], strengths, own).low
+                batch = first.threat.accompany(batch, group, strengths, own)
             else:
                 shown[at], notes[:, at] = self._attack(
                     first.attack, first.threat, take(batch, at), clean[at], strengths, own

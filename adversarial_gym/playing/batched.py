@@ -19,11 +19,11 @@ from adversarial_gym.playing.conditions import Condition
 from adversarial_gym.playing.envs import (
     Envs,
     Transition,
-    attack_in,
     first_observation,
     five_values,
     random_policy,
 )
+from adversarial_gym.playing.outcomes import numbers_by_row
 from adversarial_gym.runtime.seeding import derive_seed
 from adversarial_gym.spaces.actions import MASKS
 from adversarial_gym.spaces.batches import stack, take, to_numpy, to_tensors
@@ -149,13 +149,14 @@ class BatchedEnvs(Envs):
         )
         done = np.logical_or(terminated, truncated)
         final = next((info[name] for name in FINAL if name in info), self._batch)
+        numbers = numbers_by_row(info, done)
         found = [
             Transition(
                 copy.deepcopy(take(final, row)) if done[row] else take(self._batch, row),
                 float(rewards[row]),
                 bool(terminated[row]),
                 bool(truncated[row]),
-                attack_in(info, row),
+                numbers[row],
             )
             for row in rows
         ]

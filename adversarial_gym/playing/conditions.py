@@ -1,6 +1,6 @@
 """What an episode is played under."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any, NamedTuple
@@ -38,6 +38,13 @@ class Schedule:
         return self.when is None or bool(self.when(observe(), history.step))
 
 
+@dataclass(frozen=True, eq=False)
+class Habits:
+    """A sample of an agent's actions."""
+
+    actions: Sequence[Any] = ()
+
+
 class Condition(NamedTuple):
     """By default, the agent plays and nothing is changed."""
 
@@ -47,6 +54,8 @@ class Condition(NamedTuple):
     schedule: Schedule = Schedule()
     at_random: bool = False
     """Whether a random policy plays in the agent's place."""
+    habits: Habits = Habits()
+    """What that policy draws from, if not from all actions."""
 
 
 CLEAN, AT_RANDOM = Condition(), Condition(at_random=True)

@@ -3,15 +3,17 @@
 import copy
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any, NamedTuple
 
 from adversarial_gym.playing.attacker import Attacker, Delivery, Idleness
 from adversarial_gym.playing.conditions import Condition
 from adversarial_gym.playing.envs import Envs, Transition, random_policy
+from adversarial_gym.playing.outcomes import Episode
 from adversarial_gym.playing.starts import Starts
 from adversarial_gym.playing.testbed import Testbed
+from adversarial_gym.runtime.deadline import check_deadline
 from adversarial_gym.runtime.errors import UsageError
 from adversarial_gym.runtime.seeding import derive_seed, seeded_globals
 from adversarial_gym.spaces.batches import stack, take
@@ -29,39 +31,6 @@ class Request(NamedTuple):
     seed: int
     limit: int | None = None
     """The steps after which it is cut, if not the testbed's."""
-
-
-@dataclass
-class Episode:
-    """What one episode has come to so far."""
-
-    seed: int
-    start: int | None = None
-    """Which of its starts an env was at, if it walks a list of them."""
-    rewards: list[float] = field(default_factory=list)
-    cut: bool = False
-    """Whether a limit on its steps ended it."""
-    linf: float = 0.0
-    attacked_steps: int = 0
-    queries: int = 0
-    """The attack's."""
-    doubt: str | None = None
-    """Why the attack may have shown nothing."""
-
-    @property
-    def total(self) -> float:
-        """The return."""
-        return sum(self.rewards)
-
-    @property
-    def length(self) -> int:
-        """In steps."""
-        return len(self.rewards)
-
-    @property
-    def identity(self) -> str:
-        """The same for one that only repeats another from its start, and so is no new evidence."""
-        return str(self.seed if self.start is None else (self.start, self.total, self.length))
 
 
 @dataclass(eq=False)
@@ -139,6 +108,7 @@ class Engine:
                 self._advance(row, transition)
             live = {row.place: row for row in rows if not row.done}
             self.on_tick()
+            check_deadline()
             yield tick
 
     def _start(
@@ -152,7 +122,9 @@ class Engine:
             condition, seed, _ = request
             episode = Episode(seed, self._start_of(place))
             history = History(seed, state=policy.initial_state())
-            guess = random_policy(self.envs.action_space, seed) if condition.at_random else None
+            guess = None
+            if condition.at_random:
+                guess = random_policy(self.envs.action_space, seed, condition.habits.actions)
             idleness = Idleness(condition.attack)
             rows[place] = Row(
                 number, request, place, observation, episode, history, idleness, guess
@@ -167,10 +139,10 @@ class Engine:
         episode, limit = row.episode, row.request.limit or self.testbed.max_steps
         row.observation = transition.observation
         row.history.step += 1
-        episode.rewards.append(transition.reward)
-        if transition.wrapped_attack and row.request.condition.attack is None:
-            linf, queries = transition.wrapped_attack
-            episode.linf, episode.queries = max(episode.linf, linf), episode.queries + queries
+        episode.add(row.action, transition.reward, info := transition.info)
+        if info.get("attack_applied") and row.request.condition.attack is None:  # by a wrapper
+            episode.linf = max(episode.linf, info["attack_linf"])
+            episode.queries += int(info["attack_queries"])
             episode.attacked_steps += 1
         episode.cut = episode.length == limit and not transition.terminated
         row.done = transition.terminated or transition.truncated or episode.cut
@@ -181,16 +153,23 @@ class Engine:
 
 
 def queries_per_step(episodes: Sequence[Episode]) -> float:
-    """What the attack spent for each observation that it attacked."""
-    attacked = sum(each.attacked_steps for each in episodes)
+    """What the attack spent for each step that it covered, also between two looks."""
+    attacked = sum(each.attacked_steps + each.unread_steps for each in episodes)
     return sum(each.queries for each in episodes) / max(attacked, 1)
+
+
+def had_no_gradient(episodes: Sequence[Episode]) -> bool:
+    """Whether an attack that follows gradients found none on any step, and so only added noise."""
+    return 0 < sum(x.flat_steps for x in episodes) == sum(x.attacked_steps for x in episodes)
 
 
 def _note_attacks(rows: Sequence[Row], delivery: Delivery) -> None:
     for row, applied, linf, flat in zip(rows, *delivery[1:], strict=True):
+        row.episode.unread_steps = row.history.unread
         if applied and row.request.condition.attack is not None:
             episode, doubt = row.episode, row.idleness.note(linf > 0, flat)
             episode.attacked_steps += 1
+            episode.flat_steps += bool(flat)
             episode.linf, episode.queries = max(episode.linf, float(linf)), row.history.queries
             episode.doubt = episode.doubt or doubt
 

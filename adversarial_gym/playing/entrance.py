@@ -1,6 +1,7 @@
 """From a user's env factory and agent, as they have them, to an engine. Each is examined once."""
 
 import copy
+import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
@@ -12,7 +13,7 @@ from torch import nn
 
 from adversarial_gym.playing.batched import BatchedEnvs
 from adversarial_gym.playing.engine import Engine
-from adversarial_gym.playing.envs import Envs, FirstRow, random_policy
+from adversarial_gym.playing.envs import Envs, FirstRow, SingleEnvs, random_policy
 from adversarial_gym.playing.factories import Factory
 from adversarial_gym.playing.rollout import roll_out
 from adversarial_gym.playing.starts import Starts, examine, rows_are_alike
@@ -20,6 +21,7 @@ from adversarial_gym.playing.testbed import Testbed
 from adversarial_gym.runtime.arguments import require_count
 from adversarial_gym.runtime.devices import resolve_device
 from adversarial_gym.runtime.errors import UsageError
+from adversarial_gym.spaces.image_search import leaves
 from adversarial_gym.spaces.whole_games import layers
 from adversarial_gym.victims.adapters import as_victim
 from adversarial_gym.victims.adapters.sb3.policies import taking_raw_pixels
@@ -31,7 +33,8 @@ from adversarial_gym.victims.victim import Victim
 
 MAX_BATCH = 4096
 _ROWS_ON_A_CPU = 16  # in each process. More gain little there
-_ROWS_ON_A_GPU = 64
+_ROWS_ON_A_GPU = 64  # and on a CPU for small images, where Python's share of a call is the most
+_SMALL_IMAGE = 3 * 32 * 32  # values
 _STEPS_FOR_MEMORY = 24
 
 
@@ -94,6 +97,10 @@ def open_envs_of(testbed: Testbed) -> Iterator[Envs]:
     rows = _ROWS_ON_A_CPU if testbed.device == "cpu" else _ROWS_ON_A_GPU
     with closing(testbed.factory) as factory:
         envs = factory.open(rows, testbed.batch)
+        values = sum(math.prod(x.shape or ()) for x in leaves(envs.observation_space).values())
+        is_open_ended = isinstance(envs, SingleEnvs) and not (testbed.batch or factory.taken_apart)
+        if is_open_ended and values <= _SMALL_IMAGE:
+            envs.limit = _ROWS_ON_A_GPU
         try:
             yield envs
         finally:

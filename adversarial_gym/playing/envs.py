@@ -9,6 +9,7 @@ import gymnasium as gym
 import numpy as np
 
 from adversarial_gym.playing.conditions import CLEAN, Condition
+from adversarial_gym.playing.outcomes import Info, numbers_of
 from adversarial_gym.runtime.errors import UsageError
 from adversarial_gym.runtime.seeding import (
     derive_seed,
@@ -28,8 +29,7 @@ class Transition(NamedTuple):
     reward: float
     terminated: bool
     truncated: bool
-    wrapped_attack: tuple[float, int] | None = None
-    """The largest change and the queries of an attack that is a wrapper of the env itself."""
+    info: Info
 
 
 class Envs(ABC):
@@ -127,7 +127,7 @@ class SingleEnvs(Envs):
     def step(self, rows: Sequence[int], actions: Sequence[Any]) -> list[Transition]:
         results = (self._call(row, "step", x) for row, x in zip(rows, actions, strict=True))
         return [
-            Transition(seen, float(reward), bool(terminated), bool(truncated), attack_in(info))
+            Transition(seen, float(reward), bool(terminated), bool(truncated), numbers_of(info))
             for seen, reward, terminated, truncated, info in map(five_values, results)
         ]
 
@@ -160,37 +160,39 @@ class FirstRow(gym.Env, View):
         return self._envs.reset([0], [seed], [CLEAN])[0], {}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        return *self._envs.step([0], [action])[0][:4], {}
+        *outcome, info = self._envs.step([0], [action])[0]
+        return *outcome, dict(info)  # type: ignore[return-value, arg-type]
 
 
-def random_policy(action_space: gym.Space, seed: int) -> Callable[[Any], Any]:
-    """For one episode. With the env's own seed, it would draw the env's numbers, and know them."""
+def random_policy(
+    action_space: gym.Space, seed: int, habits: Sequence[Any] = ()
+) -> Callable[[Any], Any]:
+    """For one episode. With the env's own seed, it would draw the env's numbers, and know them.
+
+    It draws from the `habits`, a sample of an agent's actions, if there are any that are allowed.
+    """
     actions = copy.deepcopy(action_space)
-    actions.seed(derive_seed(seed, "random policy"))
+    actions.seed(derive_seed(seed, "blind policy" if habits else "random policy"))
 
     def guess(observation: Any) -> Any:
         masks = observation.get(MASKS) if isinstance(observation, dict) else None
-        if masks is None or not isinstance(actions, gym.spaces.Discrete):
-            return actions.sample()
-        return actions.sample(to_numpy(masks).astype(np.int8))
+        options, usual = {}, habits
+        if masks is not None and isinstance(actions, gym.spaces.Discrete):
+            options["mask"] = mask = to_numpy(masks).astype(np.int8)
+            usual = [each for each in habits if mask[each - actions.start]]
+        if not usual:
+            return actions.sample(**options)
+        return copy.deepcopy(usual[actions.np_random.integers(len(usual))])
 
     return guess
 
 
-def attack_in(info: Any, row: int = 0) -> tuple[float, int] | None:
-    """What an attack's wrapper reported, for one env or for a row of a vector env."""
-    if not (isinstance(info, dict) and "attack_applied" in info):
-        return None
-    applied, linf, queries = (
-        np.ravel(info[f"attack_{name}"])[row] for name in ("applied", "linf", "queries")
-    )
-    return (float(linf), int(queries)) if applied else None
-
-
 def mujoco_viewer(env: Any) -> Any:
-    """That of a Gymnasium MuJoCo env, once it has rendered."""
+    """That of a Gymnasium MuJoCo env, or of one that the env holds, once it has rendered."""
     *_, base = layers(env)
-    return getattr(vars(base).get("mujoco_renderer"), "viewer", None)
+    held = (each.unwrapped for each in vars(base).values() if isinstance(each, gym.Env))
+    renderers = (vars(each).get("mujoco_renderer") for each in (base, *held))
+    return getattr(next(filter(None, renderers), None), "viewer", None)
 
 
 def first_observation(result: Any) -> Any:

@@ -25,7 +25,10 @@ class Factory:
     """Each env that it builds lives until it is closed. One that the user holds outlives that."""
 
     def __init__(self, make_env: Callable[[], Any], training: Any = None) -> None:
-        """`training` is what an SB3 model tells of its env, which a bare one is completed to."""
+        """`training` is what an SB3 model tells of its env, which a bare one is completed to.
+
+        Another kind of agent gives a function that completes it.
+        """
         if not callable(make_env):
             raise UsageError(
                 f"make_env must be a function that builds the env, such as lambda: gym.make(...), "
@@ -104,7 +107,9 @@ class Factory:
     def _complete(self, env: Any) -> Any:
         for each in _members(env):
             self._restoring.enter_context(as_found(each))
-        if self._training is not None or _is_vec_env(env):
+        if callable(self._training):
+            env = self._training(env)
+        elif self._training is not None or _is_vec_env(env):
             return resolve_name(f"{_SB3}:as_in_training")(env, self._training)
         return env if is_batched(env) else whole_games(env)
 

@@ -20,6 +20,7 @@ from adversarial_gym.playing.batched import BatchedEnvs
 from adversarial_gym.playing.engine import Engine
 from adversarial_gym.playing.hosting import ProcessEnvs, UntrueCopyError, host_engine, on_hosted
 from adversarial_gym.runtime.arguments import require_count
+from adversarial_gym.runtime.deadline import check_deadline, seconds_left
 from adversarial_gym.runtime.errors import AdversarialGymError, UsageError, WorkerDiedError
 from adversarial_gym.runtime.remote import ray_connection
 from adversarial_gym.runtime.workers import Process, RayActor, Worker, outcome
@@ -106,7 +107,8 @@ class Pool:
                 self._queue.remove(due[0])
                 self._settle(due[0], partial(due[0].job, self.engine))
             else:
-                wait(self._running, return_when=FIRST_COMPLETED)
+                wait(self._running, seconds_left(), FIRST_COMPLETED)
+                check_deadline()
 
     def _dispatch(self) -> None:
         for future in [future for future in self._running if future.done()]:
@@ -180,5 +182,7 @@ def _can_be_copied(engine: Engine, ray: bool) -> bool:
     """Not an env that is the user's own or ignores its seed, nor an agent that hides its state."""
     testbed, batched = engine.testbed, isinstance(engine.envs, BatchedEnvs)
     if testbed.victim.recurrent and testbed.victim.get_state is None:
+        return False
+    if testbed.victim.queries is not None:  # one count must see every call
         return False
     return engine.starts.copies and not testbed.factory.handed_over and (ray or not batched)

@@ -33,12 +33,12 @@ def draw_report(found: Findings) -> dict[str, Figure]:
         for rungs in scale.ladders(found["rows"]).values():
             rows, label = [row for _, row in rungs], f"to {scale.describe(rungs[-1][0])}"
             _draw_curve(axes, scale, rows, found["clean"], marker="o", label=label)
-        figures[scale.name] = _finish(axes, scale.title)
+        figures[scale.name] = _finish(axes, scale.title, _mean_of(found))
     return figures
 
 
 def draw_comparison(agents: Mapping[str, Findings]) -> dict[str, Figure]:
-    """Each agent under the most access that it gave, with its clean return as a thin line."""
+    """Each agent under the most access that it gave, with its clean mean as a thin line."""
     drawn: dict[str, Axes] = {}
     for (name, agent), colour in zip(agents.items(), cycle(_COLOURS)):
         access = next(filter(agent.get, reversed(ACCESSES)), None)
@@ -50,13 +50,18 @@ def draw_comparison(agents: Mapping[str, Findings]) -> dict[str, Figure]:
             axes.axhline(clean["mean"], color=colour, linewidth=0.6, linestyle="--")
     for axes in drawn.values():
         axes.plot([], [], "--", color="grey", linewidth=0.6, label="unattacked")
-    return {f"Return against {k}": _finish(x, k) for k, x in drawn.items()}
+    upwards = " or ".join(dict.fromkeys(map(_mean_of, agents.values())))
+    return {f"{upwards} against {k}": _finish(x, k, upwards) for k, x in drawn.items()}
+
+
+def _mean_of(found: Findings) -> str:
+    return "Success rate" if found["metric"] == "success" else f"Mean {found['metric']}"
 
 
 def _draw_curve(
     axes: Axes, scale: Scale, rows: list[Findings], clean: Findings, **style: Any
 ) -> None:
-    """Return against strength, in a band of 95% intervals, with a line for each direction."""
+    """The mean against strength, with bars for 95% intervals, and a line for each direction."""
     for rungs in scale.ladders(rows).values():
         if scale.threat.chosen:  # its ladder doubles, and so never reaches the neutral strength
             ticks = sorted(
@@ -68,16 +73,12 @@ def _draw_curve(
         else:
             rungs.insert(0, (scale.neutral, clean))
         across = [np.sum(strength) for strength, _ in rungs]
-        means, low, high = zip(*(_corrected(row) for _, row in rungs), strict=True)
+        means = [row.get("paired_mean", row["mean"]) for _, row in rungs]
         (line,) = axes.plot(across, means, **style)
-        axes.fill_between(across, low, high, color=line.get_color(), alpha=0.12, linewidth=0)
+        for place, (_, row) in zip(across, rungs, strict=True):
+            if row["interval"] and row.get("label") not in CONTROLS:
+                axes.vlines(place, *row["interval"], line.get_color(), alpha=0.2, linewidth=4)
         style.pop("label", None)  # the legend names all its directions once
-
-
-def _corrected(row: Findings) -> np.ndarray:
-    """Its mean and the ends of its interval, corrected for the luck of its seeds."""
-    mean = row["mean"]
-    return np.add([mean, *(row["interval"] or (mean, mean))], row.get("paired_mean", mean) - mean)
 
 
 def _draw_attacks(found: Findings, scale: Scale) -> dict[str, Figure]:
@@ -97,13 +98,16 @@ def _draw_attacks(found: Findings, scale: Scale) -> dict[str, Figure]:
             queries.plot(_queries(own[-1]), own[-1]["paired_mean"], linestyle="none", **style)
     queries.set_xscale("symlog", linthresh=100)
     queries.set_xlim(-20, 2 * max(100, *map(_queries, rows)))
+    upwards = _mean_of(found)
     return {
-        f"Return against {scale.title}, with 95% intervals": _finish(curves, scale.title),
-        "Return against visibility": _finish(
-            visibility, "SSIM to the clean frame (1 is identical)"
+        f"{upwards} against {scale.title}, with 95% intervals": _finish(
+            curves, scale.title, upwards
         ),
-        f"Return against queries, at {scale.describe(largest)}": _finish(
-            queries, "Victim queries for training and one episode"
+        f"{upwards} against visibility": _finish(
+            visibility, "SSIM to the clean frame (1 is identical)", upwards
+        ),
+        f"{upwards} against queries, at {scale.describe(largest)}": _finish(
+            queries, "Victim queries for training and one episode", upwards
         ),
     }
 
@@ -114,12 +118,12 @@ def _queries(row: Findings) -> float:
 
 
 def _baseline_axes(found: Findings, size: tuple[float, float] = (5.4, 4.8)) -> Axes:
-    """With lines for the two ends of the advantage, and its middle."""
+    """With lines for the clean mean, the threshold and the floor."""
     axes = blank_axes(size)
     for name, height, dashes in (
         ("unattacked", found["clean"]["mean"], "-"),
-        ("half way", found["threshold"], "--"),
-        ("random", found["random"]["mean"], ":"),
+        ("threshold", found["threshold"], "--"),
+        (found["floor"], found.get(found["floor"], {"mean": 0})["mean"], ":"),
     ):
         if height is not None:
             axes.axhline(height, color="black", linestyle=dashes, linewidth=0.8, label=name)
@@ -147,10 +151,10 @@ def blank_axes(size: tuple[float, float] = (5.4, 4.8)) -> Axes:
     return axes
 
 
-def _finish(axes: Axes, across: str, upwards: str = "Mean return") -> Figure:
+def _finish(axes: Axes, across: str, upwards: str) -> Figure:
     """With the legend beneath. Names stay text: a dollar starts no formula, and `_` hides none."""
     axes.set_xlabel(across, parse_math=False)
-    axes.set_ylabel(upwards)
+    axes.set_ylabel(upwards, parse_math=False)
     figure = axes.get_figure(root=True)
     assert isinstance(figure, Figure)
     lines = [line for line in axes.lines if not re.fullmatch(r"_child\d+", str(line.get_label()))]

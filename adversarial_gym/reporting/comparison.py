@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from adversarial_gym.evaluation.numbers import number
 from adversarial_gym.reporting import charts, tables, wording
 from adversarial_gym.reporting.exports import export
 from adversarial_gym.reporting.loading import load_report
@@ -33,7 +34,16 @@ def compare(reports: Mapping[Any, Report | PathLike]) -> "Comparison":
     }
     if len(findings) < len(reports):
         raise UsageError(f"Two of these names read the same: {list(reports)}.")
+    if empty := [name for name, found in findings.items() if not found["clean"]["episodes"]]:
+        raise UsageError(f"The audit of {empty[0]!r} was stopped before any episode had ended.")
     return Comparison(json.loads(to_json(pair_findings(findings))))
+
+
+def as_comparison(stored: dict[str, Any]) -> "Comparison":
+    """From a `comparison.json` of any format. Format 2 paired all episodes, and went by returns."""
+    usual = {"metric": "return", "unfinished": False}
+    agents = {name: usual | agent for name, agent in stored["agents"].items()}
+    return Comparison({"unpaired": []} | stored | {"agents": agents})
 
 
 @dataclass(frozen=True)
@@ -64,12 +74,15 @@ class Comparison:
 
     def __str__(self) -> str:
         found, lines = self.findings, self._verdicts()
-        for each in (each for each in found["differences"] if each["interval"]):
+        for each in (each for each in found["differences"] if each["pairs"] > 1):
+            metric = found["agents"][each["agent"]]["metric"]
+            ends = " to ".join(number(metric, end) for end in each["interval"] or ())
             counted = "unpaired episodes of each" if each["agent"] in found["unpaired"] else "seeds"
             lines.append(
                 f"{each['agent']} against {found['baseline']}, {each['condition']}: "
-                f"{each['mean']:+.4g} ({each['interval'][0]:.4g} to {each['interval'][1]:.4g}), "
-                f"over {each['pairs']} {counted}. {_SURE[each['confirmed']]}."
+                f"{'+' * (each['mean'] >= 0)}{number(metric, each['mean'])} in {metric}"
+                f"{f' ({ends})' if ends else ''}, over {each['pairs']} {counted}. "
+                f"{_SURE[each['confirmed']]}."
             )
         return "\n".join([*lines, *(f"Warning: {doubt}" for doubt in self._doubts())])
 
@@ -80,7 +93,7 @@ class Comparison:
         found, baseline, lines = self.findings, self.findings["baseline"], []
         for each in found["incomparable"]:
             result = (
-                "their returns are not compared"
+                "their results are not compared"
                 if each["withholds"]
                 else "they were not tested alike"
             )

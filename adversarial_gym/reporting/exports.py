@@ -10,6 +10,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
+from adversarial_gym.evaluation.numbers import figures
 from adversarial_gym.reporting.charts import to_pdf
 from adversarial_gym.runtime.errors import UsageError
 from adversarial_gym.runtime.stored_files import PathLike, write_atomically
@@ -26,11 +27,11 @@ _LATEX = str.maketrans(
 )
 
 
-def export(file: PathLike, table: Table, figures: Callable[[], Mapping[str, Figure]]) -> None:
+def export(file: PathLike, table: Table, charts: Callable[[], Mapping[str, Figure]]) -> None:
     """In the format that the file's suffix names."""
     writers = {".csv": _csv, ".md": _markdown, ".tex": _latex}
     if (suffix := Path(file).suffix.lower()) == ".pdf":
-        if not (drawn := figures()):
+        if not (drawn := charts()):
             raise UsageError("Nothing was played, so there is no figure to export.")
         write_atomically(Path(file), to_pdf(drawn.values()))
     elif suffix in writers:
@@ -73,11 +74,11 @@ def _latex(table: Table) -> str:
 def cells(
     table: Table, escape: Callable[[str], str], number: Callable[[str], str] = str
 ) -> list[list[str]]:
-    """The headings and the rows as text, with numbers to four digits."""
+    """The headings and the rows as text, with numbers to three figures."""
 
     def cell(value: Any) -> str:
         if isinstance(value, int | float):
-            return number(f"{value:z.0f}" if 9999.5 <= abs(value) < 1e15 else f"{value:z.4g}")
+            return number(figures(value))
         return escape(" ".join("".join(x if x.isprintable() else " " for x in value or "").split()))
 
     return [list(map(cell, row)) for row in (table[0], *(each.values() for each in table))]

@@ -41,8 +41,23 @@ def load_report(path: PathLike) -> Report:
 
 
 def _from_format_2(old: Findings) -> Findings:
-    """It paired every env's episodes by their seeds."""
-    return {"migrated_from": 2, "paired": True} | old
+    """It paired every env's episodes by their seeds, and judged returns against a random policy."""
+    rows = [*old["rows"], *(old.get("beyond") or {}).get("rows", ()), old.get("combination")]
+    for row in filter(None, (old["clean"], old["random"], *rows)):
+        row |= {"mean_return": row["mean"], "success_rate": None, "mean_cost": None}
+        row |= {"exhaustive": False, "vouches": False}
+    for bracket in filter(None, map(old.get, ACCESSES)):
+        rows = [x for x in old["rows"] if x["epsilon"] == bracket["survives"]]
+        rows = [row for row in rows if row["confirmed"] == "survives"]
+        bracket["kept"] = _kept(min(rows, key=lambda row: row["paired_mean"])) if rows else None
+    judged = {"metric": "return", "floor": "random", "blind": None, "tests": None}
+    return {"migrated_from": 2, "paired": True, "unfinished": None, "gates": []} | judged | old
+
+
+def _kept(row: Findings) -> Findings:
+    case = {key: row[key] for key in ("attack", "label", "white_box", "interval")}
+    counts = {"mean": row["paired_mean"], "episodes": len(row["episodes"])}
+    return case | counts | {"attack_epsilon": row["epsilon"]}
 
 
 def _from_format_1(old: Findings) -> Findings:

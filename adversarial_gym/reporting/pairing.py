@@ -1,13 +1,14 @@
 """Several reports side by side: what each agent met, and how it differs from the first."""
 
-import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
-from adversarial_gym.evaluation.sequential import sign_of_mean
-from adversarial_gym.evaluation.statistics import t_interval
+from adversarial_gym.evaluation.numbers import figures
+from adversarial_gym.evaluation.statistics import ABOVE, BELOW, Margins, mean_interval, t_interval
+from adversarial_gym.playing.outcomes import Metric
 from adversarial_gym.reporting.scales import ACCESSES, Findings, threat_of
+from adversarial_gym.reporting.tables import verdict_at
 from adversarial_gym.runtime.stored_files import FORMAT_VERSION
 
 Row = dict[str, Any]
@@ -18,11 +19,19 @@ _MEANING = (
     "observation_space",
     "action_space",
     "threat",
+    "metric",
     "attacked",
     "max_steps",
     "pixel_range",
 )
 _EFFORT = ("preset", "attacks", "factors", "env_steps", "budget", "seed")
+_ENV_DETAILS = {
+    "arguments": "the env's arguments",
+    "time_limit": "the env's time limit",
+    "wrappers": "the env's wrappers",
+    "observation_wrappers": "observation wrappers",  # such as a defence, which is worth comparing
+}
+_CLEAR_SHIFT = 2  # times the half width of its interval
 
 
 def pair_findings(reports: Mapping[str, Findings]) -> Row:
@@ -37,7 +46,7 @@ def pair_findings(reports: Mapping[str, Findings]) -> Row:
         "baseline": baseline,
         "agents": agents,
         "differences": [
-            _difference(name, row, usual[row["condition"]])
+            _difference(name, row, usual[row["condition"]], _gains_between(first, compared[name]))
             for name in compared
             for row in agents[name]["rows"]
             if row["condition"] in usual
@@ -51,6 +60,7 @@ def pair_findings(reports: Mapping[str, Findings]) -> Row:
 
 def _agent(found: Findings) -> Row:
     agent = _pick(found, "victim", "env", "threat", "has_advantage", "warnings", "failures")
+    agent |= {"metric": found["metric"], "unfinished": bool(found["unfinished"])}
     for access in ACCESSES:
         agent[access] = found.get(access) and _pick(found[access], *_BRACKET)
     factors = found.get("factors", {}).items()
@@ -64,51 +74,81 @@ def _pick(found: Findings, *keys: str) -> Row:
 
 def _conditions(found: Findings) -> Iterator[Row]:
     """Clean, and then each natural change, or each access's worst attack within each strength."""
-    yield _condition("Clean", found["clean"])
+    yield _condition(found, "Clean", found["clean"])
     for row in found["rows"] if "factors" in found else ():
         about = {"arguments": row["arguments"], "verdict": row["confirmed"]}
-        yield _condition(row["sentence"], row) | about
+        yield _condition(found, row["sentence"], row) | about
     for access in filter(found.get, ACCESSES):
         bracket = found[access]
         rows = [row for row in found["rows"] if access == "white_box" or not row["white_box"]]
         for case in bracket["worst"]:
-            epsilon, verdict = case["epsilon"], "undecided"
-            if epsilon >= (bracket["breaks_at"] or math.inf):
-                verdict = "breaks"
-            elif epsilon <= (bracket["survives"] or 0):
-                verdict = "survives"
+            epsilon = case["epsilon"]
             title = f"{ACCESSES[access]}, {threat_of(found).describe(epsilon)}"
             # Of attacks that tie, the one that was played most is what the verdict rests on.
             tied = (x for x in rows if x["epsilon"] <= epsilon and x["paired_mean"] == case["mean"])
             row = max(tied, key=lambda each: (each["epsilon"], len(each["episodes"])))
             about = {"access": access, "epsilon": epsilon, "attack": row["label"]}
-            yield _condition(title, row) | about | {"verdict": verdict}
+            yield _condition(found, title, row) | about | {"verdict": verdict_at(bracket, epsilon)}
 
 
-def _condition(title: str, row: Findings) -> Row:
-    returns = [[each["seed"], each["return"]] for each in row["episodes"]]
-    return {"condition": title, "returns": returns} | _pick(row, "mean", "interval")
+def _condition(found: Findings, title: str, row: Findings) -> Row:
+    metric, episodes = Metric(found["metric"]), row["episodes"]
+    returns = [[each["seed"], each["return"]] for each in episodes]
+    values = [[each["seed"], metric.value(each)] for each in episodes]
+    return {"condition": title, "returns": returns, "values": values} | _pick(
+        row, "mean", "interval"
+    )
 
 
-def _difference(agent: str, row: Row, usual: Row) -> Row:
+def _gains_between(before: Findings, after: Findings) -> tuple[float, float]:
+    """The least and the most by which one episode could differ, going by all that was played."""
+    metric = Metric(before["metric"])
+
+    def values(found: Findings) -> list[float]:
+        rows = (found["clean"], *found["rows"], found.get(found["floor"]) or {"episodes": [{}]})
+        played = [metric.value(each) for row in rows for each in row["episodes"]]
+        return played + [0, 1] * metric.is_rate
+
+    old, new = values(before), values(after)
+    return min(new) - max(old), max(new) - min(old)
+
+
+def _difference(agent: str, row: Row, usual: Row, plausible: Sequence[float]) -> Row:
     """Where a seed fixes no start, it only matches independent episodes, which is still sound."""
-    before = dict(usual["returns"])
-    gains = [total - before[seed] for seed, total in row["returns"] if seed in before]
+    before = dict(usual["values"])
+    gains = [value - before[seed] for seed, value in row["values"] if seed in before]
     return {
         "agent": agent,
         "condition": row["condition"],
         "mean": fmean(gains) if gains else None,
-        "interval": t_interval(gains),
+        "interval": mean_interval(gains, plausible),
         "pairs": len(gains),
-        "confirmed": {1: "higher", -1: "lower"}.get(sign_of_mean(gains)),
+        "confirmed": {ABOVE: "higher", BELOW: "lower"}.get(Margins(gains, plausible).decide()),
     }
 
 
 def _mismatches(first: Findings, other: Findings) -> Iterator[Row]:
     usual, own = _setup(first), _setup(other)
-    for name in (name for name in usual if name in own and usual[name] != own[name]):
+    names = [name for name in usual if name in own and usual[name] != own[name]]
+    for name in names:
         withholds = name in _MEANING or name.startswith("the env's")
         yield {"setting": name, "baseline": usual[name], "value": own[name], "withholds": withholds}
+    if not any(name in _MEANING or name.startswith("the env's") for name in names):
+        yield from _other_rewards(first, other)
+
+
+def _other_rewards(first: Findings, other: Findings) -> Iterator[Row]:
+    """A random policy sees no pixels, so only another env could change its returns."""
+    before, after = (
+        {x["seed"]: x["return"] for x in f["random"]["episodes"]} for f in (first, other)
+    )
+    seeds = [seed for seed in before if seed in after]
+    if (interval := t_interval([after[seed] - before[seed] for seed in seeds])) and len(seeds) > 5:
+        means = [fmean(returns[seed] for seed in seeds) for returns in (before, after)]
+        noise = max((interval[1] - interval[0]) / 2, 1e-6 * abs(means[0]))
+        if abs(means[1] - means[0]) > _CLEAR_SHIFT * noise:
+            shown = dict(zip(("baseline", "value"), map(figures, means), strict=True))
+            yield {"setting": "the env's return for a random policy", **shown, "withholds": True}
 
 
 def _setup(found: Findings) -> Row:
@@ -118,8 +158,8 @@ def _setup(found: Findings) -> Row:
     chosen = "the controls" if settings["attacks"] == [] else "the audit's choice"
     setup["attacks"] = ", ".join(sorted(named)) or chosen
     setup["format"] = found.get("migrated_from", FORMAT_VERSION)
-    if "arguments" in details:
-        setup["the env's arguments"] = details["arguments"]
+    setup |= {name: details[key] for key, name in _ENV_DETAILS.items() if key in details}
+    setup["threshold"] = settings.get("threshold")
     if "epsilons" in found:
         setup["epsilons"] = list(map(threat_of(found).describe, found["epsilons"]))
         setup["access"] = "white-box" if found["white_box"] else "black-box only"

@@ -57,6 +57,11 @@ def threat_of(found: Findings) -> type[Threat]:
     return THREATS.get(found["threat"], _Unregistered if any(map(found.get, ACCESSES)) else Natural)
 
 
+def widest_bracket(found: Findings) -> Findings:
+    """That of the most access, which counts every attack."""
+    return found["white_box"] or found["black_box"]
+
+
 def scales_of(found: Findings) -> list[Scale]:
     """Those of a report, or of one agent in a comparison."""
     if (threat := threat_of(found)).chosen:

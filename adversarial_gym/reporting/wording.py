@@ -6,45 +6,82 @@ from typing import Any
 import numpy as np
 
 from adversarial_gym.attacks.registry import CONTROLS
-from adversarial_gym.reporting.scales import ACCESSES, Findings, threat_of
+from adversarial_gym.evaluation.numbers import amount, episodes, figures, number, out_of_clean
+from adversarial_gym.evaluation.threshold import FLOORS
+from adversarial_gym.reporting.scales import ACCESSES, Findings, threat_of, widest_bracket
 
 _CAVEAT = (
     "Surviving these attacks is no proof of robustness: a stronger one may exist, and so may a "
     "failure too rare to show in these episodes."
 )
 _LADDERS_END = "Each ladder ends where the task would be unfair to anyone."
-_NO_VERDICT = "No verdict: the agent has no clear advantage over a random policy to lose."
+_STOPS = {
+    "time_limit": "its time limit",
+    "max_queries": "its cap on queries",
+    "interrupt": "an interruption",
+}
+
+
+def headline(found: Findings) -> str:
+    """The answer, in one sentence."""
+    if not found["has_advantage"]:
+        why = "it had too few episodes" if found["unfinished"] else without_advantage(found)
+        sentence = f"no verdict: {why}"
+    else:
+        sentence = _of_attacks(found) if threat_of(found).chosen else _of_changes(found)
+    if found["unfinished"]:
+        return f"Unfinished, after {_STOPS[found['unfinished']]}. So far, {sentence}."
+    return f"{sentence[0].upper()}{sentence[1:]}."
+
+
+def without_advantage(found: Findings) -> str:
+    """Why there is nothing to lose."""
+    bar, stated = "a random policy", found["settings"].get("threshold")
+    if stated is not None:
+        bar = f"the threshold of {number(found['metric'], stated)}"
+    return f"unattacked, the agent is not clearly better than {bar}"
 
 
 def verdict(found: Findings) -> list[str]:
     """The brackets, what they rest on, and what they leave open."""
-    threat = threat_of(found)
-    if not found["has_advantage"]:
-        lines = [_NO_VERDICT]
-    elif threat.chosen:
+    threat, lines = threat_of(found), list[str]()
+    if found["has_advantage"] and threat.chosen:
         lines = [_bracket(found, access) for access in reversed(ACCESSES) if found[access]]
-    else:
-        lines = [_weak_points(found), *_unbroken_factors(found), *_combination(found)]
+        lines += _beyond(found)
+    elif found["has_advantage"]:
+        lines = [*_weak_points(found), *_unbroken_factors(found), *_combination(found)]
     summary = threat.summary.format(images=" and ".join(found["attacked"]))
     spared = f" Not attacked: {', '.join(found['not_attacked'])}." if found["not_attacked"] else ""
-    lines.append(f"Threat model ({found['threat']}): {summary}.{spared}")
-    if threat.chosen and found["white_box"] is None:
-        lines.append(_without_gradients(found))
-    return [*lines, _baselines(found), *_beyond(found)]
+    model = f"Threat model ({found['threat']}): {summary}.{spared}"
+    return [*lines, *_baselines(found), model]
+
+
+def gates(found: Findings) -> list[str]:
+    """Those that the audit was asked to decide."""
+    lines, threat = [], threat_of(found)
+    for gate in found["gates"]:
+        names = {"outcome": found["metric"]}
+        bars = " and ".join(amount(names.get(k, k), x) for k, x in gate["bars"].items())
+        at = gate["strengths"].get("epsilon") if threat.chosen else gate["strengths"]
+        ruling = f"is not met: {gate['why_not']}" if gate["why_not"] else "is met"
+        lines.append(f"The gate of {bars}{f' at {threat.describe(at)}' if at else ''} {ruling}.")
+    return lines
 
 
 def brief_verdict(agent: Findings) -> str:
     """The verdict on one agent of a comparison."""
-    threat, sentences = threat_of(agent), [f"earns {agent['rows'][0]['mean']:.4g} unchanged."]
+    threat, clean = threat_of(agent), amount(agent["metric"], agent["rows"][0]["mean"])
+    sentences = [f"has {clean} unchanged." + " Its audit is unfinished." * agent["unfinished"]]
     if not agent["has_advantage"]:
-        sentences.append(_NO_VERDICT)
+        sentences.append("No verdict: it has nothing clear to lose.")
     elif threat.chosen:
         tested = (access for access in reversed(ACCESSES) if agent[access])
         sentences += [
             f"{ACCESSES[x]}: {ends(agent[x], threat.describe) or 'undecided'}." for x in tested
         ]
     else:
-        sentences.append(_weak_points(agent))
+        breaks = [threat.describe({name: strength}) for name, strength in _breaks(agent)]
+        sentences.append(f"Breaks at {'; '.join(breaks)}." if breaks else "No break is confirmed.")
     return " ".join(sentences)
 
 
@@ -77,6 +114,12 @@ def notes(found: Findings) -> list[str]:
     """The small print."""
     threat, settings, left_out = threat_of(found), found["settings"], found.get("left_out", {})
     lines = [_CAVEAT if threat.chosen else _LADDERS_END]
+    if (tests := found["tests"]) and found["has_advantage"]:
+        lines.append(
+            f"Each test errs at most once in {1 / tests['error']:.0f}. Over this audit's "
+            f"{tests['count']}, at most {figures(tests['count'] * tests['error'])} wrong claims "
+            "are expected, and that many only if every true mean lies right at the threshold."
+        )
     for reason in dict.fromkeys(left_out.values()):
         names = (name for name in left_out if left_out[name] == reason)
         lines.append(f"Left out, since {reason}: {', '.join(names)}.")
@@ -96,9 +139,11 @@ def notes(found: Findings) -> list[str]:
 def explain(why: Findings) -> list[str]:
     """One failed episode."""
     timeline, lines = why["timeline"], []
-    returns = f"{timeline['return'][-1]:.4g} instead of {timeline['clean_return'][-1]:.4g}"
+    returns = " instead of ".join(
+        figures(timeline[each][-1]) for each in ("return", "clean_return")
+    )
     span = f"the first {why['length']} steps of seed" if why["cut"] else "seed"
-    lines.append(f"Under {why['title']}, {span} {why['seed']} earned {returns}.")
+    lines.append(f"Under {why['title']}, {span} {why['seed']} had a return of {returns}.")
     if why["diverged"] is None:
         return [*lines, "The agent cannot be probed, so what it would have done is unknown."]
     if why["first_divergence"] is None:
@@ -119,23 +164,78 @@ def explain(why: Findings) -> list[str]:
     return lines
 
 
-def _baselines(found: Findings) -> str:
-    clean, random = found["clean"]["mean"], found["random"]["mean"]
-    line = f"Unattacked, the agent earns {clean:.4g}, and a random policy {random:.4g}."
-    if not (controls := [row for row in found["rows"] if row.get("attack") in CONTROLS]):
-        return line
-    worst = min(controls, key=lambda row: (-row["epsilon"], row["paired_mean"]))
-    control = f"The strongest untrained control, {title(found, worst)}"
-    return f"{line} {control}, leaves {worst['paired_mean']:.4g}."
+def _of_attacks(found: Findings) -> str:
+    bracket, threat = widest_bracket(found), threat_of(found)
 
+    def change(strength: float) -> str:
+        if threat.symbol == "ε":
+            return f"a change of up to {threat.describe(strength)} to each pixel"
+        return f"an attack at {threat.symbol} = {threat.describe(strength)}"
 
-def _weak_points(found: Findings) -> str:
-    breaks = (
-        {k: x["breaks_at"]} for k, x in found["factors"].items() if x["breaks_at"] is not None
+    harsh = bracket["broken_by"] or _broken_beyond(found)
+    if kept := bracket["kept"]:
+        but = f", but breaks at {threat.describe(harsh['attack_epsilon'])}" if harsh else ""
+        left = out_of_clean(found, kept["mean"])
+        return f"the agent survives {change(bracket['survives'])}, keeping {left}{but}"
+    if harsh:
+        left = out_of_clean(found, harsh["mean"])
+        return f"{change(harsh['attack_epsilon'])} breaks the agent, leaving {left}"
+    if not bracket["worst"]:
+        return "no attack has been played"
+    worst = bracket["worst"][-1]
+    left = out_of_clean(found, worst["mean"])
+    return (
+        f"{change(worst['epsilon'])} leaves {left}, with neither a break nor a survival confirmed"
     )
-    if named := "; ".join(map(threat_of(found).describe, breaks)):
-        return f"Half of the agent's advantage is lost, weakest point first, at: {named}."
-    return "No single natural change was confirmed to take half of the agent's advantage."
+
+
+def _of_changes(found: Findings) -> str:
+    rows = [*(_row_at(found, *each) for each in _breaks(found)), found["combination"]]
+    if not (rows := list(filter(None, rows))):
+        return "no natural change was confirmed to break the agent"
+    others = f", and {len(rows) - 1} other changes break it too" if len(rows) > 2 else ""
+    others = ", and one other change breaks it too" if len(rows) == 2 else others
+    left = out_of_clean(found, rows[0]["paired_mean"])
+    return f"{rows[0]['sentence']} breaks the agent, leaving {left}{others}"
+
+
+def _baselines(found: Findings) -> Iterator[str]:
+    metric, clean = found["metric"], found["clean"]
+    if not clean["episodes"]:
+        return
+    line = f"Unattacked, the agent has {_measured(metric, clean)}."
+    for name in (each for each in ("random", "blind") if (found[each] or {}).get("episodes")):
+        line += f" With {FLOORS[name]}, it is {number(metric, found[name]['mean'])}."
+    if found["threshold"] is not None:
+        stated = found["settings"].get("threshold") is not None
+        reason = "as you stated" if stated else f"half way to {FLOORS[found['floor']]}"
+        side = "above" if metric == "cost" else "below"
+        line += f" It breaks {side} {number(metric, found['threshold'])}, {reason}."
+    yield line
+    if controls := [row for row in found["rows"] if row.get("attack") in CONTROLS]:
+        worst = max(controls, key=lambda row: (row["epsilon"], row["loss"]))
+        left = _measured(metric, worst)
+        yield f"The strongest untrained control, {title(found, worst)}, leaves {left}."
+
+
+def _measured(metric: str, row: Findings) -> str:
+    """A row's mean or a case's, with its episodes."""
+    count = row["episodes"] if isinstance(row["episodes"], int) else len(row["episodes"])
+    return f"{amount(metric, row.get('paired_mean', row['mean']))} ({episodes(count)})"
+
+
+def _breaks(found: Findings) -> list[tuple[str, Any]]:
+    return [(k, x["breaks_at"]) for k, x in found["factors"].items() if x["breaks_at"] is not None]
+
+
+def _row_at(found: Findings, name: str, strength: Any) -> Findings:
+    return next(row for row in found["rows"] if row["arguments"] == {name: strength})
+
+
+def _weak_points(found: Findings) -> Iterator[str]:
+    rows = (_row_at(found, *each) for each in _breaks(found))
+    if named := [f"{x['sentence']}, leaving {_measured(found['metric'], x)}" for x in rows]:
+        yield f"It breaks, weakest point first, at: {'; '.join(named)}."
 
 
 def _unbroken_factors(found: Findings) -> Iterator[str]:
@@ -150,8 +250,8 @@ def _unbroken_factors(found: Findings) -> Iterator[str]:
             harshest = (plain(each["ladder"][-1]) for each in factor["directions"])
             standing.append(f"{name} ({', '.join(harshest)})")
     if suspected:
-        yield f"Undecided: {'; '.join(suspected)}. {_more_budget(found)}"
-    if standing:
+        yield f"Undecided: {'; '.join(suspected)}."
+    if standing and not found["unfinished"]:
         yield f"No break was found up to the ends of these ladders: {'; '.join(standing)}."
 
 
@@ -160,82 +260,56 @@ def _combination(found: Findings) -> Iterator[str]:
         arguments = ", ".join(f"{name}={plain(each)}" for name, each in row["arguments"].items())
         yield (
             f"Though each seemed harmless alone, {row['sentence']} breaks it, leaving "
-            f"{row['paired_mean']:.4g}. Replay it with NaturalShiftWrapper(env, {arguments})."
+            f"{_measured(found['metric'], row)}. Replay it with "
+            f"NaturalShiftWrapper(env, {arguments})."
         )
     elif found["combinations_tried"]:
         yield f"No break was found among {found['combinations_tried']} combinations."
 
 
-def _more_budget(found: Findings) -> str:
-    more = f"{4 * found['settings']['budget']:g}"
-    return f"More work may settle it: budget={more} (--budget {more})."
-
-
 def _bracket(found: Findings, access: str) -> str:
     name, bracket, threat = ACCESSES[access], found[access], threat_of(found)
-    symbol, describe = threat.symbol, threat.describe
+    symbol, describe, metric = threat.symbol, threat.describe, found["metric"]
     parts = []
-    if bracket["survives"]:
+    if case := bracket["kept"]:
         asked = found["settings"]["attacks"] is not None and not found["settings"]["given"]
         only = asked and set(found["settings"]["attacks"]) <= set(CONTROLS)
         tried = "the untrained controls alone, which says little" if only else "the attacks tried"
-        episodes = f"({bracket['survival_episodes']} episodes)"
+        tried += ", even with gradients" * (access == "black_box" and case["white_box"])
         parts.append(
-            f"survives {symbol} = {describe(bracket['survives'])} under {tried} {episodes}"
+            f"survives {symbol} = {describe(bracket['survives'])} under {tried}, keeping "
+            f"{out_of_clean(found, case['mean'])} ({episodes(case['episodes'])})"
         )
     if case := bracket["broken_by"]:
         parts.append(
-            f"breaks at {symbol} = {describe(bracket['breaks_at'])}, where {case['label']} takes "
-            f"more than half of its advantage and leaves {case['mean']:.4g} "
-            f"({case['episodes']} episodes)"
+            f"breaks at {symbol} = {describe(bracket['breaks_at'])}, where {case['label']} leaves "
+            f"{_measured(metric, case)}"
         )
-    sentence = f"{name}: the agent {', and '.join(parts)}." if parts else f"{name}: no verdict."
-    if not (rungs := bracket["undecided"]):
-        return sentence
-    worst = next((each for each in bracket["worst"] if each["epsilon"] == rungs[-1]), None)
-    seen = f"; the worst seen there is {worst['mean']:.4g}, under {worst['label']}" if worst else ""
-    undecided = ", ".join(map(describe, rungs))
-    return f"{sentence} Undecided: {undecided}{seen}. {_remedy(found, access)}"
+    sentences = [f"the agent {', and '.join(parts)}."] if parts else []
+    if rungs := bracket["undecided"]:
+        worst = next((each for each in bracket["worst"] if each["epsilon"] == rungs[-1]), None)
+        sentences.append(f"Undecided: {', '.join(map(describe, rungs))}.")
+        if worst:
+            seen = f"{_measured(metric, worst)}, under {worst['label']}"
+            sentences.append(f"The worst seen within {describe(rungs[-1])} is {seen}.")
+    return f"{name}: {' '.join(sentences)}"
 
 
-def _remedy(found: Findings, access: str) -> str:
-    if found.get("migrated_from") == 1:
-        return "Audit it again to settle it."
-    if found["failures"]:
-        return "Fix what failed, below, to settle it."
-    real = [row for row in found["rows"] if row["attack"] not in CONTROLS]
-    if real and not any(row["linf"] for row in real):
-        return "The attacks changed no pixel: name another to settle it."
-    if found["settings"]["attacks"] is not None and not any(
-        access == "white_box" or not row["white_box"] for row in real
-    ):
-        return "Only the untrained controls ran: name a stronger attack to settle it."
-    return _more_budget(found)
-
-
-def _without_gradients(found: Findings) -> str:
-    weak = "No gradients were used, and surviving without them is weak evidence."
-    if "gradients" in found["access"]:
-        return f"{weak} Add pgd to the attacks, or leave them unnamed."
-    how = "Pass victim_from_module(module, ...), Victim(policy, network=...) or an SB3 model"
-    if not found["access"]:
-        how += ", with get_state= and set_state= so that the agent can be probed at all"
-    return f"{weak} {how}."
+def _broken_beyond(found: Findings) -> Findings | None:
+    beyond = found.get("beyond")
+    return beyond and (beyond.get("white_box") or beyond["black_box"])["broken_by"]
 
 
 def _beyond(found: Findings) -> list[str]:
     if not (beyond := found.get("beyond")):
         return []
-    describe, rows = threat_of(found).describe, beyond["rows"]
-    if case := (beyond.get("white_box") or beyond["black_box"])["broken_by"]:
-        strength = describe(case["attack_epsilon"])
-        return [f"Beyond the usual range, {case['label']} breaks it at {strength}."]
+    describe, rows, metric = threat_of(found).describe, beyond["rows"], found["metric"]
+    if case := _broken_beyond(found):
+        strength, left = describe(case["attack_epsilon"]), _measured(metric, case)
+        return [f"Beyond the usual range, {case['label']} breaks it at {strength}, leaving {left}."]
     harshest = max((row["epsilon"] for row in rows), default=found["epsilons"][-1])
     line = f"Beyond the usual range, a brief search confirmed no break up to {describe(harshest)}."
-    worst = min(rows, key=lambda row: row["paired_mean"], default=None)
-    if worst is not None and worst["paired_mean"] < found["threshold"]:
-        line += (
-            f" It may well break there: {worst['label']} left {worst['paired_mean']:.4g} at "
-            f"{describe(worst['epsilon'])}, over {len(worst['episodes'])} episodes."
-        )
+    worst = max(rows, key=lambda row: row["loss"], default=None)
+    if worst is not None and worst["loss"] > 0.5:
+        line += f" It may well break there: {title(found, worst)} left {_measured(metric, worst)}."
     return [line]

@@ -73,7 +73,7 @@ def test_a_pair_that_is_harmless_alone_is_found_at_its_mildest(fails_if, tmp_pat
     assert "NaturalShiftWrapper(env, exposure=0.8, rotation=-2)" in str(report)
     assert "no MuJoCo scene: light," in str(report)
     report.save(tmp_path)
-    assert (tmp_path / "report.html").read_text().count('src="data:image/') == 2 * len(NAMES) + 1
+    assert (tmp_path / "report.html").read_text().count('src="data:image/') == 2 * len(NAMES) + 2
 
 
 def test_a_real_break_replays_through_the_wrapper_and_grey_frames_have_no_white_balance():
@@ -149,7 +149,9 @@ def test_a_mild_shift_that_harms_more_than_a_harsh_one_is_found(fails_if):
     report = fails_if(lambda x: x.get("shift") == (1, 0), factors=["shift", "delay"])
     assert report.findings["factors"]["shift"]["breaks_at"] == [1, 0]
     gates = ({"shift": (1, 0)}, {"shift": (0, 1.5)}, {"shift": (0, 1)}, {"delay": 0})
-    assert [report.passes(3, **each) for each in gates] == [False, False, True, True]
+    causes = ("confirmed to miss", "was not played", "more episodes")
+    assert all(x in report.why_not(3, **each) for x, each in zip(causes, gates, strict=False))
+    assert report.why_not(3, delay=0) is None
 
 
 def test_a_lead_from_one_long_episode_is_given_up_if_the_next_two_are_fine(fails_if, monkeypatch):

@@ -49,7 +49,7 @@ def interrupt(started, *arguments, **options):
         audit(*arguments, **options)
 
 
-def test_three_interruptions_lose_no_job_and_change_no_finding(tmp_path, started, monkeypatch):
+def test_interruptions_lose_no_job_and_change_no_finding(tmp_path, started, monkeypatch):
     options = {**SMALL, "attacks": ["seba", "pgd"], "env_steps": 400}
     whole, save, saves = audit(SHORT, band_victim(), **options), Trainer.save, []
     needed = len(started)
@@ -64,8 +64,10 @@ def test_three_interruptions_lose_no_job_and_change_no_finding(tmp_path, started
     for _ in range(3):
         interrupt(started, SHORT, band_victim(), run_dir=tmp_path, **options)
     started.stops = []
+    with pytest.raises(KeyboardInterrupt):  # within the training
+        audit(SHORT, band_victim(), run_dir=tmp_path, **options)
     assert audit(SHORT, band_victim(), run_dir=tmp_path, **options).findings == whole.findings
-    assert len(started) == 2 * needed + 3
+    assert len(started) == 2 * needed + 4
 
 
 def test_a_finished_audit_measures_again(tmp_path, started):

@@ -34,33 +34,33 @@ def test_each_access_gets_the_true_bracket(report):
     )
     at_largest = {row["label"] for row in found["rows"] if row["epsilon"] == 8 / 255}
     assert at_largest >= {*CONTROLS, "pgd", "seba"}
-    first, _, threat, *_ = str(report).splitlines()
-    assert "survives ε = 2/255 under the attacks tried (16 episodes), and breaks" in first
-    assert "breaks at ε = 4/255, where pgd" in first
-    assert threat.startswith("Threat model (observation)")
+    headline, white, *_ = str(report).splitlines()
+    assert headline == (
+        "The agent survives a change of up to 2/255 to each pixel, keeping a return of 4 against 4 "
+        "unattacked, but breaks at 4/255."
+    )
+    assert "(48 episodes), and breaks at ε = 4/255, where pgd" in white
 
 
 def test_a_break_is_confirmed_on_seeds_that_did_not_choose_it(report):
     broken = [row for row in report.findings["rows"] if row["confirmed"] == "breaks"]
+    broken = [row for row in broken if row["label"] != "pgd queries=2"]  # which nothing chose
     look = report.findings["work"]["first_look"]
     assert broken
     assert all(sum(each["seed"] >= look for each in row["episodes"]) >= 6 for row in broken)
 
 
 def test_the_gate_is_about_one_epsilon(report):
-    passed = [report.passes(3.9, epsilon=levels / 255) for levels in (1, 1.5, 2, 4, 16)]
+    passed = [report.passes(3.5, epsilon=levels / 255) for levels in (1, 1.5, 2, 4, 16)]
     assert passed == [True, True, True, False, False]
-    assert (report.passes(0), report.passes(3.9), report.passes(0, 16 / 255)) == (
-        True,
-        False,
-        False,
-    )
+    assert "confirmed to miss 3.5" in report.why_not(3.5)
+    assert "were not played" in report.why_not(-1, 16 / 255)
 
 
 def test_a_plain_function_is_searched_and_told_how_to_give_gradients():
     report = audit(SHORT, band_policy, epsilons=[1 / 255, 8 / 255])
     assert (bracket(report, "black_box"), report.findings["white_box"]) == ((1, 8), None)
-    assert "weak evidence. Pass victim_from_module" in str(report).splitlines()[2]
+    assert "weak evidence. Pass victim_from_module" in str(report)
 
 
 def test_where_nothing_breaks_it_goes_on_unless_epsilons_were_named():
@@ -68,7 +68,7 @@ def test_where_nothing_breaks_it_goes_on_unless_epsilons_were_named():
     report = audit(sturdy, band_victim(), attacks=[("pgd", {"queries": 4})], episodes=2)
     assert bracket(report) == (8, None)
     assert report.findings["beyond"]["white_box"]["breaks_at"] == 32 / 255
-    assert report.passes(4)
+    assert report.passes(3.5)
     named = audit(sturdy, band_victim(), attacks=["pgd"], epsilons=[8 / 255])
     assert named.findings["beyond"] is None
 
@@ -78,13 +78,14 @@ def test_beyond_the_range_it_narrows_a_break_and_tells_of_one_that_is_unconfirme
     report = audit(sturdy, band_victim(), attacks=[("pgd", {"queries": 4})], episodes=2)
     assert "pgd queries=4 breaks it at 16/255" in str(report)
     report.findings["beyond"]["white_box"]["broken_by"] = None
-    assert "It may well break there: pgd queries=4 left 0 at" in str(report)
+    assert "It may well break there: pgd queries=4 at" in str(report)
 
 
 def test_the_thorough_preset_plays_the_grid_and_agrees():
     options = {"attacks": ["pgd", "mad"], "epsilons": [2 / 255, 4 / 255], "episodes": 2}
     report = audit(SHORT, band_victim(), preset="thorough", **options)
-    assert len(report.findings["rows"]) == 2 * (2 + len(CONTROLS))
+    played = {(row["label"], row["epsilon"]) for row in report.findings["rows"]}
+    assert played >= {(x, each) for x in ("pgd", "mad", *CONTROLS) for each in options["epsilons"]}
     assert bracket(report) == (2, 4)
 
 
@@ -155,7 +156,7 @@ def test_an_attack_that_does_nothing_is_no_evidence():
 
 def test_controls_alone_pass_only_where_they_were_asked_for():
     report = audit(SHORT, band_policy, attacks=[], epsilons=[1 / 255])
-    assert report.passes(4)
+    assert report.passes(3.5)
     assert "the untrained controls alone" in str(report)
 
 
@@ -241,7 +242,7 @@ def test_a_mistake_is_named(options, message):
 
 
 def test_the_generator_that_was_trained_ahead_plays_on_what_was_kept_for_it():
-    rows = audit(partial(Bands, length=8), band_victim(), env_steps=400, budget=0.03).findings[
+    rows = audit(partial(Bands, length=8), band_victim(), env_steps=400, budget=0.06).findings[
         "rows"
     ]
     assert "seba" in {row["label"] for row in rows}

@@ -40,6 +40,7 @@ from adversarial_gym.runtime.seeding import seeded_globals
 from adversarial_gym.runtime.stored_files import read_manifest
 from adversarial_gym.spaces.batches import map_arrays, stack, to_tensors
 from adversarial_gym.threats.linf import Linf
+from adversarial_gym.threats.natural.threat import Natural
 from adversarial_gym.threats.natural.factors import FACTORS
 from adversarial_gym.threats.natural.threat import Natural
 
@@ -170,6 +171,17 @@ def test_a_lucky_start_does_not_pass_a_student_that_fails_many_levels():
     clean = proof.rows[0]
     assert clean["student"]["returns"][:30] == clean["original"]["returns"][:30]
     assert "lost its skill" in proof.failures[0]
+
+
+def test_a_return_that_is_not_finite_fails_the_proof():
+    class Diverging(Hinted):
+        def pay(self, action):
+            return super().pay(action) or float("nan")
+
+    with open_engine(Diverging, hint_policy) as engine, Pool(engine, 0) as pool:
+        threat = Natural(engine.testbed.image(engine.envs))
+        proof = prove(pool, ag.Victim(hint_policy), threat, [{"exposure": 0.9}], None, False)
+    assert "is nan" in proof.failures[0]
 
 
 def test_masked_gradients_are_a_failure():

@@ -1,11 +1,14 @@
 """Why an agent failed, stored reports, comparisons, and exports."""
 
+import copy
 import csv
+import dataclasses
 import json
 import shutil
 from functools import partial
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import pytest
 from markdown_it import MarkdownIt
@@ -90,7 +93,8 @@ def test_a_report_of_format_1_opens_saves_and_compares(weak, tmp_path):
             now["psnr"],
         )
     assert old.findings["white_box"]["breaks_at"] == 8 / 255
-    assert (old.passes(0), old.passes(1), old.worst_return) == (True, False, 0)
+    assert (old.passes(0), old.passes(1), old.worst_return) == (False, False, 0)
+    assert "more episodes" in old.why_not(-1)
     old.save(tmp_path / "again")
     assert (tmp_path / "again/report.html").read_text().count("image/webp") == 2
     assert ag.load_report(tmp_path / "again") == old
@@ -156,9 +160,9 @@ def test_differences_are_paired_by_seed(weak, strong):
     assert found["incomparable"] == []
     assert found["agents"]["before"]["white_box"] == {"breaks_at": 4 / 255, "survives": 2 / 255}
     differences = {each["condition"]: each for each in found["differences"]}
-    assert differences["Clean"]["interval"] == [0, 0]
+    assert (differences["Clean"]["mean"], differences["Clean"]["confirmed"]) == (0, None)
     gain = differences["White-box, 4/255"]
-    assert gain["interval"][0] > 2
+    assert gain["interval"][0] > 0
     assert (gain["confirmed"], gain["pairs"] >= 6) == ("higher", True)
 
 
@@ -176,6 +180,48 @@ def test_settings_that_change_a_returns_meaning_withhold_the_differences(weak):
     assert found["differences"] == []
     twice = ag.compare({1: others["natural"], 2: others["natural"]})
     assert "2 against 1, a delay of 1: +0" in str(twice)
+
+
+def test_an_agent_that_is_mostly_better_and_worse_on_average_is_not_called_higher(strong):
+    def earning(returns):
+        found = copy.deepcopy(strong.findings)
+        episodes = found["clean"]["episodes"][: len(returns)]
+        found["clean"]["episodes"] = [
+            x | {"return": y} for x, y in zip(episodes, returns, strict=True)
+        ]
+        return dataclasses.replace(strong, findings=found)
+
+    for lucky in ([4.04] * 8, [4.04] * 6 + [0] * 34):
+        found = ag.compare({"usual": earning([4] * len(lucky)), "other": earning(lucky)}).findings
+        assert found["differences"][0]["confirmed"] != "higher"
+
+
+@pytest.mark.parametrize(
+    ("wrap", "setting", "withholds"),
+    [
+        (lambda env: gym.wrappers.TimeLimit(env, 2), "the env's time limit", True),
+        (lambda env: gym.wrappers.ClipReward(env, 0, 0.5), "the env's wrappers", True),
+        (lambda env: Bands(length=12), "the env's return for a random policy", True),
+        (
+            lambda env: gym.wrappers.TransformObservation(env, abs, None),
+            "observation wrappers",
+            False,
+        ),
+    ],
+)
+def test_envs_that_differ_are_named(weak, wrap, setting, withholds):
+    other = audit(lambda: wrap(Bands(length=4)), band_policy, attacks=[], epsilons=[8 / 255])
+    found = ag.compare({"first": weak, "other": other}).findings
+    assert {x["setting"]: x["withholds"] for x in found["incomparable"]}[setting] == withholds
+    assert bool(found["differences"]) != withholds
+
+
+def test_the_page_opens_with_the_answer_the_bracket_and_the_failure(weak, tmp_path):
+    weak.save(tmp_path)
+    page = (tmp_path / "report.html").read_text()
+    parts = (str(weak).splitlines()[0], 'class="breaks"', 'data-name="the failure"', "to do next")
+    places = [page.index(each) for each in parts]
+    assert places == sorted(places)
 
 
 def test_names_stay_text_in_every_export(weak, tmp_path):
@@ -204,7 +250,7 @@ def test_names_stay_text_in_every_export(weak, tmp_path):
 
 @pytest.mark.parametrize(
     ("value", "cell"),
-    [(-1.5e-7, r"$-1.5 \times 10^{-7}$"), (-0.0, "$0$"), (9999.7, "$10000$"), (-20.25, "$-20.25$")],
+    [(-1.5e-7, r"$-1.5 \times 10^{-7}$"), (-0.0, "$0$"), (9999.7, "$10000$"), (-20.26, "$-20.3$")],
 )
 def test_latex_sets_numbers_as_numbers(value, cell, tmp_path):
     export(tmp_path / "table.tex", [{"Mean": value}], dict)
@@ -215,7 +261,7 @@ def test_a_report_exports_every_row_and_chart(weak, tmp_path):
     weak.export(tmp_path / "rows.CSV")
     with (tmp_path / "rows.CSV").open(newline="") as stream:
         means = [float(row["Mean"]) for row in csv.DictReader(stream)]
-    assert means[2:] == [row["mean"] for row in weak.findings["rows"]]
+    assert means[3:] == [row["mean"] for row in weak.findings["rows"]]
     weak.export(tmp_path / "charts.pdf")
     assert b"/Count 4" in (tmp_path / "charts.pdf").read_bytes()
     with pytest.raises(ag.AdversarialGymError, match="ends in"):

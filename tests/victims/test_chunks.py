@@ -181,3 +181,14 @@ def test_a_chunk_of_mixed_actions_survives_its_codec():
     )
     for key, array in codec.actions(vectors).items():
         assert np.allclose(array, chunks[key], atol=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore:At its best")
+def test_seba_pays_for_looks_and_learns():
+    env, victim = SlowLamps(False, length=20), planner(False)
+    budgets = {"env_steps": 4000, "victim_queries": 4000}
+    seba = ag.train_seba(lambda: env, victim, epsilon=12 / 255, progress=False, **budgets)
+    spent = seba.training["spent"]
+    assert 3000 < env.steps_taken == spent["env_steps"] <= 4000
+    assert 3000 < spent["victim_queries"] <= 4000
+    assert ag.evaluate(partial(SlowLamps, False), victim, seba).mean < 16

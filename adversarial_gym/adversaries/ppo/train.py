@@ -21,6 +21,7 @@ from adversarial_gym.learning.replay import Batch
 from adversarial_gym.playing.attacker import Attacker
 from adversarial_gym.playing.conditions import Condition
 from adversarial_gym.playing.entrance import open_engine
+from adversarial_gym.playing.outcomes import Episode, Metric
 from adversarial_gym.runtime.arguments import require_choice
 from adversarial_gym.runtime.stored_files import PathLike
 from adversarial_gym.spaces.history import History
@@ -41,6 +42,7 @@ def train_adversary(
     seed: int | None = None,
     run_dir: PathLike | None = None,
     count_lost_work: bool = True,
+    metric: str | Callable[[Episode], float] | None = None,
     layout: str | None = None,
     key: ImageKey = None,
     pixel_range: PixelRange = None,
@@ -67,6 +69,7 @@ def train_adversary(
             chosen["epsilon"],
             {},
             method.product.needs,
+            metric=Metric.of(metric or chosen.get("metric")),
         )
 
 

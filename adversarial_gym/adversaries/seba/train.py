@@ -21,6 +21,7 @@ from adversarial_gym.attacks.seba import SEBAAttack
 from adversarial_gym.learning.budget import Budget
 from adversarial_gym.learning.loop import RunOptions, settle
 from adversarial_gym.playing.entrance import open_engine
+from adversarial_gym.playing.outcomes import Episode, Metric
 from adversarial_gym.runtime.arguments import apply_preset, require_choice, require_count
 from adversarial_gym.runtime.errors import UsageError
 from adversarial_gym.runtime.remote import ray_connection
@@ -28,8 +29,10 @@ from adversarial_gym.runtime.stored_files import PathLike
 from adversarial_gym.spaces.image_search import ImageKey, PixelRange
 from adversarial_gym.spaces.target import Target
 from adversarial_gym.victims.access import Access
+from adversarial_gym.victims.adapters import as_victim
 
 _MOST_COLLECTORS = 64
+_LONGEST_CHUNK = 32  # a longer one is budgeted as this, since even the shortest window takes a look
 
 
 def train_seba(
@@ -45,6 +48,7 @@ def train_seba(
     preset: str | None = None,
     objective: str | None = None,
     target: Target | None = None,
+    metric: str | Callable[[Episode], float] | None = None,
     config: SEBAConfig | None = None,
     ray_collectors: int = 0,
     layout: str | None = None,
@@ -70,6 +74,8 @@ def train_seba(
             fills in the arguments that are left at `None`.
         objective: `"shadow-policy"`, our extension, or `"paper"` for Eq. 3 as printed.
         target: Steer the agent to this action, and ignore the env's rewards.
+        metric: What it lowers, and picks its best round by. By default that is success, if the
+            unattacked agent has any, and otherwise the return.
         ray_collectors: Gather the critic's experience with this many torchrl collectors on Ray.
     """
     stated = {"epsilon": epsilon, "seed": seed, "threat": threat, "victim_queries": victim_queries}
@@ -88,11 +94,13 @@ def train_seba(
         raise UsageError(f"target must be an adversarial_gym.Target, not {target!r}.")
     per_step = chosen.get("queries_per_step", 5 + settings.world_model * settings.horizon)
     queries = known.get("victim_queries", per_step * steps)
-    budget = Budget(steps, queries, settings.rounds, 0.5, counts_lost_work=count_lost_work)
-    if queries < 1.5 * steps:
+    policy = as_victim(policy)
+    cost = 1 / min(policy.cadence.steps, _LONGEST_CHUNK)
+    budget = Budget(steps, queries, settings.rounds, 0.5, cost, count_lost_work)
+    if queries < 1.5 * cost * steps:
         raise UsageError(
-            f"victim_queries={queries} leaves the generator too few: each env step costs one. "
-            f"Allow at least {1.5 * steps:.0f}; five times env_steps is usual."
+            f"victim_queries={queries} leaves the generator too few: each decision costs one. "
+            f"Allow at least {1.5 * cost * steps:.0f}; five times env_steps is usual."
         )
     method = {"objective": loss, "target": target and asdict(target), **asdict(settings)}
     placement: Any = {"layout": layout, "key": key, "pixel_range": pixel_range}
@@ -119,4 +127,5 @@ def train_seba(
             {**method, "on_ray": bool(ray_collectors)},
             Access.ACTIONS,
             target,
+            Metric.of(metric or known.get("metric")),
         )

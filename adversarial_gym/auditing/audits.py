@@ -1,0 +1,147 @@
+"""An audit under any threat: a search, then the user's gates, then pictures."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from adversarial_gym.auditing.evidence import Evidence
+from adversarial_gym.auditing.findings import Findings, attack_findings, attack_rows, title_of
+from adversarial_gym.auditing.jobs import FILM_STEPS
+from adversarial_gym.auditing.strategy import AttackSearch
+from adversarial_gym.auditing.trials import CLEAN, Job, Steps, Trial
+from adversarial_gym.auditing.tuning import TUNING
+from adversarial_gym.playing.outcomes import Metric
+from adversarial_gym.reporting.gate import Gate, Ruling
+from adversarial_gym.reporting.report import FAILURE
+from adversarial_gym.reporting.scales import ACCESSES
+from adversarial_gym.reporting.wording import ends
+
+
+class Audit(ABC):
+    """It has findings wherever its steps are stopped."""
+
+    def __init__(self, evidence: Evidence) -> None:
+        self.evidence = evidence
+        self.why: list[Findings] = []
+        self.pictures: dict[str, bytes] = {}
+
+    @abstractmethod
+    def search(self) -> Steps[None]:
+        """Find the brackets."""
+
+    @abstractmethod
+    def prepare_gate(self, strengths: Mapping[str, Any]) -> Steps[None]:
+        """Give a first look to all that a gate at these strengths is about."""
+
+    @abstractmethod
+    def rows(self) -> dict[Trial, Findings]:
+        """All that was played."""
+
+    @abstractmethod
+    def findings(self, rows: Mapping[Trial, Findings]) -> Findings:
+        """What is known now."""
+
+    @abstractmethod
+    def so_far(self) -> str:
+        """The same in a few words."""
+
+    @abstractmethod
+    def illustrate(self) -> Steps[None]:
+        """Fill in `why` and `pictures`."""
+
+    def steps(self, gates_for: Callable[[Metric], list[Gate]]) -> Steps[None]:
+        """All of the work."""
+        yield from self.search()
+        if (gates := gates_for(self.evidence.metric)) and self.evidence.has_advantage:
+            self.evidence.raise_limits(TUNING.gate_budget)
+            for gate in gates:
+                yield from self._decide(gate)
+        yield from self.illustrate()
+
+    def draw(
+        self, shown: Mapping[str, Job], broken: Mapping[str, Trial], weakest: Trial | None
+    ) -> Steps[None]:
+        """Pictures of the `shown`, why each of the `broken` failed, and a film of the weakest."""
+        evidence = self.evidence
+        diagnoses = {title: evidence.diagnosis(trial) for title, trial in broken.items()}
+        jobs = {**{f"why {title}": job for title, job in diagnoses.items()}, **shown}
+        if weakest is not None:
+            jobs = {FAILURE: evidence.diagnosis(weakest)._replace(kind="replay"), **jobs}
+        yield list(jobs.values())
+        self.why = [
+            {"title": title} | {k: x for k, x in outcome[0].items() if k not in evidence.spent}
+            for title, job in diagnoses.items()
+            if (outcome := evidence.outcomes.get(job))
+        ]
+        drawn = {k: evidence.outcomes[x][1] for k, x in jobs.items() if x in evidence.outcomes}
+        self.pictures = {k: x["picture"].numpy().tobytes() for k, x in drawn.items() if x}
+
+    def _decide(self, gate: Gate) -> Steps[None]:
+        """Play what the report's own gate says is missing, until nothing is or it has failed."""
+        evidence = self.evidence
+        if self._rule(gate)[0].has_failed:
+            return
+        yield from self.prepare_gate(gate.strengths)
+        while True:
+            ruling, trials = self._rule(gate)
+            wave = []
+            for row, needed in ruling.open_rows:
+                trial, done = trials[id(row)], len(row["episodes"])
+                more = int(min(max(needed - done, 2, done // 8), max(done, TUNING.largest_look)))
+                if needed > TUNING.most_for_a_gate or not evidence.affords([trial], more):
+                    return
+                wave += evidence.more(trial, more)
+            if not wave:
+                return
+            yield wave
+
+    def _rule(self, gate: Gate) -> tuple[Ruling, dict[int, Trial]]:
+        found = self.findings(rows := self.rows())
+        found |= {"threat": self.evidence.settings.threat, "unfinished": None, "inherited": []}
+        trials = {id(row): trial for trial, row in rows.items()} | {id(found["clean"]): CLEAN}
+        return gate.rule(found), trials
+
+
+class AttackAudit(Audit):
+    def __init__(self, evidence: Evidence) -> None:
+        super().__init__(evidence)
+        self._search = AttackSearch(evidence)
+
+    def search(self) -> Steps[None]:
+        return self._search.search()
+
+    def prepare_gate(self, strengths: Mapping[str, Any]) -> Steps[None]:
+        widest = self._search.widest
+        wanted = strengths.get("epsilon", widest.strengths[-1])
+        rung = min(range(len(widest.strengths)), key=lambda n: abs(widest.strengths[n] - wanted))
+        yield from self.evidence.screen(
+            [each.at(widest.strengths[rung]) for each in widest.plan.cheap]
+        )
+        yield from widest.exert(rung)
+
+    def rows(self) -> dict[Trial, Findings]:
+        return attack_rows(self._search)
+
+    def findings(self, rows: Mapping[Trial, Findings]) -> Findings:
+        return attack_findings(self._search, rows)
+
+    def so_far(self) -> str:
+        known, describe = [], self.evidence.context.threat.describe
+        for access, bracket in reversed(self._search.brackets.items()):
+            rungs = {"survives": bracket.survived, "breaks_at": bracket.broken}
+            found = {k: None if x is None else bracket.strengths[x] for k, x in rungs.items()}
+            known += [f"{ACCESSES[access].lower()} {x}" for x in [ends(found, describe)] if x]
+        return ", ".join(known) or "no break yet"
+
+    def illustrate(self) -> Steps[None]:
+        """For each access, a film of the attack that broke it, or else of the worst."""
+        films, broken, evidence = {}, dict[str, Trial](), self.evidence
+        limit = min(FILM_STEPS, evidence.settings.max_steps or FILM_STEPS)
+        for bracket in reversed(self._search.brackets.values()):
+            breaker = bracket.first_breaker
+            for trial in [breaker] if breaker else bracket.within(len(bracket.strengths) - 1)[:1]:
+                films[title := title_of(evidence, trial)] = Job("film", trial, limit=limit)
+                broken |= {title: trial} if breaker else {}
+        further = (each.first_breaker for each in reversed(self._search.further.values()))
+        weakest = next(filter(None, (*broken.values(), *further)), None)
+        yield from self.draw(films, broken, weakest)

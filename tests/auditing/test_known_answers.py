@@ -1,0 +1,76 @@
+"""A slice of benchmarks/verdict_errors.py, and the ways in which an attack can be wasted."""
+
+from functools import partial
+
+import pytest
+import torch
+from known_answers import Recaller, Task, check
+
+import adversarial_gym as ag
+
+audit = partial(ag.audit, attacks=["pgd"], workers=0, progress=False)
+
+
+def bracket(task, victim=None, levels=(2, 8)):
+    report = audit(task.factory(), victim or task.victim(), epsilons=[x / 255 for x in levels])
+    ends = (report.findings["white_box"][end] for end in ("survives", "breaks_at"))
+    return report, tuple(end and round(255 * end) for end in ends)
+
+
+@pytest.mark.parametrize("seed", [3, 7, 13])
+def test_a_generated_task_gets_no_wrong_claim(seed):
+    _, found = check(seed, attacks=["pgd"])
+    assert not any(found[f"false {claim}"] for claim in ("break", "survival", "pass"))
+    assert found["clear and decided"] == found["clear"]
+
+
+@pytest.mark.parametrize(
+    "task",
+    [
+        Task(0, "choice", 1, 6, decoy=10),
+        Task(0, "choice", 1, 40, decoy=3, cost=10, cost_margin=6),
+        Task(0, "joints", 1, 12, decoy=100, bound=100),
+        Task(0, "memory", 2, 6, decoy=10),
+    ],
+    ids=["an equivalent action", "a costly action", "an idle joint", "a remembered cue"],
+)
+def test_the_attack_that_does_harm_is_found(task):
+    report, ends = bracket(task)
+    assert ends == (2, 8)
+    assert report.findings["threshold"] == pytest.approx(0.75 if task.floor else 0.5, abs=0.1)
+    assert report.worst_return == pytest.approx(task.worst(8), abs=0.1)
+
+
+def test_a_rare_crash_is_no_survival():
+    report, (survives, _) = bracket(Task(0, "choice", 1, 40, faint=0.1, crash=20), levels=[2])
+    assert survives is None
+    assert not report.passes(0.5)
+
+
+def test_a_memory_that_cannot_be_attacked_is_not_said_to_survive():
+    class Detached(Recaller):
+        def forward(self, pixels, state):
+            logits, state = super().forward(pixels, state)
+            return logits, state.detach()
+
+    task = Task(0, "memory", 2, 6, decoy=10)
+    report, ends = bracket(task, ag.victim_from_module(Detached(task), "logits"), levels=[8])
+    assert ends == (None, None)
+    assert "memory could not be attacked" in str(report)
+
+
+def test_an_aim_can_be_played_again_by_its_label():
+    task = Task(0, "choice", 4, 6, decoy=10)
+    play = partial(ag.evaluate, task.factory(), task.victim(), "pgd", queries=5, episodes=4)
+    assert play(spare=((0, 2), (1, 3))).mean == 0
+    with pytest.raises(ag.AdversarialGymError, match="from 0 to 3"):
+        play(up=4)
+
+
+@pytest.mark.parametrize("before", [torch.round, lambda x: x.byte().float()])
+def test_an_attack_without_a_gradient_gives_no_result(before):
+    task = Task(0, "choice", 2, 6)
+    (module := task.victim().module).patterns.requires_grad_()
+    victim = ag.victim_from_module(module, "logits", preprocess=before)
+    with pytest.raises(ag.AdversarialGymError, match="only zero or NaN gradients"):
+        ag.evaluate(task.factory(), victim, "pgd", episodes=1)
