@@ -1,7 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
+ROBOT_PYTHON ?= python3.12
+ROBOTS := .venv/robots
 
-.PHONY: demo test lint egl
+.PHONY: demo test test-robots lint egl
 
 demo: .venv/installed egl
 	$(BIN)/adversarial-gym evaluate cheetah-run --episodes 1 --no-controls \
@@ -9,6 +11,9 @@ demo: .venv/installed egl
 
 test: .venv/installed-dev egl
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+
+test-robots: $(ROBOTS)/installed egl
+	$(ROBOTS)/bin/pytest tests/robots
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -31,3 +36,12 @@ $(BIN)/pip:
 	$(BIN)/pip install --editable ".[dev]"
 	$(BIN)/pip install --no-deps dm_control
 	@touch $@ .venv/installed
+
+# LeRobot needs Python 3.12. The torch is Isaac Lab's, and the oldest that pyproject.toml allows.
+$(ROBOTS)/installed: pyproject.toml
+	$(ROBOT_PYTHON) -m venv $(ROBOTS)
+	$(ROBOTS)/bin/pip install uv
+	$(ROBOTS)/bin/uv pip install --python $(ROBOTS) --editable ".[lerobot,vision]" \
+		"lerobot[diffusion]" "torch==2.11.*" hypothesis pytest
+	$(ROBOTS)/bin/uv pip install --python $(ROBOTS) --no-deps metaworld
+	@touch $@
