@@ -68,7 +68,7 @@ def victim_from_lerobot(
     elif not isinstance(policy, PreTrainedPolicy):
         raise UsageError(f"{policy!r} is not a LeRobot policy, nor the folder or name of one.")
     if preprocessor is None or postprocessor is None:
-        saved = _load_processors(policy, source or policy.config.pretrained_path, rename_map)
+        saved = _load_processors(policy, source, rename_map)
         preprocessor = saved[0] if preprocessor is None else preprocessor
         postprocessor = saved[1] if postprocessor is None else postprocessor
     elif rename_map is not None:
@@ -125,7 +125,7 @@ def _load_policy(source: str, device: str) -> Any:
 def _load_processors(policy: Any, source: Any, rename_map: Mapping[str, str] | None) -> Any:
     from lerobot.policies.factory import make_pre_post_processors
 
-    if source is None:
+    if source is None:  # its config's `pretrained_path` may be the model that it was tuned from
         raise UsageError(
             "A LeRobot policy needs the processors that normalise for it. Pass its saved folder, "
             "or victim_from_lerobot(policy, preprocessor, postprocessor)."
