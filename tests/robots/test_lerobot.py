@@ -1,6 +1,8 @@
 """Against the real lerobot, which needs Python 3.12: `make test-robots`."""
 
+import re
 from functools import partial
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -8,6 +10,7 @@ import pytest
 import torch
 
 import adversarial_gym as ag
+from adversarial_gym.cli.main import main
 from adversarial_gym.runtime.remote import pack, unpack
 from adversarial_gym.victims.adapters.lerobot import victim_from_lerobot
 
@@ -165,6 +168,24 @@ def test_it_travels_to_a_worker(saved):
         torch.manual_seed(0)
         actions.append(each(observation))
     assert np.array_equal(*actions)
+
+
+def test_the_command_line_takes_a_training_runs_folder(tmp_path, capsys):
+    for each in (parts := build("act")):
+        each.save_pretrained(tmp_path / "checkpoints/last/pretrained_model")
+    gym.register("Table-v0", Table, disable_env_checker=True)
+    options = ["--episodes", "1", "--no-controls", "--json"]
+    assert main(["evaluate", "Table-v0", "--victim", str(tmp_path), *options]) == 0
+    found = re.search(r'"mean": ([-\d.e]+)', capsys.readouterr().out)
+    assert float(found[1]) == pytest.approx(own_loop(Table(), *parts)[:, 0].sum(), abs=1e-3)
+
+
+def test_the_recipe_in_the_docs_runs():
+    page = (Path(__file__).parents[2] / "docs/robots.md").read_text()
+    names = dict(zip(("policy", "preprocessor", "postprocessor"), build("act"), strict=True))
+    names |= {"ag": ag, "make_env": Table}
+    exec(re.findall(r"```py\n(.*?)```", page, re.DOTALL)[1], names)
+    assert names["result"].queries_per_step == 2 * 3 / LENGTH
 
 
 def test_what_is_missing_is_named(tmp_path):
