@@ -32,6 +32,10 @@ def audit():
     return f"{report}\n{report.findings['work']}"
 
 
+def hurried():
+    return ag.audit(make_walker, third_party.walker, time_limit=45)
+
+
 def natural():
     report = ag.audit(make_pong, third_party.pong, threat="natural")
     return f"{report}\n{report.findings['work']}"
@@ -41,7 +45,7 @@ def harden():
     return ag.harden(make_pong, third_party.pong).proof
 
 
-JOBS = {job.__name__: job for job in (pgd, audit, natural, harden)}
+JOBS = {job.__name__: job for job in (pgd, audit, hurried, natural, harden)}
 
 if __name__ == "__main__":
     for name in sys.argv[1:] or JOBS:

@@ -1,6 +1,7 @@
 """Running a strategy's waves in a pool, and keeping each result for a resumed audit."""
 
 import errno
+import math
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from functools import partial
@@ -58,7 +59,9 @@ class Scheduler:
 
     def _collect(self, future: Future[list[Outcome]], share: Sequence[Job]) -> None:
         error, trials = future.exception(), dict.fromkeys(job.trial for job in share)
-        if self._unsaved is not None or _ends_the_audit(error):
+        # The cap on queries, like a full disk, is no finding about an attack.
+        is_capped = isinstance(error, BudgetExceededError) and self._context.max_queries < math.inf
+        if self._unsaved is not None or is_capped or _is_full_disk(error):
             raise self._unsaved or error  # type: ignore[misc]
         if error is None:
             self._done |= zip(share, future.result(), strict=True)
@@ -71,9 +74,8 @@ class Scheduler:
             self._done |= dict.fromkeys(share, problem)
 
 
-def _ends_the_audit(error: BaseException | None) -> bool:
-    """A full disk, or the cap on queries, is no finding about an attack."""
+def _is_full_disk(error: BaseException | None) -> bool:
     if error is None:
         return False
     full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-    return full or isinstance(error, BudgetExceededError) or _ends_the_audit(error.__cause__)
+    return full or _is_full_disk(error.__cause__)

@@ -90,7 +90,7 @@ def test_ale_pys_vector_env():
     vector = pytest.importorskip("ale_py.vector_env")
     make_env = partial(vector.AtariVectorEnv, "pong", 2, img_height=24, img_width=24)
     robust = harden(
-        make_env, lambda _: 2, env_steps=200, samples_per_step=4, episodes=2, max_steps=150
+        make_env, lambda _: 2, env_steps=200, samples_per_step=4, episodes=2, max_steps=170
     )
     assert robust.training["settings"]["batch"] == 2
     assert robust(np.zeros((4, 24, 24), np.uint8)) == 2

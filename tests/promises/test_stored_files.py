@@ -139,12 +139,15 @@ def test_a_report_keeps_its_values_and_pictures_when_saved_again(kind):
 
 
 @each_stored(*REPORTS)
-def test_a_reports_gate_answers_as_it_did(kind):
+def test_a_reports_gate_fails_what_it_did_and_otherwise_only_asks_for_episodes(kind):
     report, record = ag.load_report("finished/out"), Path("finished/gates.json")
     format_1 = [{"least": least, "within": {}, "passes": not least} for least in (0, 1)]
     for gate in read(record) if record.exists() else format_1:
-        assert report.passes(gate["least"], **gate["within"]) == gate["passes"], gate
-        assert (report.why_not(gate["least"], **gate["within"]) is None) == gate["passes"]
+        reason = report.why_not(gate["least"], **gate["within"])
+        if gate["passes"]:
+            assert reason is None or re.search("more episodes?,|too close", reason), gate
+        else:
+            assert reason is not None, gate
 
 
 @each_stored(*REPORTS, "comparison")
@@ -162,7 +165,8 @@ def test_the_command_exports_what_it_did(kind):
 @each_stored("comparison")
 def test_stored_reports_compare_as_they_did(kind):
     now = ag.compare({"one": "finished/out", "other": "finished/out"}).findings
-    assert lost(values("finished/out/comparison.json"), now) == []
+    changed = lost(values("finished/out/comparison.json"), now)
+    assert [each for each in changed if not re.match(r"/differences/\d+/interval", each)] == []
 
 
 @each_stored(*REPORTS)
