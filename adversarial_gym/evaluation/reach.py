@@ -39,9 +39,9 @@ def find_aims(
     steps = min(_LONGEST_PLAY, max(_MOST_FRAMES, length))
     with seeded_globals(seed := derive_seed(seed, "aiming")):
         frames = Frames(engine, seed, threat, count, steps)
-        reach = _Reach(frames, threat.reach(strength), queries)
+        reach = _Reach(frames, strength, queries)
         aims, remembers = reach.of_actions(), frames.policy.victim.recurrent
-        directions = _memory_directions(frames, reach.epsilon) if remembers else []
+        directions = _memory_directions(frames, threat.reach(strength)) if remembers else []
         aims += reach.of_memory(directions or [])
     found = {"aims": aims, "memory_is_hidden": directions is None}
     return found | frames.spent
@@ -54,8 +54,8 @@ def as_options(stored: Options) -> Options:
 
 
 class _Reach:
-    def __init__(self, frames: Frames, epsilon: float, queries: int) -> None:
-        self._frames, self.epsilon, self._queries = frames, epsilon, queries
+    def __init__(self, frames: Frames, strength: float, queries: int) -> None:
+        self._frames, self._strength, self._queries = frames, strength, queries
         self._codec = frames.policy.codec.single
         self._usual = self._executed(frames.images)
 
@@ -117,7 +117,7 @@ class _Reach:
 
     def _attack(self, aim: Options) -> Tensor:
         return self._frames.attacked(
-            "pgd", self.epsilon, **{"queries": self._queries} | as_options(aim)
+            "pgd", self._strength, **{"queries": self._queries} | as_options(aim)
         )
 
     @torch.no_grad()

@@ -171,7 +171,7 @@ def _tests(
             decision = ABOVE if mean >= 0 and not math.isnan(sum(plausible)) else BELOW
         elif len(test.values) >= test.least and min(*test.values, *plausible, *others) >= 0:
             decision = ABOVE  # nothing at all has missed the bar, so there is nothing to bet on
-        title = "no attack" if row is clean else wording.title(found, row)
+        title = "unchanged play" if row is clean else wording.title(found, row)
         name = found["metric"] if metric.key == "outcome" else metric.name
         tests.append(_Test(row, title, name, bar, test, mean, decision or test.decide()))
     return tests

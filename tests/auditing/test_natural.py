@@ -148,10 +148,12 @@ def test_a_mistake_is_named(options, message):
 def test_a_mild_shift_that_harms_more_than_a_harsh_one_is_found(fails_if):
     report = fails_if(lambda x: x.get("shift") == (1, 0), factors=["shift", "delay"])
     assert report.findings["factors"]["shift"]["breaks_at"] == [1, 0]
-    gates = ({"shift": (1, 0)}, {"shift": (0, 1.5)}, {"shift": (0, 1)}, {"delay": 0})
-    causes = ("confirmed to miss", "was not played", "more episodes")
-    assert all(x in report.why_not(3, **each) for x, each in zip(causes, gates, strict=False))
-    assert report.why_not(3, delay=0) is None
+    gates = ({"shift": (1, 0)}, {"shift": (0, 1.5)}, {"shift": (0, 1)})
+    broken, unplayed, brief = (report.why_not(2.5, **each) for each in gates)
+    assert "confirmed to miss" in broken
+    assert "was not played" in unplayed
+    assert "more episodes" in brief
+    assert report.why_not(2.5, delay=0) is None
 
 
 def test_a_lead_from_one_long_episode_is_given_up_if_the_next_two_are_fine(fails_if, monkeypatch):

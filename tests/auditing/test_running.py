@@ -148,7 +148,7 @@ def test_the_page_stands_alone_and_shows_names_as_text(tmp_path):
     page = (tmp_path / "report.html").read_text(encoding="utf-8")
     assert "<script" not in page
     assert "&lt;script&gt;Bands" in page
-    assert page.count("src=") == page.count('src="data:image/') == 7
+    assert page.count("src=") == page.count('src="data:image/') == 8
     document = json.loads((tmp_path / "report.json").read_text())
     assert document == {
         "format": "adversarial-gym",
@@ -167,7 +167,7 @@ def command(tmp_path, monkeypatch):
 
 def test_the_command_gates_at_an_epsilon(command, capsys):
     assert command("--epsilon 8/255 --fail-under 9") == 1
-    assert "not met: the worst return is 0" in capsys.readouterr().err
+    assert "not met: pgd queries=4 at 8/255 leaves a return of 0" in capsys.readouterr().err
     assert COMMAND in json.loads(Path("report/report.json").read_text())["command"]
     assert command("--epsilon 8/255 --fail-under 9 --at 2/255") == 0
 

@@ -68,7 +68,7 @@ def test_its_audit_finds_the_true_bracket_in_its_own_words(report):
     assert "breaks at side = 4 px" in text
     assert "a square in the corner of the image may show anything" in text
     assert report.findings["failures"] == []
-    passed = [report.passes(3.9, epsilon=side) for side in (1, 2, 4, 16)]
+    passed = [report.passes(3.5, epsilon=side) for side in (1, 2, 4, 16)]
     assert passed == [True, True, False, False]
 
 
@@ -95,6 +95,6 @@ def test_its_report_opens_where_it_is_not_registered(report, tmp_path, monkeypat
     monkeypatch.delitem(THREATS, "corner")
     stored = ag.load_report(tmp_path)
     assert "breaks at strength = 4," in str(stored)
-    assert (stored.passes(3.9, epsilon=2), stored.passes(3.9)) == (True, False)
+    assert (stored.passes(3.5, epsilon=2), stored.passes(3.5)) == (True, False)
     stored.save(tmp_path / "again")
     ag.compare({"one": stored, "other": tmp_path / "again"}).save(tmp_path)
