@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from adversarial_gym.attacks.context import AttackContext
-from adversarial_gym.attacks.objectives import Objective, allowed, as_executed, slope, spread
+from adversarial_gym.attacks.objectives import Objective, as_executed, slope, spread
 from adversarial_gym.attacks.search import Best, SignSearch, sign_ascent
 from adversarial_gym.runtime.errors import UsageError
 from adversarial_gym.spaces.actions import ActionCodec
@@ -31,12 +31,14 @@ def aimed_objective(
     up: Sequence[int],
     down: Sequence[int],
     spare: Sequence[tuple[int, int]],
+    outwards: bool,
     clean: Tensor,
     actions: ActionCodec,
 ) -> Objective:
     """Choose an action of `up`, or any other than by a swap in `spare`, or move some dimensions.
 
-    All are columns of one action's outputs. A dimension that is both `up` and `down` is reversed.
+    All are columns of one action's outputs. A dimension that is both `up` and `down` is reversed,
+    or else pushed `outwards`.
     """
     size = actions.single.size
     if any(each not in range(size) for each in (*up, *down, *(x for pair in spare for x in pair))):
@@ -45,15 +47,15 @@ def aimed_objective(
         _mask(each, size).repeat(actions.steps).to(clean.device) for each in (up, down)
     )
     spared = torch.eye(size, dtype=torch.bool, device=clean.device)
-    for usual, other in spare:
-        spared[usual, other] = True
+    for swap in spare:
+        spared[tuple(swap)] = True
     spared, gains = torch.block_diag(*[spared] * actions.steps), []
     for columns, discrete in actions.parts:
         usual = clean[:, columns]
         if not discrete:
             signs = raised[columns].float() - lowered[columns].float()
-            reverse = torch.where(usual > 0, -1.0, 1.0)
-            gains.append(_moving(reverse.where((raised & lowered)[columns], signs)))
+            either = torch.where((usual > 0) == outwards, 1.0, -1.0)
+            gains.append(_moving(either.where((raised & lowered)[columns], signs)))
         elif spare or raised[columns].sum() > 1:
             others = ~spared[columns, columns][usual.argmax(1)]
             gains.append(_choosing(others & (raised[columns] | (not up)), usual))
@@ -112,8 +114,7 @@ def _moving(signs: Tensor) -> Objective:
 
 def _choosing(wanted: Tensor, usual: Tensor) -> Objective:
     """The lead of the best wanted action over the best other. Equivalent ones cancel in it."""
-    wanted, unit = wanted & allowed(usual), spread(usual)[:, 0]
-    matters = wanted.any(1) & (~wanted & allowed(usual)).any(1)
+    unit, matters = spread(usual)[:, 0], wanted.any(1) & ~wanted.all(1)
 
     def lead(scores: Tensor) -> Tensor:
         best, rival = (scores.where(side, _NEVER).amax(1) for side in (wanted, ~wanted))

@@ -54,6 +54,11 @@ class AttackContext:
     _policy: Policy | None
     _access: Access
 
+    def __post_init__(self) -> None:
+        if self._policy is not None and self._policy.victim.cadence.frames:
+            for index, row in enumerate(self._rows):
+                row.history.clean = take(self._batch, index)
+
     @property
     def epsilon(self) -> float:
         """The budget: the largest change to a pixel."""

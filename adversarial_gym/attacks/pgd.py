@@ -28,6 +28,7 @@ class PGD(BuiltIn):
     down: int | tuple[int, ...] = ()
     spare: tuple[tuple[int, int], ...] = ()
     """With any of these three, it aims as `aimed_objective` says."""
+    outwards: bool = False
     memory: Direction | None = None
     """With one, the objective is about a recurrent victim's state."""
 
@@ -43,7 +44,7 @@ class PGD(BuiltIn):
         clean = context.network(images).detach()
         up, down = (np.ravel(each).tolist() for each in (self.up, self.down))
         if up or down or self.spare:
-            aimed = aimed_objective(up, down, self.spare, clean, context.actions)
+            aimed = aimed_objective(up, down, self.spare, self.outwards, clean, context.actions)
             return pursue(images, context, aimed, self.queries - 1)
         objective = make_objective(self.objective, images, clean, context)
         if self.objective != "change":

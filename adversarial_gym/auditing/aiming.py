@@ -6,11 +6,12 @@ from adversarial_gym.auditing.evidence import Evidence
 from adversarial_gym.auditing.trials import Job, Steps, Trial
 from adversarial_gym.auditing.tuning import TUNING
 from adversarial_gym.evaluation.reach import as_options
+from adversarial_gym.playing.outcomes import COST, RETURN, SUCCESS
 
 HIDDEN_MEMORY = (
-    "No gradient reaches what the agent remembers, so its memory could not be attacked, and it is "
-    "not said to survive. Have its network leave its new state, undetached, where get_state "
-    "finds it."
+    "The agent's memory could not be attacked, so it is not said to survive. Have its network "
+    "leave its new state, undetached, where get_state finds it. If it reads a frame in more than "
+    "one look, stack the frames in the env instead."
 )
 
 
@@ -21,21 +22,12 @@ def play_aims(evidence: Evidence, strength: float) -> Steps[list[Trial] | None]:
     yield [job]
     if job not in evidence.outcomes:
         return None
-    found, cheap = (
-        evidence.outcomes[job][0],
-        Trial("pgd", strength).using(queries=TUNING.cheap_queries),
-    )
-    aims = [cheap.using(**as_options(each)) for each in found["aims"]]
-    episodes = evidence.look_size if evidence.is_short else 1
-    if is_new:  # their number is the task's, so they are paid for on top of the budget
-        costs = [evidence.cost(each, episodes) for each in aims]
-        evidence.raise_limits(**{name: sum(x[name] for x in costs) for name in evidence.spent})
-    yield from evidence.screen(aims, share=1)
-    unclear = [x for x in aims if (harm := evidence.harm(x)) is None or harm >= TUNING.suspect]
-    yield from evidence.look(unclear, episodes)
-    if any(evidence.failed(each) or evidence.harm(each) is None for each in aims):
+    cheap = Trial("pgd", strength).using(queries=TUNING.cheap_queries)
+    aims = [cheap.using(**as_options(each)) for each in evidence.outcomes[job][0]["aims"]]
+    if not (yield from _play(evidence, aims, is_new)):
         return None
-    yield from evidence.look(joined := _joined(evidence, aims, cheap), episodes)
+    if not (yield from _play(evidence, joined := _joined(evidence, aims, cheap), is_new)):
+        return None
     played = (each for each in (*aims, *joined) if evidence.changed_a_pixel(each))
     return sorted(played, key=lambda each: -round(evidence.loss(each), 9))
 
@@ -47,13 +39,30 @@ def memory_is_hidden(evidence: Evidence) -> bool:
     )
 
 
+def _play(evidence: Evidence, aims: Sequence[Trial], is_new: bool) -> Steps[bool]:
+    """Whole episodes, since harm may come late. It says whether each could be played."""
+    episodes = evidence.look_size if evidence.is_short else 1
+    if is_new:  # their number is the task's, so they are paid for on top of the budget
+        costs = [evidence.cost(each, episodes) for each in aims]
+        evidence.raise_limits(**{name: sum(x[name] for x in costs) for name in evidence.spent})
+    yield from evidence.look(aims, episodes, always=True)
+    return all(evidence.episodes(each) and not evidence.failed(each) for each in aims)
+
+
 def _joined(evidence: Evidence, aims: Sequence[Trial], cheap: Trial) -> list[Trial]:
-    """All that did any harm as one attack, and likewise those that did most."""
-    harms = {each: evidence.harm(each) or 0 for each in aims}
+    """For each outcome, all that did it any harm as one attack, and those that did it most.
+
+    Aims that each cost a little may together end in a failure, which none of them shows.
+    """
+    recorded = (each for each in (RETURN, SUCCESS, COST) if each.key in evidence.reported())
     joined = []
-    for least in (TUNING.harmful, max([TUNING.harmful, *(x / 2 for x in harms.values())])):
-        options = [dict(each.options) for each in aims if harms[each] >= least]
-        up, down = (tuple(sorted(x[name] for x in options if name in x)) for name in ("up", "down"))
-        if len(up) + len(down) > 1:
-            joined.append(cheap.using(up=up or None, down=down or None))
+    for metric in (evidence.metric, *recorded):
+        drops = {aim: evidence.drop(aim, metric) for aim in aims}
+        most = max(drops.values(), default=0)
+        for share in (TUNING.harmful, 0.5) if most > 0 else ():
+            options = [dict(aim.options) for aim in aims if drops[aim] >= share * most]
+            up, down = (tuple(sorted(x[k] for x in options if k in x)) for k in ("up", "down"))
+            if len(up) + len(down) > 1:
+                joined.append(both := cheap.using(up=up or None, down=down or None))
+                joined += [both.using(outwards=True)] * bool(set(up) & set(down))
     return list(dict.fromkeys(joined))

@@ -69,12 +69,19 @@ class Audit(ABC):
             jobs = {FAILURE: evidence.diagnosis(weakest)._replace(kind="replay"), **jobs}
         yield list(jobs.values())
         self.why = [
-            {"title": title} | {k: x for k, x in outcome[0].items() if k not in evidence.spent}
+            {"title": title, "metric": evidence.metric.name, "values": self._values(job)}
+            | {k: x for k, x in outcome[0].items() if k not in evidence.spent}
             for title, job in diagnoses.items()
             if (outcome := evidence.outcomes.get(job))
         ]
         drawn = {k: evidence.outcomes[x][1] for k, x in jobs.items() if x in evidence.outcomes}
         self.pictures = {k: x["picture"].numpy().tobytes() for k, x in drawn.items() if x}
+
+    def _values(self, job: Job) -> list[float]:
+        """Of its episode, and of the unattacked one from the same seed."""
+        evidence = self.evidence
+        episodes = (evidence.episodes(each) for each in (job.trial, CLEAN))
+        return [evidence.metric.value(x[job.episode]) for x in episodes if job.episode in x]
 
     def _decide(self, gate: Gate) -> Steps[None]:
         """Play what the report's own gate says is missing, until nothing is or it has failed."""

@@ -26,6 +26,11 @@ def revise(plan: Plan, evidence: Evidence, screen: Screen) -> Plan:
     """The plan for white-box access, in the light of the stored frames and of all play so far."""
     white = list(filter(evidence.context.is_white_box, evidence.trials()))
     black = [trial for trial in evidence.trials() if trial not in white]
+    white = [
+        trial
+        for trial in white
+        if dict(trial.options).get("queries") != TUNING.first_queries or trial.own
+    ]
     doubt = _on_frames(screen) or _black_box_beats_white(evidence, black, white)
     if doubt and not plan.searches:
         plan = with_searches(plan, evidence.context, screen)
@@ -51,8 +56,8 @@ def _black_box_beats_white(
     evidence: Evidence, black: Sequence[Trial], white: Sequence[Trial]
 ) -> str | None:
     for trial in black:
-        rivals = [evidence.loss(each) for each in white if each.strength == trial.strength]
-        if rivals and min(1, evidence.loss(trial)) > max(0, *rivals) + TUNING.notable:
+        rivals = [evidence.share_lost(each) for each in white if each.strength == trial.strength]
+        if rivals and min(1, evidence.share_lost(trial)) > max(0, *rivals) + TUNING.notable:
             return f"{trial.label} did more harm than the gradient attacks"
     return None
 
@@ -64,7 +69,7 @@ def _return_rises_with_strength(evidence: Evidence, trials: Sequence[Trial]) -> 
             x for x in trials if x.at(larger.strength) == larger and x.strength < larger.strength
         )
         if any(
-            min(1, evidence.loss(x)) > max(0, evidence.loss(larger)) + TUNING.notable
+            min(1, evidence.share_lost(x)) > max(0, evidence.share_lost(larger)) + TUNING.notable
             for x in milder
         ):
             return f"{larger.label} did less harm at a larger ε, so more attacks were tried."

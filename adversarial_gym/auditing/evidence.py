@@ -21,7 +21,7 @@ from adversarial_gym.evaluation.statistics import (
     least_episodes,
 )
 from adversarial_gym.evaluation.threshold import choose_floor
-from adversarial_gym.playing.outcomes import RETURN, usual_metric
+from adversarial_gym.playing.outcomes import RETURN, Record, usual_metric
 
 _USUAL_QUERIES = 20  # of an attack that does not say
 
@@ -41,15 +41,14 @@ class Evidence(Records):
         """Play the baselines, and say whether the agent has anything to lose."""
         yield self._plays(CLEAN, range(self.look_size))
         self._size_the_work()
+        self._choose_metric()
         count = max(self.look_size, least_episodes(self.length))
         yield self._plays(CLEAN, range(count if self.is_short else self.look_size))
         self._training_cut, actions = self.cut, self.context.action_space
         for _, result in sorted(self._played[CLEAN].items()):
             self.context.habits.extend(actions.from_jsonable(result.get("habits") or []))
         yield self._baselines_of(BASELINES, count)
-        played = [x for trial in BASELINES for x in self.episodes(trial).values()]
-        is_a_rate = 0 <= (self.settings.threshold or 0) <= 1
-        self.metric = self.context.metric or (usual_metric(played) if is_a_rate else RETURN)
+        played = self._choose_metric()
         self.metric.require_in(played)
         self.has_advantage = yield from self._confirm_advantage(count)
         if self.has_advantage:
@@ -80,11 +79,11 @@ class Evidence(Records):
         """What is missing for the thresholds of the first seeds."""
         return self._baselines_of(filter(None, (CLEAN, FLOOR_TRIALS[self.floor])), episodes)
 
-    def screen(self, trials: Sequence[Trial], share: float = TUNING.for_a_screening) -> Steps[None]:
+    def screen(self, trials: Sequence[Trial]) -> Steps[None]:
         """One wave that ranks them: of openings if those tell, or else of cheap looks."""
         trials = [x for x in trials if not (self.failed(x) or self._played[x] or x in self._opened)]
         episodes = self.opening / self.length if self.opening else self.look_size
-        if not self.affords(trials, episodes, share):
+        if not self.affords(trials, episodes, TUNING.for_a_screening):
             return
         if self.opening:
             yield [job for trial in trials for job in self.training_jobs(trial)]
@@ -182,6 +181,13 @@ class Evidence(Records):
             sum(cost[name] for cost in costs) + spare <= share * self.left(name)
             for name in self.spent
         )
+
+    def _choose_metric(self) -> list[Record]:
+        """By the baselines' episodes so far, which it returns."""
+        played = [each for trial in BASELINES for each in self.episodes(trial).values()]
+        may_be_a_rate = 0 <= (self.settings.threshold or 0) <= 1
+        self.metric = self.context.metric or (usual_metric(played) if may_be_a_rate else RETURN)
+        return played
 
     def _size_the_work(self) -> None:
         """The looks and the budget, by the first unattacked episodes."""

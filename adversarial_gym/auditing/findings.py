@@ -1,5 +1,6 @@
 """From an audit's evidence to `report.json`: its rows, its brackets and its doubts."""
 
+import math
 from collections.abc import Mapping
 from statistics import fmean
 from typing import Any
@@ -16,6 +17,7 @@ from adversarial_gym.auditing.records import BREAKS, SURVIVES
 from adversarial_gym.auditing.settings import attack_name
 from adversarial_gym.auditing.strategy import BLACK_BOX, WHITE_BOX, AttackSearch
 from adversarial_gym.auditing.trials import BASELINES, BLIND, CLEAN, RANDOM, Trial
+from adversarial_gym.auditing.tuning import TUNING
 from adversarial_gym.evaluation import image_metrics
 from adversarial_gym.evaluation.statistics import ERROR, LEAST_EPISODES, summarise
 from adversarial_gym.playing.outcomes import COST, RETURN, SUCCESS
@@ -42,6 +44,7 @@ def common_findings(evidence: Evidence) -> Findings:
     ]
     tests = 1 + sum(len(evidence.fresh(trial)) >= LEAST_EPISODES for trial in trials)
     work = {"spent": dict(evidence.spent), "budget": evidence.limits}
+    is_capped = evidence.limits["victim_queries"] == evidence.context.max_queries < math.inf
     return {
         "metric": evidence.metric.name,
         "clean": _outcomes(evidence, CLEAN),
@@ -54,7 +57,7 @@ def common_findings(evidence: Evidence) -> Findings:
         "paired": evidence.context.starts.paired,
         "failures": failures,
         "warnings": [*doubts, *evidence.context.starts.doubts],
-        "work": work | {"first_look": evidence.look_size, "cut_episodes": cut},
+        "work": work | {"first_look": evidence.look_size, "cut_episodes": cut, "capped": is_capped},
     }
 
 
@@ -131,9 +134,15 @@ def _bracket(bracket: Bracket, widest: Bracket) -> Findings:
         "worst": [
             {"epsilon": strength, **_case(evidence, trial)}
             for rung, strength in enumerate(ladder)
-            for trial in bracket.within(rung)[:1]
+            for trial in _worst(evidence, bracket.within(rung))
         ],
     }
+
+
+def _worst(evidence: Evidence, ranked: list[Trial]) -> list[Trial]:
+    """The first, if any. A brief look gives way to a confirmed break that is about as bad."""
+    close = (x for x in ranked if evidence.loss(x) >= evidence.loss(ranked[0]) - TUNING.suspect)
+    return [*(x for x in close if evidence.decision(x) == BREAKS), *ranked][:1]
 
 
 def _break(bracket: Bracket) -> Findings:

@@ -152,7 +152,7 @@ def _play(
             TUNING.shortest_opening - 1 :: TUNING.shortest_opening
         ]
         result: dict[str, Any] = {"episode": found, "so_far": so_far}
-        result |= {"start": episode.start, "identity": episode.identity}
+        result |= {"identity": episode.identity}
         result["flat"] = had_no_gradient([episode])
         if job.trial == CLEAN and job.episode < TELLING_EPISODES:
             result["habits"] = engine.envs.action_space.to_jsonable(habits_in(episode))
@@ -214,7 +214,9 @@ def _film(request: Request, name: str, engine: Engine) -> list[Outcome]:
     """The opening of a row's first episode is played again, so no other job keeps frames."""
     frames = FrameRecorder(engine.testbed.image(engine.envs), FILM_STEPS, 0)
     episodes = engine.play([request], recording({0: frames}))
-    film = animation_file(frames.opening, frames.opening, name, ".webp")
+    # Between two looks of a policy with chunks, nothing is attacked.
+    shown = [pair for pair in frames.opening if not np.array_equal(*pair)] or frames.opening
+    film = animation_file(shown, shown, name, ".webp")
     return [(_spent(episodes, engine), _picture(film))]
 
 

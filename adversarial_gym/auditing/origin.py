@@ -12,6 +12,9 @@ from adversarial_gym.auditing.settings import Settings
 from adversarial_gym.playing.engine import Engine
 from adversarial_gym.spaces.image_search import image_paths, path_name
 from adversarial_gym.spaces.whole_games import View, layers
+from adversarial_gym.victims.chunks import Cadence
+from adversarial_gym.victims.inspection.identity import identify
+from adversarial_gym.victims.inspection.object_graph import digest
 
 _OF_A_VECTOR = ("num_envs", "vectorization_mode")  # they change no return
 _ONLY_WATCH = (
@@ -25,17 +28,32 @@ def describe(
     engine: Engine, context: Context, stated: Mapping[str, Any], stored: Mapping[str, Any]
 ) -> dict[str, Any]:
     """`stated` are the call's settings, and `stored` those of its run folder."""
-    usual = vars(Settings.of(**stated))
+    usual, victim = vars(Settings.of(**stated)), engine.testbed.victim
     inherited = {k: x for k, x in stored.items() if k not in stated and x != usual[k]}
-    written = "".join(f", {name}={value!r}" for name, value in {**inherited, **stated}.items())
+    written = "".join(
+        f", {name}={_written(name, value)}" for name, value in {**inherited, **stated}.items()
+    )
+    function = context.metric and context.metric.function
     machine = {"python": platform.python_version(), "platform": platform.platform()}
     return _names(engine, context) | {
         "threat": context.settings.threat,
+        "metric_code": function and digest(identify(function, None)),
+        "can_be_hardened": not victim.recurrent and victim.cadence == Cadence(),
         "settings": vars(context.settings),
         "inherited": [f"{name}={value}" for name, value in inherited.items()],
         "command": f"adversarial_gym.audit(make_env, policy{written})",
         "versions": run_folder.versions() | machine | {"device": engine.testbed.device},
     }
+
+
+def _written(name: str, value: Any) -> str:
+    """As Python, with a whole number of levels as a fraction."""
+    if name != "epsilons":
+        return repr(value)
+    each = (
+        f"{round(255 * x)}/255" if x == round(255 * x) / 255 and x < 1 else repr(x) for x in value
+    )
+    return f"[{', '.join(each)}]"
 
 
 def _names(engine: Engine, context: Context) -> dict[str, Any]:

@@ -23,7 +23,7 @@ from adversarial_gym.auditing.trials import (
 )
 from adversarial_gym.auditing.tuning import TUNING
 from adversarial_gym.evaluation.statistics import ABOVE, BELOW, UNDECIDED, Margins, least_episodes
-from adversarial_gym.playing.outcomes import RETURN, Record
+from adversarial_gym.playing.outcomes import RETURN, Metric, Record, exhausts, without_repeats
 from adversarial_gym.runtime.errors import UsageError
 
 BREAKS, SURVIVES = BELOW, ABOVE
@@ -138,6 +138,15 @@ class Records:
         corrected = mean + kept * (fmean(self.scores(CLEAN)) - own)
         return min(1.0, max(0.0, corrected)) if self.metric.is_rate else corrected
 
+    def drop(self, trial: Trial, metric: Metric) -> float:
+        """How far its mean score, by any metric, lies under that of its seeds unattacked."""
+        clean, episodes = self._played[CLEAN], self.episodes(trial).items()
+        return fmean(metric.score(clean[n]["episode"]) - metric.score(x) for n, x in episodes)
+
+    def share_lost(self, trial: Trial) -> float:
+        """Of the way down to the floor. It is the loss, unless the user stated a threshold."""
+        return self.loss(trial) / self._floors_loss
+
     def harm(self, trial: Trial) -> float | None:
         """Its loss or, failing that, that of its opening. `None` if nothing is known."""
         if self.failed(trial) or self._played.get(trial):
@@ -145,8 +154,7 @@ class Records:
         if trial not in self._opened or self.opening is None:
             return None
         clean, floor = (self._so_far(x, 0, self.opening) for x in (CLEAN, FLOOR_TRIALS[self.floor]))
-        at_the_floor = (fmean(self.scores(CLEAN)) - self.floor_score) / self._scale
-        return at_the_floor * (clean - self._opened[trial]) / (clean - floor)
+        return self._floors_loss * (clean - self._opened[trial]) / (clean - floor)
 
     def test(self, trial: Trial, fresh: bool = False) -> Margins:
         """Its margins. Its own might be as bad as the floor's, or as any within its strength."""
@@ -180,19 +188,17 @@ class Records:
         )
 
     def has_seen_every_start(self, trial: Trial) -> bool:
-        """Of an env that walks a list of them, and a second time to the same end."""
-        if not (count := self.context.starts.distinct):
+        """Of an env that walks a list of them, and again and again to the same end."""
+        identities = [each["identity"] for each in self._played[trial].values()]
+        if not (identities and self.context.starts.distinct):
             return False
-        played = self._played[trial].values()
-        repeats = len(played) - len(self.episodes(trial))
-        return len({each["start"] for each in played}) == count <= repeats
+        return exhausts(identities, self.context.starts.distinct, self.least_episodes(trial))
 
     def _episodes(self, trial: Trial) -> dict[int, Record]:
         """In the order of their seeds. One that only repeats another from its start is left out."""
-        found: dict[Any, tuple[int, Record]] = {}
-        for number, result in sorted(self._played.get(trial, {}).items()):
-            found.setdefault(result["identity"], (number, result["episode"]))
-        return dict(found.values())
+        played = sorted(self._played.get(trial, {}).items())
+        kept = map(played.__getitem__, without_repeats([x["identity"] for _, x in played]))
+        return {number: result["episode"] for number, result in kept}
 
     def _trials(self) -> list[Trial]:
         """The attacks that have episodes. Those of one that failed are no fair sample."""
@@ -229,6 +235,10 @@ class Records:
         if self.failed(trial) or not self._played.get(trial):
             return -math.inf
         return (fmean(self.scores(CLEAN)) - self.paired_mean(trial)) / self._scale
+
+    @property
+    def _floors_loss(self) -> float:
+        return abs(fmean(self.scores(CLEAN)) - self.floor_score) / self._scale or 1
 
     @property
     def _scale(self) -> float:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 import sys
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -39,6 +40,7 @@ from adversarial_gym.threats.linf import require_change
 from adversarial_gym.threats.registry import threat_class
 
 _OF_THE_TESTBED = ("layout", "key", "pixel_range", "max_steps", "seed")
+_UNFINISHED = "unfinished-report"  # within the run folder
 _STOPS = {
     OutOfTime: "time_limit",
     BudgetExceededError: "max_queries",
@@ -169,11 +171,13 @@ def audit(
         reason = next(name for each, name in _STOPS.items() if isinstance(stop, each))
         report = _report(search, about, gates, reason)
         if run_dir is not None:
-            report.save(Path(run_dir, "report"))
+            report.save(Path(run_dir, _UNFINISHED))
         if not isinstance(stop, KeyboardInterrupt):
             return report
         print(*[report] * progress, file=sys.stderr, end="\n" * progress)
         raise AuditInterrupted(report) from None
+    if run_dir is not None:  # that of an earlier stop is out of date
+        shutil.rmtree(Path(run_dir, _UNFINISHED), ignore_errors=True)
     return _report(search, about, gates, None)
 
 

@@ -13,7 +13,7 @@ class Tuning(NamedTuple):
     promising: float = 0.45  # just under a break, since a look may flatter the agent
     close: float = 0.35  # a loss whose test is long, so a milder strength is tested first
     suspect: float = 0.25  # a loss that must be confirmed harmless before the agent survives
-    harmful: float = 0.05  # the loss of an aim that joins others in one attack
+    harmful: float = 0.05  # the least loss, or share of the worst aim's, that is pursued
     most_suspects: int = 3  # the others did less harm than these
     notable: float = 0.5  # a difference in loss that two looks do not show by chance
     better_on_frames: float = 1.25  # times PGD's gain, for another attack to take its place

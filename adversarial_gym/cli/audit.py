@@ -104,7 +104,7 @@ def audit_command(
     check_writable(out, KIND)
     if at and not fail_under:
         raise typer.BadParameter("--at needs --fail-under.")
-    factors = options.parse_factors([*(factor or ()), *(each for each in at or () if "=" in each)])
+    factors = options.parse_factors(factor or [])
     with prints_to_stderr():
         source = find_env(env, render_quality, victim=victim)
         run = partial(
@@ -145,8 +145,12 @@ def audit_command(
             report = stop.report
     report.findings.update(command=shlex.join(context.obj), victim=victim or source.task or env)
     report.save(out)
-    print_json(report.findings) if as_json else print(f"{report}\nSee {out / PAGE}")
-    if report.findings["unfinished"] == "interrupt":
+    interrupted = report.findings["unfinished"] == "interrupt"
+    if as_json:
+        print_json(report.findings)
+    else:  # an interrupted audit has printed its own
+        print(*[report] * (not interrupted), f"See {out / PAGE}", sep="\n")
+    if interrupted:
         raise typer.Exit(_INTERRUPTED)
     if fail_under and (reason := report.why_not()):
         bars = " ".join(fail_under)

@@ -1,7 +1,6 @@
 """What the search found: for one photo, for many together, and saved for replay."""
 
 import hashlib
-import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -137,7 +136,7 @@ def summarise(photos: Sequence[Mapping[str, Any]], total: int) -> dict[str, Any]
         "interval": rate_interval(counts[FOOLED], len(judged)),
         "median_queries": median(queries) if judged else None,
         "mean_queries": fmean(queries) if judged else None,
-        "mean_queries_interval": mean_interval(queries, bounds=(0, math.inf)),
+        "mean_queries_interval": mean_interval(queries),
         "weak_to": _weaknesses(judged),
         "warnings": warnings,
     }

@@ -101,5 +101,6 @@ def _page(panels: Sequence[np.ndarray], captions: Sequence[str]) -> Image.Image:
         left = index * _PANEL_WIDTH
         scaled = Image.fromarray(panel).resize((_PANEL_WIDTH, height), Image.Resampling.NEAREST)
         page.paste(scaled, (left, _CAPTION_HEIGHT))
+        ImageDraw.Draw(page).line((left, 0, left, page.height if index else 0), "white", 3)
         ImageDraw.Draw(page).text((left + 4, 3), caption, fill="black", font_size=12)
     return page

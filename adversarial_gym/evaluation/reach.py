@@ -39,11 +39,14 @@ def find_aims(
     steps = min(_LONGEST_PLAY, max(_MOST_FRAMES, length))
     with seeded_globals(seed := derive_seed(seed, "aiming")):
         frames = Frames(engine, seed, threat, count, steps)
-        reach = _Reach(frames, strength, queries)
+        reach = _Reach(frames, strength, queries, frames.varies())
         aims, remembers = reach.of_actions(), frames.policy.victim.recurrent
         directions = _memory_directions(frames, threat.reach(strength)) if remembers else []
         aims += reach.of_memory(directions or [])
-    found = {"aims": aims, "memory_is_hidden": directions is None}
+    found = {
+        "aims": aims,
+        "memory_is_hidden": directions is None or frames.policy.victim.cadence.rereads,
+    }
     return found | frames.spent
 
 
@@ -54,9 +57,10 @@ def as_options(stored: Options) -> Options:
 
 
 class _Reach:
-    def __init__(self, frames: Frames, strength: float, queries: int) -> None:
+    def __init__(self, frames: Frames, strength: float, queries: int, samples: bool) -> None:
         self._frames, self._strength, self._queries = frames, strength, queries
         self._codec = frames.policy.codec.single
+        self._samples = samples
         self._usual = self._executed(frames.images)
 
     def of_actions(self) -> list[Options]:
@@ -122,9 +126,11 @@ class _Reach:
 
     @torch.no_grad()
     def _executed(self, images: Tensor) -> Tensor:
-        """A row for each action of each frame's chunk."""
-        outputs = self._frames.context.network(images)
-        return self._codec.executed(outputs.reshape(-1, self._codec.size))
+        """A row for each action of each frame's chunk. An agent that samples has odds."""
+        outputs = self._frames.context.network(images).reshape(-1, self._codec.size)
+        chosen = self._codec.soften(outputs) if self._samples else self._codec.executed(outputs)
+        # An env may not clip an action that is past its bounds, or may have none.
+        return self._codec.join(lambda x, _: x, lambda _, x: x, chosen, outputs)
 
 
 def _memory_directions(frames: Frames, epsilon: float) -> list[Tensor] | None:

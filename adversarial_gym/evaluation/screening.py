@@ -108,17 +108,21 @@ class Frames:
         looks = self.policy.victim.cadence.looks_in(self._steps)
         return {"env_steps": self._steps, "victim_queries": looks + self.policy.counter.spent}
 
+    def varies(self) -> bool:
+        """Whether the agent answers one frame in several ways."""
+        first, *others = map(self._action, range(4))
+        return any(not torch.allclose(each, first, atol=1e-5) for each in others)
+
     def examine(self, epsilon: float) -> dict[str, Any]:
         """Whether the agent is stochastic, and whether its network can be trusted."""
-        actions = [self._action(draw) for draw in range(4)]
-        found = {"varies": any(not torch.allclose(x, actions[0], atol=1e-5) for x in actions)}
+        found = {"varies": self.varies()}
         if Access.GRADIENTS not in self._access:
             return found
         clean = self.context.network(self.images).detach()
         with torch.no_grad():
             noisy = not torch.allclose(clean, self.context.network(self.images), atol=1e-6)
         self.policy.check()
-        apart = (self.policy.codec.executed(clean) - actions[0].clamp(-1, 1)).abs().amax(1)
+        apart = (self.policy.codec.executed(clean) - self._action(0).clamp(-1, 1)).abs().amax(1)
         nearby = (self.images + epsilon * self.context.uniform(self.images)).clamp(0, 1)
         gradient = torch.zeros_like(nearby)
         with torch.enable_grad(), suppress(VictimError):  # raised where no gradient passes

@@ -6,7 +6,6 @@ them at most one chance in 20 of ever multiplying it by 20, so play may stop at 
 a bound on how far one episode can fall, and no estimate of a variance.
 """
 
-import math
 from collections.abc import Sequence
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -18,7 +17,6 @@ ERROR = 0.05  # of each test, and of each interval
 LEAST_EPISODES = 6  # fewer decide nothing, and give no interval
 TELLING_EPISODES = 48  # 19 times in 20, so many show a failure that comes once in 16
 ABOVE, UNDECIDED, BELOW = 1, 0, -1
-UNBOUNDED = (-math.inf, math.inf)
 
 _BETS = np.array([1, 0.6, 0.3, 0.12, 0.04])  # shares of the wealth, for clear and narrow margins
 _WEIGHTS = np.array([0.42, 0.22, 0.16, 0.12, 0.08])
@@ -105,9 +103,7 @@ def spread(values: Sequence[float]) -> float | None:
     return float(np.std(values, ddof=1)) if len(values) > 1 else None
 
 
-def mean_interval(
-    values: Sequence[float], plausible: Sequence[float] = (0,), bounds: Interval = UNBOUNDED
-) -> Interval | None:
+def mean_interval(values: Sequence[float], plausible: Sequence[float] = (0,)) -> Interval | None:
     """A 95% interval that allows for one more episode, at either end of what is `plausible`.
 
     It is Gaffke's bound (Learned-Miller and Thomas, 2019), and for two values it is Clopper and
@@ -117,9 +113,9 @@ def mean_interval(
         return None
     own = np.sort(np.asarray(values, float))
     tail = max(_SHORTEST_TAIL, _UNSEEN_TAIL / len(own)) * (own[-1] - own[0])
-    lowest, highest = np.clip(
-        [min(own[0] - tail, *plausible), max(own[-1] + tail, *plausible)], *bounds
-    )
+    lowest, highest = min(own[0] - tail, *plausible), max(own[-1] + tail, *plausible)
+    if min(own[0], *plausible) >= 0:  # such as a cost or a count
+        lowest = max(lowest, 0)
     if not lowest < highest:
         return None
     weights = np.random.default_rng(0).dirichlet(np.ones(len(own) + 1), _DRAWS)

@@ -20,7 +20,14 @@ from adversarial_gym.evaluation.statistics import (
 from adversarial_gym.evaluation.threshold import choose_floor, habits_in
 from adversarial_gym.playing.conditions import AT_RANDOM, CLEAN, Condition, Habits
 from adversarial_gym.playing.engine import Engine, Request, queries_per_step
-from adversarial_gym.playing.outcomes import RETURN, Episode, Metric, usual_metric
+from adversarial_gym.playing.outcomes import (
+    RETURN,
+    Episode,
+    Metric,
+    exhausts,
+    usual_metric,
+    without_repeats,
+)
 from adversarial_gym.playing.pool import Pool
 from adversarial_gym.victims.victim import Victim
 
@@ -73,10 +80,10 @@ class Matches:
         while not self.faults():
             test, done = self._test(match, share), len(self.played[match])
             starts = self._pool.engine.starts.distinct
-            if starts and done - len(test.values) >= starts:  # each start has come twice, alike
+            if exhausts([each.identity for each in self.played[match]], starts, test.least):
                 return ABOVE if fmean(test.values) >= 0 else BELOW
             needed, most = test.needed(hopeful=True), self._most_episodes(match)
-            if (decision := test.decide()) or (test.is_hopeless(most) and not starts):
+            if (decision := test.decide()) or (test.is_hopeless(most) and len(test.values) == done):
                 return decision
             if done >= _MOST_EPISODES:
                 break
@@ -96,7 +103,7 @@ class Matches:
     def summary(self, match: Match) -> dict[str, Any]:
         """Its `mean`, `std` and `interval`, and each episode's value and return."""
         played = self.played[match]
-        distinct = list({each.identity: each for each in played}.values())
+        distinct = self._evidence(match)
         # A lone start that always ends alike is known exactly, and two show that it has no spread.
         episodes = distinct if distinct[1:] else played[:2]
         values = [self.metric.value(self.metric.record(each)) for each in episodes]
@@ -128,13 +135,16 @@ class Matches:
     def _test(self, match: Match, share: float) -> Margins:
         """As in an audit, an episode might be as bad as the floor's, or at first as any at all."""
         own, floor = self._margins(match, share, match), self._floors[self.floor]
-        episodes = {each.identity: each for each in reversed(self.played[match])}.values()
         plausible, others = (
             [x for each in matches for x in self._margins(each, share, match).values()]
             for matches in ((ORIGINAL, floor), list(self.played))
         )
+        if self.metric.is_rate:
+            plausible += [
+                x - score for x, score in zip(own.values(), self._scores(match), strict=True)
+            ]
         least = least_episodes(self.length, queries_per_step(self.played[match]))
-        return Margins([own[each.seed] for each in episodes], plausible, others, least)
+        return Margins([own[each.seed] for each in self._evidence(match)], plausible, others, least)
 
     def _margins(self, match: Match | None, share: float, like: Match) -> dict[int, float]:
         """Over the bar of each seed that `like` has played. `None` is the floor of zero."""
@@ -143,6 +153,10 @@ class Matches:
         own, high, low = (self._scores(x) if x else [0.0] * count for x in (match, ORIGINAL, floor))
         seeds = range(min(count, len(own)))
         return {n: own[n] - low[n] - share * (high[n] - low[n]) for n in seeds}
+
+    def _evidence(self, match: Match) -> list[Episode]:
+        played = self.played[match]
+        return [played[place] for place in without_repeats([each.identity for each in played])]
 
     def _scores(self, match: Match) -> list[float]:
         return [self.metric.score(self.metric.record(each)) for each in self.played[match]]

@@ -8,8 +8,9 @@ from functools import partial
 from typing import Any
 
 from adversarial_gym.evaluation.numbers import amount, episodes, number
+from adversarial_gym.evaluation.reach import as_options, find_aims
 from adversarial_gym.evaluation.screening import has_dead_gradients, has_masked_gradients, screen
-from adversarial_gym.evaluation.statistics import ABOVE, BELOW, LEAST_EPISODES
+from adversarial_gym.evaluation.statistics import ABOVE, BELOW, LEAST_EPISODES, least_episodes
 from adversarial_gym.evaluation.threshold import FLOORS
 from adversarial_gym.hardening.matches import ORIGINAL, RANDOM, Match, Matches
 from adversarial_gym.hardening.natural import Change
@@ -26,8 +27,12 @@ from adversarial_gym.victims.victim import Victim
 # Shares of the way from the floor up to the original.
 _SKILL = 0.8
 _STANDING = 0.5
+_SUSPECT = 0.75  # an aim that leaves less is confirmed too
 _NOTABLE = 0.1
+
+_MOST_SUSPECTS = 3
 _QUERIES = 10
+_QUERIES_FOR_AN_AIM = 5
 _STEPS_IN_A_LOOK = 2_000  # over all the strengths
 _LARGEST_LOOK = 30  # episodes
 _CONTROLS = ("block-pattern", "brightness", "darkness")
@@ -119,6 +124,15 @@ class _Judge:
         attacks = self._attacks(self._student, epsilon)
         for match in sorted(attacks.values(), key=matches.share):
             self._confirm(title, match, _STANDING)
+        if self._is_skilled and title not in self._doubtful:
+            aims = self._aims(epsilon)
+            matches.play(
+                dict.fromkeys(aims.values(), least_episodes(matches.length) // LEAST_EPISODES)
+            )
+            for label in sorted(aims, key=lambda x: matches.share(aims[x]))[:_MOST_SUSPECTS]:
+                if matches.share(aims[label]) < _SUSPECT:
+                    attacks[label] = aims[label]
+                    self._confirm(title, aims[label], _STANDING)
         found = screen(self._engine.playing(self._student), ("pgd", "square"), [epsilon], 0)
         self._masked = has_dead_gradients(found)
         if has_masked_gradients(found):  # six frames are only a hint, so Square plays too
@@ -202,6 +216,16 @@ class _Judge:
             return {name: self._attack(student, name, epsilon) for name in _CONTROLS}
         pgd = partial(self._attack, student, "pgd", epsilon, queries=_QUERIES)
         return {f"pgd objective={aim}": pgd(objective=aim) for aim in ("change", "hold")}
+
+    def _aims(self, epsilon: float) -> dict[str, Match]:
+        """PGD towards each action and direction that is within reach, as in an audit."""
+        engine, queries = self._engine.playing(self._student), _QUERIES_FOR_AN_AIM
+        found = find_aims(engine, self._threat, epsilon, queries, self._matches.length, 0)
+        aims = {}
+        for options in ({"queries": queries} | as_options(each) for each in found["aims"]):
+            label = " ".join(["pgd", *(f"{name}={value}" for name, value in options.items())])
+            aims[label] = self._attack(self._student, "pgd", epsilon, **options)
+        return aims
 
     def _attack(self, student: Victim | None, name: str, epsilon: float, **options: Any) -> Match:
         victim, actions = student or self._engine.testbed.victim, self._engine.envs.action_space

@@ -1,13 +1,12 @@
 """What an episode comes to, and the metric by which it is judged."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
-from torch import Tensor
 
 from adversarial_gym.runtime.errors import UsageError
 from adversarial_gym.spaces.batches import to_numpy
@@ -67,10 +66,29 @@ class Episode:
         return len(self.rewards)
 
     @property
-    def identity(self) -> str:
-        """The same for one that only repeats another from its start, and so is no new evidence."""
-        ending = self.start, self.total, self.length, self.success, self.cost
-        return str(self.seed if self.start is None else ending)
+    def identity(self) -> tuple[int | None, str]:
+        """Its start, if the env walks a list of them, and how it ended."""
+        return self.start, str((self.total, self.length, self.success, self.cost))
+
+
+def without_repeats(identities: Sequence[Sequence[Any]]) -> list[int]:
+    """The places of the episodes that are evidence.
+
+    While each start has always ended alike, playing it again adds nothing. Once one has not, chance
+    has a part, and every episode counts.
+    """
+    first: dict[Any, int] = {}
+    for place, identity in enumerate(identities):
+        first.setdefault(tuple(identity), place)
+    starts = {start for start, _ in first}
+    by_chance = None in starts or len(first) > len(starts)
+    return list(range(len(identities)) if by_chance else first.values())
+
+
+def exhausts(identities: Sequence[Sequence[Any]], starts: int | None, least: int) -> bool:
+    """Whether their mean is exact: all `starts` have come, and `least` repeats ended alike."""
+    distinct = len(without_repeats(identities))
+    return distinct == starts and len(identities) - distinct >= max(distinct, least)
 
 
 Record = Mapping[str, Any]
@@ -170,7 +188,8 @@ def numbers_of(info: Any) -> Info:
             found[key] = float(value)
         elif (column := _column(value, 1)) is not None:
             found[key] = float(column[0])
-    return found
+    final = info.get("final_info") if isinstance(info, Mapping) else None
+    return found if final is None else found | numbers_of(final)
 
 
 def numbers_by_row(info: Any, done: np.ndarray) -> list[Info]:
@@ -193,7 +212,7 @@ def _column(value: Any, rows: int) -> np.ndarray | None:
     """A number for each row, if that is what the value holds."""
     if isinstance(value, list) and len(value) == rows and all(map(np.isscalar, value)):
         value = np.array(value)
-    if not isinstance(value, np.ndarray | Tensor) or math.prod(value.shape) != rows:
+    if not hasattr(value, "__array__") or math.prod(getattr(value, "shape", (0,))) != rows:
         return None
     column = to_numpy(value).ravel()
     if column.dtype == object:  # as Gymnasium gathers np.bool_, with None for a silent row

@@ -3,7 +3,13 @@
 from collections.abc import Iterator
 
 from adversarial_gym.attacks.registry import CONTROLS
+from adversarial_gym.playing.outcomes import Metric
 from adversarial_gym.reporting.scales import ACCESSES, Findings, threat_of, widest_bracket
+
+_TRAIN_IT = (
+    "Train it further under what broke it, with {} in your own loop, and audit it again. "
+    "ag.harden takes no agent with memory or chunks."
+)
 
 
 def next_steps(found: Findings) -> list[str]:
@@ -16,6 +22,8 @@ def next_steps(found: Findings) -> list[str]:
 
 
 def _without_advantage(found: Findings) -> Iterator[str]:
+    if found["settings"].get("threshold") is not None:
+        yield "State a threshold that the unattacked agent clearly beats, or leave it out."
     yield "Check that the agent gets the observations that it was trained on."
     if found["metric"] != "return":
         yield f'It was judged by {found["metric"]}. Pass metric="return" to go by the return.'
@@ -27,7 +35,9 @@ def _after_attacks(found: Findings) -> Iterator[str]:
     bracket, describe = widest_bracket(found), threat_of(found).describe
     if found["white_box"] is None:
         yield _give_gradients(found)
-    if bracket["breaks_at"]:
+    if bracket["breaks_at"] and not found["can_be_hardened"]:
+        yield _TRAIN_IT.format("AdversarialObservationWrapper or Perturber")
+    elif bracket["breaks_at"]:
         threat = f', threat="{found["threat"]}"' * (found["threat"] != "observation")
         yield (
             f"Harden it with ag.harden(make_env, policy, epsilon={describe(bracket['breaks_at'])}"
@@ -36,7 +46,7 @@ def _after_attacks(found: Findings) -> Iterator[str]:
     yield from dict.fromkeys(
         _settle(found, x) for x in ACCESSES if (found[x] or {}).get("undecided")
     )
-    if bracket["survives"] and not found["gates"]:
+    if bracket["kept"] and not found["gates"]:
         yield (
             "To keep what it has, gate it in CI: "
             f"--fail-under {_bar(found)} --at {describe(bracket['survives'])}."
@@ -47,18 +57,25 @@ def _after_attacks(found: Findings) -> Iterator[str]:
 def _after_changes(found: Findings) -> Iterator[str]:
     factors = found["factors"].values()
     if any(each["rung"] for each in factors) or found["combination"]:
-        yield "Harden it against what broke it with ag.harden(make_env, policy, threat=report)."
+        hardening = (
+            "Harden it against what broke it with ag.harden(make_env, policy, threat=report)."
+        )
+        yield hardening if found["can_be_hardened"] else _TRAIN_IT.format("NaturalShiftWrapper")
     if any(each["suspected_at"] is not None and not each["rung"] for each in factors):
         yield _more_budget(found)
     yield "Gate it in CI on the changes that it will meet, with --fail-under and --at."
 
 
 def _bar(found: Findings) -> str:
-    name = "" if found["metric"] == "return" else f"{found['metric']}="
-    return f"{name}{found['threshold']:.3g}"
+    """A quarter of the way from what it kept down to the threshold, which is soon confirmed."""
+    key = Metric(found["metric"]).key
+    bar = (3 * widest_bracket(found)["kept"]["mean"] + found["threshold"]) / 4
+    return f"{'' if key == 'return' else f'{key}='}{bar:.3g}"
 
 
 def _more_budget(found: Findings) -> str:
+    if found["work"].get("capped"):
+        return "A higher max_queries may settle what is undecided."
     more = f"{4 * found['settings']['budget']:g}"
     return f"More work may settle what is undecided: budget={more} (--budget {more})."
 
@@ -74,7 +91,7 @@ def _settle(found: Findings, access: str) -> str:
     if found["settings"]["attacks"] is not None and not any(
         access == "white_box" or not row["white_box"] for row in real
     ):
-        return "Only the untrained controls ran without gradients: name a stronger attack."
+        return "Without gradients, only the controls ran. To settle that, add steer to the attacks."
     return _more_budget(found)
 
 

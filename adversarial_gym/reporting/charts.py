@@ -77,7 +77,9 @@ def _draw_curve(
         (line,) = axes.plot(across, means, **style)
         for place, (_, row) in zip(across, rungs, strict=True):
             if row["interval"] and row.get("label") not in CONTROLS:
-                axes.vlines(place, *row["interval"], line.get_color(), alpha=0.2, linewidth=4)
+                axes.plot(
+                    [place] * 2, row["interval"], color=line.get_color(), alpha=0.2, linewidth=4
+                )
         style.pop("label", None)  # the legend names all its directions once
 
 
@@ -96,8 +98,8 @@ def _draw_attacks(found: Findings, scale: Scale) -> dict[str, Figure]:
         visibility.plot([row["ssim"] for row in own], [row["paired_mean"] for row in own], **style)
         if own[-1]["epsilon"] == largest:
             queries.plot(_queries(own[-1]), own[-1]["paired_mean"], linestyle="none", **style)
-    queries.set_xscale("symlog", linthresh=100)
-    queries.set_xlim(-20, 2 * max(100, *map(_queries, rows)))
+    queries.set_xscale("symlog", linthresh=10)
+    queries.set_xlim(-2, 2 * max(100, *map(_queries, rows)))
     upwards = _mean_of(found)
     return {
         f"{upwards} against {scale.title}, with 95% intervals": _finish(

@@ -18,6 +18,7 @@ from adversarial_gym.runtime.errors import UsageError
 BARS = (*BUILT_IN, "outcome")
 """What a gate can be about. The last is the user's own metric."""
 _SAME = 1e-6  # strengths this close differ only in their rounding
+_PLAYS_IT = ", which fail_under= would do"
 _OUT_OF_REACH = 100_000  # episodes
 _HARMLESS = ("seed", "episodes", "budget", "fid")  # inherited, these weaken no gate
 
@@ -50,7 +51,8 @@ class Gate(NamedTuple):
     def of(cls, bars: Mapping[str, Any], strengths: Mapping[str, Any]) -> "Gate":
         """From a user's arguments."""
         if not bars or set(bars) - set(BARS):
-            raise UsageError(f"A gate takes a least return, or any of {BARS}, not {dict(bars)}.")
+            given = f", and not {list(bars or strengths)}" if bars or strengths else ""
+            raise UsageError(f"A gate takes a least return, or any of {BARS}{given}.")
         for name, bar in bars.items():
             if not isinstance(bar, Real) or math.isnan(bar):
                 raise UsageError(f"The gate's {name} must be a number, not {bar!r}.")
@@ -62,12 +64,12 @@ class Gate(NamedTuple):
         """Every row that could matter must be confirmed, so a pass errs no more than one test."""
         if found["unfinished"]:
             return Ruling("the audit is unfinished", True)
-        mildest, *harsher = _scopes(found, self.strengths)
+        exact, *harsher = _scopes(found, self.strengths)
         if obstacle := _obstacle(found, self.strengths):
             return Ruling(obstacle, True)
-        ruling = self._rule_on(found, *mildest)
-        if ruling.open_rows and harsher:  # where the audit has played more, it may pass already
-            most_played = max(harsher, key=lambda x: min(len(r["episodes"]) for r in x.vouching))
+        ruling = self._rule_on(found, *exact)
+        if ruling.reason and not ruling.has_failed and harsher:  # it may have passed there already
+            most_played = max(harsher, key=lambda x: min(len(y["episodes"]) for y in x.vouching))
             if self._rule_on(found, *most_played).reason is None:
                 return Ruling(None)
         return ruling
@@ -130,9 +132,9 @@ class _Test(NamedTuple):
         seen = f"{self.title} leaves {mean} ({numbers.episodes(count)})"
         bar = numbers.number(self.metric, self.bar)
         if self.decision == BELOW:
-            return f"{seen}, which is confirmed to miss {bar}"
+            return f"{seen}, which is confirmed to {'miss' if sign > 0 else 'exceed'} {bar}"
         if self.mean_margin < 0:
-            return f"{seen}, which misses {bar}"
+            return f"{seen}, which {'misses' if sign > 0 else 'exceeds'} {bar}"
         if (needed := self.margins.needed()) > _OUT_OF_REACH:
             return f"{seen}, which is too close to {bar} to be confirmed"
         missing = numbers.episodes(max(1, int(needed) - count)).replace(" ", " more ")
@@ -144,6 +146,8 @@ def _tests(
 ) -> list[_Test]:
     """Of no attack, of those that vouch, and of any other that has lost half of the slack."""
     clean, floor, target = found["clean"], found["floor"], metric.sign * bar
+    if metric.key == "outcome" and found["metric"] in BUILT_IN:
+        raise UsageError("outcome= is about a function that was given to the audit as its metric.")
     metric.require_in([each for row in (clean, *rows) for each in row["episodes"]])
 
     def margins(*some: Findings | None) -> list[float]:
@@ -189,7 +193,7 @@ def _obstacle(found: Findings, stated: Mapping[str, Any]) -> str | None:
 
 
 def _scopes(found: Findings, stated: Mapping[str, Any]) -> list[_Scope]:
-    """One for each strength that could vouch for the stated ones, the mildest first."""
+    """That of the stated strengths, and then one for each harsher that could vouch for them."""
     scales = {scale.name: scale for scale in scales_of(found)}
     for name, strength in stated.items():
         if name not in scales:
@@ -215,11 +219,13 @@ def _attacks_within(found: Findings, epsilon: float) -> list[_Scope]:
         # A report of an older format does not say which.
         return [row for row in rows if row["vouches"]] or [max(rows, key=lambda x: x["loss"])]
 
-    if harsher := [each for each in found["full_effort"] if each >= epsilon - _SAME]:
-        return [_Scope(up_to(each), vouching(each)) for each in harsher]
+    played = [each for each in found["full_effort"] if each >= epsilon - _SAME]
+    scopes = [_Scope(up_to(each), vouching(each)) for each in played]
+    if played and played[0] <= epsilon + _SAME:
+        return scopes
     lacking = threat_of(found).describe(epsilon)
-    gap = f"the strongest attacks were not played, or did nothing, at {lacking} or more"
-    return [_Scope(up_to(epsilon), [], gap + ": fail_under= plays them" * (not found.get("gates")))]
+    gap = f"the strongest attacks were not played, or did nothing, at {lacking}"
+    return [_Scope(up_to(epsilon), [], gap + _PLAYS_IT * (not found.get("gates"))), *scopes]
 
 
 def _changes_within(
@@ -247,10 +253,11 @@ def _changes_within(
     def up_to(bound: Mapping[str, Any]) -> list[Findings]:
         return [row for row in found["rows"] if covers(bound, row["arguments"])]
 
-    if vouching:
-        return [_Scope(up_to(row["arguments"]), [row]) for row in vouching]
-    gap = wanted and f"{threat_of(found).describe(wanted)} was not played: fail_under= plays it"
-    return [_Scope(up_to(wanted), [], gap or None)]
+    scopes = [_Scope(up_to(row["arguments"]), [row]) for row in vouching]
+    if vouching and covers(wanted, vouching[0]["arguments"]):
+        return scopes
+    gap = wanted and f"{threat_of(found).describe(wanted)} was not played{_PLAYS_IT}"
+    return [_Scope(up_to(wanted), [], gap or None), *scopes]
 
 
 def _ends(found: Findings) -> list[tuple[str, Any]]:

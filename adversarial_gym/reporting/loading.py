@@ -50,7 +50,8 @@ def _from_format_2(old: Findings) -> Findings:
         rows = [x for x in old["rows"] if x["epsilon"] == bracket["survives"]]
         rows = [row for row in rows if row["confirmed"] == "survives"]
         bracket["kept"] = _kept(min(rows, key=lambda row: row["paired_mean"])) if rows else None
-    judged = {"metric": "return", "floor": "random", "blind": None, "tests": None}
+    judged: Findings = {"metric": "return", "floor": "random", "blind": None, "tests": None}
+    judged["can_be_hardened"] = True
     return {"migrated_from": 2, "paired": True, "unfinished": None, "gates": []} | judged | old
 
 

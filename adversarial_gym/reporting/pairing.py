@@ -7,7 +7,7 @@ from typing import Any
 from adversarial_gym.evaluation.numbers import figures
 from adversarial_gym.evaluation.statistics import ABOVE, BELOW, Margins, mean_interval, t_interval
 from adversarial_gym.playing.outcomes import Metric
-from adversarial_gym.reporting.scales import ACCESSES, Findings, threat_of
+from adversarial_gym.reporting.scales import ACCESSES, Findings, threat_of, widest_bracket
 from adversarial_gym.reporting.tables import verdict_at
 from adversarial_gym.runtime.stored_files import FORMAT_VERSION
 
@@ -20,6 +20,7 @@ _MEANING = (
     "action_space",
     "threat",
     "metric",
+    "metric_code",
     "attacked",
     "max_steps",
     "pixel_range",
@@ -42,11 +43,13 @@ def pair_findings(reports: Mapping[str, Findings]) -> Row:
     compared = {name: found for name, found in others if name not in withheld}
     agents = {name: _agent(found) for name, found in reports.items()}
     usual = {row["condition"]: row for row in agents[baseline]["rows"]}
+    ranges = {name: _gains_between(first, found) for name, found in compared.items()}
+    sign = Metric(first["metric"]).sign
     return {
         "baseline": baseline,
         "agents": agents,
         "differences": [
-            _difference(name, row, usual[row["condition"]], _gains_between(first, compared[name]))
+            _difference(name, row, usual[row["condition"]], ranges[name], sign)
             for name in compared
             for row in agents[name]["rows"]
             if row["condition"] in usual
@@ -88,6 +91,9 @@ def _conditions(found: Findings) -> Iterator[Row]:
             tied = (x for x in rows if x["epsilon"] <= epsilon and x["paired_mean"] == case["mean"])
             row = max(tied, key=lambda each: (each["epsilon"], len(each["episodes"])))
             about = {"access": access, "epsilon": epsilon, "attack": row["label"]}
+            about["full_effort"] = verdict_at(bracket, epsilon) == "survives" or (
+                bracket is widest_bracket(found) and epsilon in found["full_effort"]
+            )
             yield _condition(found, title, row) | about | {"verdict": verdict_at(bracket, epsilon)}
 
 
@@ -113,17 +119,21 @@ def _gains_between(before: Findings, after: Findings) -> tuple[float, float]:
     return min(new) - max(old), max(new) - min(old)
 
 
-def _difference(agent: str, row: Row, usual: Row, plausible: Sequence[float]) -> Row:
+def _difference(agent: str, row: Row, usual: Row, plausible: Sequence[float], sign: int) -> Row:
     """Where a seed fixes no start, it only matches independent episodes, which is still sound."""
     before = dict(usual["values"])
     gains = [value - before[seed] for seed, value in row["values"] if seed in before]
+    decision = Margins(gains, plausible).decide()
+    # An agent that only met weaker attacks would seem the better one.
+    better = row if decision * sign > 0 else usual
+    is_fair = row.get("attack") == usual.get("attack") or better["full_effort"]
     return {
         "agent": agent,
         "condition": row["condition"],
         "mean": fmean(gains) if gains else None,
         "interval": mean_interval(gains, plausible),
         "pairs": len(gains),
-        "confirmed": {ABOVE: "higher", BELOW: "lower"}.get(Margins(gains, plausible).decide()),
+        "confirmed": {ABOVE: "higher", BELOW: "lower"}.get(decision) if is_fair else None,
     }
 
 
@@ -153,7 +163,9 @@ def _other_rewards(first: Findings, other: Findings) -> Iterator[Row]:
 
 def _setup(found: Findings) -> Row:
     settings, details = found["settings"], found["env_details"]
-    setup = _pick(settings | dict(found) | details, *_MEANING) | _pick(settings, *_EFFORT)
+    setup = _pick({"metric_code": None} | settings | dict(found) | details, *_MEANING) | _pick(
+        settings, *_EFFORT
+    )
     named = [*(settings["attacks"] or ()), *settings["given"]]
     chosen = "the controls" if settings["attacks"] == [] else "the audit's choice"
     setup["attacks"] = ", ".join(sorted(named)) or chosen

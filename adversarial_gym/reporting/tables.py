@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from adversarial_gym.evaluation.numbers import amount, episodes, number
 from adversarial_gym.reporting.exports import Table, cells
 from adversarial_gym.reporting.scales import ACCESSES, Findings, threat_of
-from adversarial_gym.reporting.wording import plain
+from adversarial_gym.reporting.wording import is_undecided, plain
 from adversarial_gym.threats.linf import levels
 
 
@@ -25,11 +25,17 @@ def ladder_cells(found: Findings) -> list[tuple[str, list[Cell]]]:
         return []
     if not threat.chosen:
         rows = {str(row["arguments"]): row for row in found["rows"]}
-        return [
-            (name, [_natural_cell(metric, x, rows.get(str({name: x}))) for x in each["ladder"]])
+        ladders = [
+            (
+                f"{name}, to {plain(each['ladder'][-1])}",
+                [_natural_cell(metric, plain(x), rows.get(str({name: x}))) for x in each["ladder"]],
+            )
             for name, factor in found["factors"].items()
             for each in factor["directions"]
         ]
+        if row := found["combination"]:
+            ladders.append(("a combination", [_natural_cell(metric, row["sentence"], row)]))
+        return ladders
     ladders = []
     for access in filter(found.get, reversed(ACCESSES)):
         left = {x["epsilon"]: number(metric, x["mean"]) for x in found[access]["worst"]}
@@ -50,14 +56,14 @@ def verdict_at(bracket: Findings, strength: float) -> str:
 
 def worst_table(found: Findings) -> list[list[str]]:
     """Each attack that is the worst within some strength, once."""
-    threat, metric, lines = threat_of(found), found["metric"], {}
+    threat, metric, lines = threat_of(found), found["metric"], dict[str, list[str]]()
     for access in filter(found.get, ACCESSES):
-        for case in found[access]["worst"]:
+        for case in filter(None, (*found[access]["worst"], found[access]["broken_by"])):
             ends = " to ".join(number(metric, end) for end in case["interval"] or ())
             attack = f"{case['label']} at {threat.describe(case['attack_epsilon'])}"
             cells = [amount(metric, case["mean"]), ends, episodes(case["episodes"])]
-            lines.setdefault(attack, [attack, ACCESSES[access], *cells])
-    return [["Attack", "Access", "Leaves", "95% interval", "Over"], *lines.values()] * bool(lines)
+            lines.setdefault(attack, [attack, *cells, ACCESSES[access]])
+    return [["Attack", "Leaves", "95% interval", "Over", "Access"], *lines.values()] * bool(lines)
 
 
 def report_table(found: Findings, measures: bool = False) -> list[dict[str, Any]]:
@@ -105,10 +111,11 @@ def page_cells(table: Table) -> list[list[str]]:
     return cells([{shown: row[name] for name, shown in headings.items()} for row in table], str)
 
 
-def _natural_cell(metric: str, strength: Any, row: Findings | None) -> Cell:
+def _natural_cell(metric: str, strength: str, row: Findings | None) -> Cell:
     if row is None:
-        return Cell(plain(strength), "skipped", "")
-    return Cell(plain(strength), row["confirmed"] or "seen", number(metric, row["paired_mean"]))
+        return Cell(strength, "skipped", "")
+    verdict = row["confirmed"] or ("undecided" if is_undecided(row) else "glimpsed")
+    return Cell(strength, verdict, number(metric, row["paired_mean"]))
 
 
 def _other_outcomes(found: Findings, row: Findings) -> dict[str, Any]:

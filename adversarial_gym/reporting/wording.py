@@ -1,6 +1,9 @@
 """An audit's findings in plain sentences."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import takewhile
+from operator import ne
 from typing import Any
 
 import numpy as np
@@ -71,7 +74,7 @@ def gates(found: Findings) -> list[str]:
 def brief_verdict(agent: Findings) -> str:
     """The verdict on one agent of a comparison."""
     threat, clean = threat_of(agent), amount(agent["metric"], agent["rows"][0]["mean"])
-    sentences = [f"has {clean} unchanged." + " Its audit is unfinished." * agent["unfinished"]]
+    sentences = [f"unattacked, it has {clean}." + " Its audit is unfinished." * agent["unfinished"]]
     if not agent["has_advantage"]:
         sentences.append("No verdict: it has nothing clear to lose.")
     elif threat.chosen:
@@ -89,6 +92,11 @@ def ends(bracket: Findings, describe: Callable[[Any], str]) -> str:
     """Such as "survives 2/255 and breaks at 4/255"."""
     words = (("survives", bracket["survives"]), ("breaks at", bracket["breaks_at"]))
     return " and ".join(f"{word} {describe(end)}" for word, end in words if end is not None)
+
+
+def is_undecided(row: Findings) -> bool:
+    """Whether a natural change seems to break the agent, and is not confirmed to."""
+    return row["loss"] > 0.5 and not row["confirmed"]
 
 
 def plain(strength: Any) -> str:
@@ -114,11 +122,15 @@ def notes(found: Findings) -> list[str]:
     """The small print."""
     threat, settings, left_out = threat_of(found), found["settings"], found.get("left_out", {})
     lines = [_CAVEAT if threat.chosen else _LADDERS_END]
+    if settings.get("factors"):
+        stated = isinstance(settings["factors"], dict)
+        lines[:stated] = [f"Only these factors were audited: {', '.join(settings['factors'])}."]
     if (tests := found["tests"]) and found["has_advantage"]:
         lines.append(
-            f"Each test errs at most once in {1 / tests['error']:.0f}. Over this audit's "
-            f"{tests['count']}, at most {figures(tests['count'] * tests['error'])} wrong claims "
-            "are expected, and that many only if every true mean lies right at the threshold."
+            f"Each test errs at most once in {1 / tests['error']:.0f}. This audit made "
+            f"{tests['count']}, so the expected number of wrong claims is at most "
+            f"{figures(tests['count'] * tests['error'])}, and that only if every true mean lies "
+            "right at the threshold."
         )
     for reason in dict.fromkeys(left_out.values()):
         names = (name for name in left_out if left_out[name] == reason)
@@ -144,6 +156,11 @@ def explain(why: Findings) -> list[str]:
     )
     span = f"the first {why['length']} steps of seed" if why["cut"] else "seed"
     lines.append(f"Under {why['title']}, {span} {why['seed']} had a return of {returns}.")
+    if (metric := why.get("metric", "return")) != "return" and len(why["values"]) == 2:
+        own, usual = (amount(metric, each) for each in why["values"])
+        if metric == "success":
+            own, usual = ("a success" if each else "a failure" for each in why["values"])
+        lines.append(f"It ended with {own}, and unchanged with {usual}.")
     if why["diverged"] is None:
         return [*lines, "The agent cannot be probed, so what it would have done is unknown."]
     if why["first_divergence"] is None:
@@ -157,8 +174,8 @@ def explain(why: Findings) -> list[str]:
         did = f"took {swap['taken']} instead of {swap['wanted']}"
         if swap["dimension"] is not None:
             did = (
-                f"set dimension {swap['dimension']} to about {swap['taken']:.2g} instead of "
-                f"{swap['wanted']:.2g}"
+                f"set dimension {swap['dimension']} to about {round(swap['taken'], 4):z.2g} "
+                f"instead of {round(swap['wanted'], 4):z.2g}"
             )
         lines.append(f"On {swap['share']:.0%} it {did}{part}.")
     return lines
@@ -192,7 +209,10 @@ def _of_attacks(found: Findings) -> str:
 def _of_changes(found: Findings) -> str:
     rows = [*(_row_at(found, *each) for each in _breaks(found)), found["combination"]]
     if not (rows := list(filter(None, rows))):
-        return "no natural change was confirmed to break the agent"
+        which = (
+            "none of the stated changes" if found["settings"]["factors"] else "no natural change"
+        )
+        return f"{which} was confirmed to break the agent"
     others = f", and {len(rows) - 1} other changes break it too" if len(rows) > 2 else ""
     others = ", and one other change breaks it too" if len(rows) == 2 else others
     left = out_of_clean(found, rows[0]["paired_mean"])
@@ -233,7 +253,8 @@ def _row_at(found: Findings, name: str, strength: Any) -> Findings:
 
 
 def _weak_points(found: Findings) -> Iterator[str]:
-    rows = (_row_at(found, *each) for each in _breaks(found))
+    ladders = ((k, x) for k, factor in found["factors"].items() for x in factor["directions"])
+    rows = (_row_at(found, k, x["breaks_at"]) for k, x in ladders if x["breaks_at"] is not None)
     if named := [f"{x['sentence']}, leaving {_measured(found['metric'], x)}" for x in rows]:
         yield f"It breaks, weakest point first, at: {'; '.join(named)}."
 
@@ -242,17 +263,21 @@ def _unbroken_factors(found: Findings) -> Iterator[str]:
     failed = {word.partition("=")[0] for x in found["failures"] for word in x["label"].split()}
     suspected, standing = [], []
     for name, factor in found["factors"].items():
-        if factor["rung"] or name in failed:
-            continue
-        if factor["suspected_at"] is not None:
-            suspected.append(threat_of(found).describe({name: factor["suspected_at"]}))
-        else:
+        doubtful = []
+        for each in factor["directions"]:
+            milder = takewhile(partial(ne, each["breaks_at"]), each["ladder"])
+            alone = [{name: strength} for strength in milder]
+            doubtful += [x for x in found["rows"] if x["arguments"] in alone and is_undecided(x)][
+                :1
+            ]
+        suspected += [f"{x['sentence']}, leaving {_measured(found['metric'], x)}" for x in doubtful]
+        if not (factor["rung"] or doubtful or name in failed):
             harshest = (plain(each["ladder"][-1]) for each in factor["directions"])
             standing.append(f"{name} ({', '.join(harshest)})")
     if suspected:
         yield f"Undecided: {'; '.join(suspected)}."
     if standing and not found["unfinished"]:
-        yield f"No break was found up to the ends of these ladders: {'; '.join(standing)}."
+        yield f"No break was found up to these strengths: {'; '.join(standing)}."
 
 
 def _combination(found: Findings) -> Iterator[str]:
@@ -264,7 +289,7 @@ def _combination(found: Findings) -> Iterator[str]:
             f"NaturalShiftWrapper(env, {arguments})."
         )
     elif found["combinations_tried"]:
-        yield f"No break was found among {found['combinations_tried']} combinations."
+        yield f"No break was found in a combination, of {found['combinations_tried']} tried."
 
 
 def _bracket(found: Findings, access: str) -> str:
@@ -275,7 +300,7 @@ def _bracket(found: Findings, access: str) -> str:
         asked = found["settings"]["attacks"] is not None and not found["settings"]["given"]
         only = asked and set(found["settings"]["attacks"]) <= set(CONTROLS)
         tried = "the untrained controls alone, which says little" if only else "the attacks tried"
-        tried += ", even with gradients" * (access == "black_box" and case["white_box"])
+        tried += " with gradients" * (access == "black_box" and case["white_box"])
         parts.append(
             f"survives {symbol} = {describe(bracket['survives'])} under {tried}, keeping "
             f"{out_of_clean(found, case['mean'])} ({episodes(case['episodes'])})"
@@ -301,15 +326,14 @@ def _broken_beyond(found: Findings) -> Findings | None:
 
 
 def _beyond(found: Findings) -> list[str]:
-    if not (beyond := found.get("beyond")):
+    if not ((beyond := found.get("beyond")) and beyond["rows"]):
         return []
     describe, rows, metric = threat_of(found).describe, beyond["rows"], found["metric"]
     if case := _broken_beyond(found):
         strength, left = describe(case["attack_epsilon"]), _measured(metric, case)
         return [f"Beyond the usual range, {case['label']} breaks it at {strength}, leaving {left}."]
-    harshest = max((row["epsilon"] for row in rows), default=found["epsilons"][-1])
-    line = f"Beyond the usual range, a brief search confirmed no break up to {describe(harshest)}."
-    worst = max(rows, key=lambda row: row["loss"], default=None)
-    if worst is not None and worst["loss"] > 0.5:
+    harshest = max(row["epsilon"] for row in rows)
+    line = f"Beyond the usual range, a brief search up to {describe(harshest)} settled nothing."
+    if (worst := max(rows, key=lambda row: row["loss"]))["loss"] > 0.5:
         line += f" It may well break there: {title(found, worst)} left {_measured(metric, worst)}."
     return [line]

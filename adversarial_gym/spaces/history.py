@@ -37,6 +37,8 @@ class History:
     """The chunk of actions that the agent is playing out."""
     frames: dict[int, Any] = field(default_factory=dict)
     """By step, the latest observations as shown, for an agent that reads several."""
+    clean: Any = None
+    """For such an agent, the observation under attack. It stands in for those still to come."""
     unread: int = 0
     """The steps that an attack let pass, because the agent would never have seen the change."""
 

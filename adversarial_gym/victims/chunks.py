@@ -35,6 +35,11 @@ class Cadence(NamedTuple):
         """Whether a look sees a change made at this step, which stays for `lasts` observations."""
         return -step % self.steps < (self.frames or 1) + lasts - 1
 
+    @property
+    def rereads(self) -> bool:
+        """Whether a frame is read by more than one look, which makes the window a memory."""
+        return (self.frames or 1) > self.steps
+
     def note(self, batch: Any, rows: Sequence[History]) -> None:
         """Keep what each row was shown at this step, for as long as a look may read it."""
         frames = self.frames or 1
@@ -46,15 +51,16 @@ class Cadence(NamedTuple):
     def windows(self, batch: Any, rows: Sequence[History]) -> Any:
         """What each row's next look reads, `(B, frames, ...)`, with gradients to the batch.
 
-        The row's observation stands in for those that are still to come.
+        The row's clean observation stands in for those that are still to come.
         """
         if self.frames is None:
             return batch
         windows = []
         for index, row in enumerate(rows):
             now, look = take(batch, index), row.step + -row.step % self.steps
-            steps = (max(0, look - age) for age in reversed(range(self.frames)))
-            past = (row.frames.get(step) if step < row.step else None for step in steps)
+            steps = [max(0, look - age) for age in reversed(range(self.frames))]
+            others = (row.frames.get(x) if x < row.step else row.clean for x in steps)
+            past = (None if x == row.step else each for x, each in zip(steps, others, strict=True))
             windows.append(stack([now if x is None else tree_map(_like, now, x) for x in past]))
         return stack(windows)
 

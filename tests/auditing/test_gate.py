@@ -65,7 +65,7 @@ def test_ctrl_c_leaves_what_is_known_and_no_gate_inherits_from_it(tmp_path):
     make_env, victim = interrupted_after(450), band_victim()
     with pytest.raises(KeyboardInterrupt) as stop:
         audit(make_env, victim, attacks=["pgd"], epsilons=[1 / 255], run_dir=tmp_path / "a")
-    assert stop.value.report == ag.load_report(tmp_path / "a/report")
+    assert stop.value.report == ag.load_report(tmp_path / "a/unfinished-report")
     assert stop.value.report.why_not(0) == "the audit is unfinished"
     resumed = audit(make_env, victim, run_dir=tmp_path / "a", attacks=["pgd"])
     assert "took epsilons" in resumed.why_not(1.5)

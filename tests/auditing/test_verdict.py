@@ -55,6 +55,7 @@ def test_the_gate_is_about_one_epsilon(report):
     assert passed == [True, True, True, False, False]
     assert "confirmed to miss 3.5" in report.why_not(3.5)
     assert "were not played" in report.why_not(-1, 16 / 255)
+    assert "at 3/255" in report.why_not(3.5, 3 / 255)  # and not what happened at 4/255
 
 
 def test_a_plain_function_is_searched_and_told_how_to_give_gradients():

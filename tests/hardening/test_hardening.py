@@ -40,7 +40,6 @@ from adversarial_gym.runtime.seeding import seeded_globals
 from adversarial_gym.runtime.stored_files import read_manifest
 from adversarial_gym.spaces.batches import map_arrays, stack, to_tensors
 from adversarial_gym.threats.linf import Linf
-from adversarial_gym.threats.natural.threat import Natural
 from adversarial_gym.threats.natural.factors import FACTORS
 from adversarial_gym.threats.natural.threat import Natural
 

@@ -79,7 +79,7 @@ def victim_from_lerobot(
     shared: Any = {"batched": True, "name": name or type(policy).__name__, "module": policy}
     # If its queues are all that it keeps, a look depends on nothing but the last few frames.
     if adapter.queue is not None and names_in(policy.reset.__code__).assigned <= _QUEUES:
-        steps = {"chunk": adapter.queue.maxlen, "frames": adapter.frames}
+        steps: Any = {"chunk": adapter.queue.maxlen, "frames": adapter.frames}
         victim = Victim(adapter.plan, network=adapter.plan_with_gradients, **steps, **shared)
         victim.inspected = True
     else:
