@@ -13,9 +13,10 @@ from adversarial_gym.spaces.image_search import Path, infer_axes
 _COLOUR = re.compile(r"rgb[ad]?|bgra?|colou?r|gr[ae]y(scale)?")
 _MEASURED = re.compile(
     r"depth.*|.*depth|disparity|seg(map|mask|ids?)?|segment(s|ation.*)?|semantics?|panoptic|masks?"
+    r"|labels?|instances?"
 )
 # A camera may be called "normal" or "long_distance", so these count only where pixels are no bytes.
-_PERHAPS_MEASURED = re.compile(r"distance|normals?|position|xyz|flow|labels?|instances?|class")
+_PERHAPS_MEASURED = re.compile(r"distance|normals?|position|xyz|flow|class")
 _FILLER = re.compile(
     r"images?|img|pixels?|frames?|cam(era)?|obs(ervation)?|sensor|view|map|ids?|to|plane|fast"
 )

@@ -2,9 +2,12 @@
 
 from functools import partial
 
+import gymnasium as gym
+import numpy as np
 import pytest
 import torch
 from known_answers import Recaller, Task, check
+from scipy.linalg import hadamard
 
 import adversarial_gym as ag
 
@@ -39,6 +42,36 @@ def test_the_attack_that_does_harm_is_found(task):
     assert ends == (2, 8)
     assert report.findings["threshold"] == pytest.approx(0.75 if task.floor else 0.5, abs=0.1)
     assert report.worst_return == pytest.approx(task.worst(8), abs=0.1)
+
+
+@pytest.mark.parametrize("bound", [10, np.inf])
+def test_joints_that_only_fail_together_are_attacked_together(bound):
+    patterns = torch.tensor(hadamard(64)[1:5].T / 64, dtype=torch.float32)
+
+    class Arm(gym.Env):
+        """It aims at 3 or 7. The last joint is idle, and the others' errors may add up to 1.2."""
+
+        observation_space = gym.spaces.Box(0, 255, (1, 8, 8), np.uint8)
+        action_space = gym.spaces.Box(-bound, bound, (4,))
+
+        def reset(self, *, seed=None, options=None):
+            super().reset(seed=seed)
+            self.goal = self.np_random.choice([3, 7])
+            self.frame = np.full((1, 8, 8), 20 * self.goal, np.uint8)
+            return self.frame, {}
+
+        def step(self, action):
+            error = float(np.sum(action[:3] - self.goal))
+            return self.frame, -abs(error), True, False, {"success": abs(error) < 1.2}
+
+    def network(pixels):
+        pixels = pixels.flatten(1)
+        light = (pixels.mean(1, keepdim=True) / 80).round().detach() * 4 - 1
+        return light + pixels @ patterns * torch.tensor([0.125, 0.125, 0.125, 5])
+
+    victim = ag.Victim(lambda x: network(torch.tensor(x).float()), batched=True, network=network)
+    found = audit(Arm, victim, epsilons=[8 / 255]).findings
+    assert found["white_box"]["breaks_at"] == 8 / 255
 
 
 def test_a_rare_crash_is_no_survival():

@@ -102,7 +102,26 @@ def test_numbers_are_read_from_tensors_and_lists_of_infos():
     assert numbers_by_row(tensors, done) == [{"success": 1}, {"success": 0}]
     listed = {"final_info": np.array([{"is_success": np.True_}, None])}
     assert numbers_by_row(listed, done) == [{"is_success": 1}, {}]
+    assert numbers_of({"final_info": {"cost": 2}}) == {"cost": 2}
     assert numbers_of({"success": torch.tensor([True]), "pose": np.zeros(3)}) == {"success": 1}
+
+
+def test_repeats_of_a_start_count_once_chance_has_a_part():
+    class TwoStarts(Costly):
+        resets = 0
+
+        def reset(self, *, seed=None, options=None):
+            self.resets += 1
+            return super().reset(seed=self.resets % 2)
+
+    rng = np.random.default_rng(0)
+
+    def policy(observation):  # it succeeds about a quarter of the time
+        return (band_policy(observation) + (rng.random() < 0.37)) % 4
+
+    report = audit(TwoStarts, policy, attacks=[], threshold=0.05, fail_under={"success": 0.45})
+    assert report.findings["clean"]["mean"] == pytest.approx(0.25, abs=0.12)
+    assert not report.passes()
 
 
 def test_an_env_without_the_outcome_is_named():

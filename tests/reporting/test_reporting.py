@@ -216,6 +216,19 @@ def test_envs_that_differ_are_named(weak, wrap, setting, withholds):
     assert bool(found["differences"]) != withholds
 
 
+def test_an_agent_that_met_weaker_attacks_is_not_confirmed_better(weak):
+    spared = audit(partial(Bands, length=4), band_victim(), epsilons=EPSILONS, attacks=["pgd"])
+    found = copy.deepcopy(spared.findings)
+    found["rows"] = [row for row in found["rows"] if row["label"] == "uniform-noise"]
+    found["white_box"] |= {"worst": [{"epsilon": 4 / 255, "mean": 4}], "breaks_at": None}
+    found |= {"black_box": None, "full_effort": []}
+    comparison = ag.compare(
+        {"attacked": weak, "spared": dataclasses.replace(spared, findings=found)}
+    )
+    (*_, gain) = comparison.findings["differences"]
+    assert (gain["mean"], gain["confirmed"]) == (4, None)
+
+
 def test_the_page_opens_with_the_answer_the_bracket_and_the_failure(weak, tmp_path):
     weak.save(tmp_path)
     page = (tmp_path / "report.html").read_text()
