@@ -81,7 +81,9 @@ def test_the_student_learns_and_passes(kind):
 
 @pytest.mark.filterwarnings("ignore::adversarial_gym.HardeningWarning")
 def test_the_proof_counts_each_of_a_list_of_starts_once():
-    proof = harden(ThreeStarts, hint_policy, env_steps=200, samples_per_step=1, episodes=9).proof
+    proof = harden(
+        ThreeStarts, hint_policy, env_steps=200, samples_per_step=1, episodes=9, max_steps=1
+    ).proof
     assert len(proof.rows[0]["original"]["returns"]) == 3
 
 
