@@ -15,6 +15,7 @@ import adversarial_gym as ag
 TASK, SIZE, CHUNK, LONGEST = "coffee-button-v3", 64, 8, 80
 CAMERA_EVERY = 4  # steps. The arm runs at 80 Hz and the camera at 20, as drawing is the slow part
 FIRST_LESSON = 10**6  # the seed of the first demonstration, far from those that judge the policy
+SCENE = ["light", *(f"camera_{each}" for each in ("offset", "distance", "tilt", "roll", "fov"))]
 
 
 class CoffeeButton(gym.Wrapper):
@@ -120,5 +121,5 @@ def clone(lessons: dict[str, torch.Tensor], updates: int) -> ag.Victim:
 
 if __name__ == "__main__":
     victim = clone(demonstrate(episodes=200), updates=2000)
-    for threat in ("observation", "natural"):
-        print(ag.audit(CoffeeButton, victim, threat=threat, metric="success"))
+    print(ag.audit(CoffeeButton, victim, metric="success", time_limit=300))
+    print(ag.audit(CoffeeButton, victim, threat="natural", factors=SCENE, time_limit=300))
