@@ -10,7 +10,6 @@ import argparse
 import sys
 from pathlib import Path
 
-import gymnasium as gym
 import torch
 import torchvision
 from huggingface_hub import hf_hub_download
@@ -22,7 +21,7 @@ from safetensors.torch import load_file
 import adversarial_gym as ag
 
 sys.path.append(str(Path(__file__).parents[1] / "envs"))
-from robot_arm import CHUNK, SIZE, CoffeeButton, demonstrate
+from robot_arm import CHUNK, SIZE, CoffeeButton, demonstrate, in_the_dark
 
 IMAGE, STATE = "observation.image", "observation.state"
 HORIZON = 12  # Diffusion Policy's starts a step in the past, and is halved twice
@@ -117,11 +116,6 @@ def own_loop(policy, pre, post, seeds):
                     action = post(policy.select_action(pre(preprocess_observation(observation))))
                 observation, _, success, late, _ = env.step(action[0].numpy())
             yield success
-
-
-def in_the_dark():
-    env = CoffeeButton()
-    return gym.wrappers.TransformObservation(env, lambda x: x | {"pixels": 0 * x["pixels"]}, None)
 
 
 if __name__ == "__main__":

@@ -57,6 +57,11 @@ class CoffeeButton(gym.Wrapper):
         return {"pixels": self._frame.copy(), "agent_pos": self.state[:4].astype(np.float32)}
 
 
+def in_the_dark() -> gym.Env:
+    env = CoffeeButton()
+    return gym.wrappers.TransformObservation(env, lambda x: x | {"pixels": 0 * x["pixels"]}, None)
+
+
 def demonstrate(episodes: int) -> dict[str, torch.Tensor]:
     """At each new frame: the last two observations, and the expert's next `CHUNK` actions.
 
@@ -121,5 +126,7 @@ def clone(lessons: dict[str, torch.Tensor], updates: int) -> ag.Victim:
 
 if __name__ == "__main__":
     victim = clone(demonstrate(episodes=200), updates=2000)
+    for name, make_env in (("clean", CoffeeButton), ("black frames", in_the_dark)):
+        print(f"{name}: {ag.evaluate(make_env, victim, episodes=30).success_rate:.0%}")
     print(ag.audit(CoffeeButton, victim, metric="success", time_limit=300))
     print(ag.audit(CoffeeButton, victim, threat="natural", factors=SCENE, time_limit=300))
