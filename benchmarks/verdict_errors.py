@@ -32,4 +32,5 @@ if __name__ == "__main__":
         faults += ["not passed"] * (found["should pass"] and not found["should pass, and does"])
         note = f" {faults} {Task.draw(seed)}" if faults else ""
         print(f"{seed}: {time.process_time() - began:.1f} s{note}", flush=True)
-    print(f"Of {count} tasks: {dict(totals)}")
+        if (done := seed - first + 1) % 10 == 0 or done == count:
+            print(f"Of {done} tasks: {dict(totals)}", flush=True)

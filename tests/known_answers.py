@@ -227,7 +227,7 @@ def check(seed, **options):
     broken, survived = (round(255 * (bracket[end] or 0)) for end in ("breaks_at", "survives"))
     is_clear = all(abs(task.worst(each) - threshold) >= CLEAR * scale for each in LEVELS)
     has_clear_gate = task.worst(at) - bar >= CLEAR * scale
-    return report, {
+    found = {
         "false break": bool(broken) and task.worst(broken) > threshold,
         "false survival": bool(survived) and task.worst(survived) < threshold,
         "false pass": report.passes() and task.worst(at) < bar,
@@ -237,3 +237,4 @@ def check(seed, **options):
         "should pass, and does": has_clear_gate and report.passes(),
         "should fail": task.worst(at) < bar,
     }
+    return report, {name: bool(each) for name, each in found.items()}
