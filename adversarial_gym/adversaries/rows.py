@@ -86,7 +86,7 @@ class LiveRows(EnvBase):
         # The last rows are cut first, so that the earlier ones can still end.
         affordable = math.ceil(self._left / max(1, self._longest - self._depth))
         going = [index for index, over in enumerate(ended) if not over][:affordable]
-        paid = [self._pay(*each, *had) for *each, had in zip(episodes, steps, before, strict=True)]
+        paid = list(map(self._pay, episodes, steps, before))
         rewards, successes = (torch.tensor(each) for each in zip(*paid, strict=True))
         if problem.target is not None:  # a miss pays, so that a lower return achieves the target
             rewards = 1 - problem.target.share(actions)
@@ -96,9 +96,10 @@ class LiveRows(EnvBase):
         return result.set("reward", rewards[:, None]).set("outcome", outcome)
 
     def _pay(
-        self, episode: Episode, step: Transition, had_succeeded: bool, had_cost: float
+        self, episode: Episode, step: Transition, before: tuple[bool, float]
     ) -> tuple[float, bool]:
         """This step's part of the metric's score, and whether it brought the first success."""
+        had_succeeded, had_cost = before
         metric, reward = self.metric, finite_reward(step.reward)
         succeeds = bool(episode.success) and not had_succeeded
         if metric.function is not None:

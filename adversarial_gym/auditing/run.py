@@ -197,7 +197,7 @@ def _report(
 
 
 def _end_after(seconds: float | None) -> float | None:
-    if not (seconds is None or (isinstance(seconds, Real) and 0 < seconds < math.inf)):  # type: ignore[operator]
+    if not (seconds is None or (isinstance(seconds, Real) and 0 < seconds < math.inf)):
         raise UsageError(f"time_limit is in seconds, and above 0, not {seconds!r}.")
     return None if seconds is None else time.monotonic() + seconds
 

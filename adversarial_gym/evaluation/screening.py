@@ -29,6 +29,7 @@ from adversarial_gym.victims.access import Access
 GRADIENT_FAMILY = ("pgd", "apgd", "cw", "mad")
 SCORE_FAMILY = ("square", "simba")
 _FRAMES = 6
+_ROUNDING = 1e-4  # between a row alone and in a batch, or with and without gradients
 _STEPS = 150  # of clean play, from which they are drawn
 
 
@@ -111,7 +112,7 @@ class Frames:
     def varies(self) -> bool:
         """Whether the agent answers one frame in several ways."""
         first, *others = map(self._action, range(4))
-        return any(not torch.allclose(each, first, atol=1e-5) for each in others)
+        return any(not torch.allclose(each, first, atol=_ROUNDING) for each in others)
 
     def examine(self, epsilon: float) -> dict[str, Any]:
         """Whether the agent is stochastic, and whether its network can be trusted."""
@@ -120,7 +121,7 @@ class Frames:
             return found
         clean = self.context.network(self.images).detach()
         with torch.no_grad():
-            noisy = not torch.allclose(clean, self.context.network(self.images), atol=1e-6)
+            noisy = not torch.allclose(clean, self.context.network(self.images), atol=_ROUNDING)
         self.policy.check()
         apart = (self.policy.codec.executed(clean) - self._action(0).clamp(-1, 1)).abs().amax(1)
         nearby = (self.images + epsilon * self.context.uniform(self.images)).clamp(0, 1)

@@ -161,7 +161,7 @@ class FirstRow(gym.Env, View):
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         *outcome, info = self._envs.step([0], [action])[0]
-        return *outcome, dict(info)  # type: ignore[return-value, arg-type]
+        return *outcome, dict(info)  # type: ignore[return-value]
 
 
 def random_policy(
@@ -182,7 +182,7 @@ def random_policy(
             usual = [each for each in habits if mask[each - actions.start]]
         if not usual:
             return actions.sample(**options)
-        return copy.deepcopy(usual[actions.np_random.integers(len(usual))])
+        return copy.deepcopy(usual[int(actions.np_random.integers(len(usual)))])
 
     return guess
 

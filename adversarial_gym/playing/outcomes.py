@@ -189,7 +189,7 @@ def numbers_of(info: Any) -> Info:
         elif (column := _column(value, 1)) is not None:
             found[key] = float(column[0])
     final = info.get("final_info") if isinstance(info, Mapping) else None
-    return found if final is None else found | numbers_of(final)
+    return found if final is None else {**found, **numbers_of(final)}
 
 
 def numbers_by_row(info: Any, done: np.ndarray) -> list[Info]:

@@ -47,9 +47,9 @@ def _from_format_2(old: Findings) -> Findings:
         row |= {"mean_return": row["mean"], "success_rate": None, "mean_cost": None}
         row |= {"exhaustive": False, "vouches": False}
     for bracket in filter(None, map(old.get, ACCESSES)):
-        rows = [x for x in old["rows"] if x["epsilon"] == bracket["survives"]]
-        rows = [row for row in rows if row["confirmed"] == "survives"]
-        bracket["kept"] = _kept(min(rows, key=lambda row: row["paired_mean"])) if rows else None
+        tested = [x for x in old["rows"] if x["epsilon"] == bracket["survives"]]
+        tested = [row for row in tested if row["confirmed"] == "survives"]
+        bracket["kept"] = _kept(min(tested, key=lambda row: row["paired_mean"])) if tested else None
     judged: Findings = {"metric": "return", "floor": "random", "blind": None, "tests": None}
     judged["can_be_hardened"] = True
     return {"migrated_from": 2, "paired": True, "unfinished": None, "gates": []} | judged | old
