@@ -273,7 +273,8 @@ class Evidence(Records):
         if self.failed(trial) or self._played[trial]:
             return []
         jobs = self._plays(trial, range(episodes))
-        return jobs if trial.is_natural else [job._replace(measured=len(jobs)) for job in jobs]
+        count = 0 if trial.is_natural else len(jobs) if self.settings.fid else TUNING.smallest_look
+        return [job._replace(measured=min(count, len(jobs))) for job in jobs[:count]] + jobs[count:]
 
     def _baselines_of(self, trials: Iterable[Trial], episodes: int) -> list[Job]:
         return [job for trial in trials for job in self._plays(trial, range(episodes))]

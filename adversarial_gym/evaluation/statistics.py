@@ -7,6 +7,7 @@ a bound on how far one episode can fall, and no estimate of a variance.
 """
 
 from collections.abc import Sequence
+from functools import lru_cache
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -118,11 +119,16 @@ def mean_interval(values: Sequence[float], plausible: Sequence[float] = (0,)) ->
         lowest = max(lowest, 0)
     if not lowest < highest:
         return None
-    weights = np.random.default_rng(0).dirichlet(np.ones(len(own) + 1), _DRAWS)
+    weights = _dirichlet(len(own) + 1)
     means, unseen = weights[:, :-1] @ own, weights[:, -1]
     low = np.quantile(means + unseen * lowest, ERROR / 2)
     high = np.quantile(means + unseen * highest, 1 - ERROR / 2)
     return min(float(low), fmean(values)), max(float(high), fmean(values))
+
+
+@lru_cache(8)
+def _dirichlet(size: int) -> np.ndarray:
+    return np.random.default_rng(0).dirichlet(np.ones(size), _DRAWS)
 
 
 def rate_interval(successes: int, trials: int) -> Interval | None:

@@ -63,17 +63,20 @@ class Engine:
         self.testbed, self.envs, self.starts = testbed, envs, starts
         self.as_built = as_built
         """The env's identity before it was played."""
+        self._quiet_calls: dict[str, int] = {}
         self.on_tick: Callable[[], None] = lambda: None
         """Called between ticks, when the agent is as it was found."""
 
     def policy(self) -> Policy:
         """A new one, with a count of its own."""
-        return Policy(self.testbed.victim, self.envs.action_space)
+        policy = Policy(self.testbed.victim, self.envs.action_space)
+        policy.quiet_calls = self._quiet_calls
+        return policy
 
     def playing(self, victim: Victim) -> "Engine":
         """One with the same envs, and another agent."""
         other = copy.copy(self)
-        other.testbed = replace(self.testbed, victim=victim)
+        other.testbed, other._quiet_calls = replace(self.testbed, victim=victim), {}
         return other
 
     def play(self, requests: Sequence[Request], watch: Decide | None = None) -> list[Episode]:

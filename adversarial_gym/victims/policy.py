@@ -23,6 +23,8 @@ from adversarial_gym.victims.inspection.memory import copy_state, differentiable
 from adversarial_gym.victims.states import flat_state, join_states, split_state
 from adversarial_gym.victims.victim import Victim
 
+_QUIET_CALLS = 100  # after so many, a new policy no longer checks its first batch row by row
+
 Rows = Sequence[History]
 """For each observation of a batch, the episode that it belongs to. One may come many times."""
 
@@ -39,6 +41,8 @@ class Policy:
     ) -> None:
         self.victim, self.action_space = victim, action_space
         self.counter = counter or Counter("victim queries")
+        self.quiet_calls: dict[str, int] = {}
+        """For each part, its calls that drew no random number. Policies of one victim may share it."""
         self._draws: dict[str, bool] = {}
         """For each part of the victim that has been called, whether it drew random numbers."""
         self._finite: dict[str, Tensor] = {}
@@ -192,7 +196,8 @@ class Policy:
         advances: bool = False,
     ) -> list[Any]:
         """The answers for each run of rows that may be asked together."""
-        draws = rows[0].seed is not None and self._draws.get(part, True)
+        may_draw = self.quiet_calls.get(part, 0) < _QUIET_CALLS
+        draws = rows[0].seed is not None and self._draws.get(part, may_draw)
         key = partial(self._run_of, rows, draws)
         given = self.victim.cadence.windows(batch, rows), *more
         results, moved, found = [], False, CURRENT
@@ -216,8 +221,9 @@ class Policy:
                 moved |= before is not None and before != global_state()
                 if advances:
                     self._store_state(run)
-        if draws:
-            self._draws.setdefault(part, moved)
+        if draws and part not in self._draws:
+            self._draws[part] = moved
+            self.quiet_calls[part] = 0 if moved else self.quiet_calls.get(part, 0) + len(results)
         return results
 
     def _run_of(self, rows: Rows, draws: bool, index: int) -> Any:
