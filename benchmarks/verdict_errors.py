@@ -3,7 +3,7 @@
     python verdict_errors.py [TASKS] [FIRST_SEED] [ATTACK ...]
 
 It counts the white-box bracket and one gate for each. With no attack named, the audit is the
-default one, most of whose time on these tasks goes to the black-box bracket. Seeds below 1,000 were
+default one, most of whose time on these tasks goes to the black-box bracket. Seeds below 2,000 were
 used in development.
 """
 
@@ -20,7 +20,7 @@ from known_answers import Task, check
 WRONG = ("false break", "false survival", "false pass")
 
 if __name__ == "__main__":
-    count, first = [*map(int, sys.argv[1:3]), *(400, 1_000)[len(sys.argv) - 1 :]]
+    count, first = [*map(int, sys.argv[1:3]), *(400, 2_000)[len(sys.argv) - 1 :]]
     totals = Counter()
     torch.set_num_threads(1)
     for seed in range(first, first + count):
