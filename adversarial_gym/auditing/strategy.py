@@ -174,7 +174,8 @@ def _complete(widest: Bracket, black: Bracket) -> Steps[None]:
     last = None if controls_only or widest.broken is None else widest.broken + 1
     for rung in range(len(strengths))[:last]:
         if rung < (widest.survived or 0):  # a harsher strength vouches for it
-            yield from evidence.look((widest.strongest(rung) or [])[:1] * (not widest.at(rung)))
+            cheapest = [each.at(strengths[rung]) for each in widest.plan.cheap[:1]]
+            yield from evidence.look(cheapest * (not widest.at(rung)), 1)
         elif evidence.has_advantage or controls_only:
             yield from _cover(widest, black, rung)
     if evidence.is_short:  # the controls stand beside each end of the bracket too
