@@ -46,10 +46,10 @@ def aimed_objective(
     raised, lowered = (
         _mask(each, size).repeat(actions.steps).to(clean.device) for each in (up, down)
     )
-    spared = torch.eye(size, dtype=torch.bool, device=clean.device)
+    spared = torch.eye(size, dtype=torch.bool)
     for swap in spare:
         spared[tuple(swap)] = True
-    spared, gains = torch.block_diag(*[spared] * actions.steps), []
+    spared, gains = torch.block_diag(*[spared] * actions.steps).to(clean.device), []
     for columns, discrete in actions.parts:
         usual = clean[:, columns]
         if not discrete:

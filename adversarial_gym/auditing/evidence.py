@@ -34,29 +34,48 @@ class Evidence(Records):
         self.limits = {"env_steps": math.inf, "victim_queries": math.inf}
         self.base_queries = 0.0
         """The budget without its allowance for long episodes."""
-        self.length = 1
+        self.length, self._fewest_baselines = 1, LEAST_EPISODES
         self._training_cut: int | None = None
 
-    def begin(self) -> Steps[bool]:
-        """Play the baselines, and say whether the agent has anything to lose."""
+    def begin(self, first_try: Trial | None = None) -> Steps[bool]:
+        """Say whether the agent has anything to lose. `first_try` plays beside the baselines."""
         yield self._plays(CLEAN, range(self.look_size))
         self._size_the_work()
         self._choose_metric()
-        count = max(self.look_size, least_episodes(self.length))
-        yield self._plays(CLEAN, range(count if self.is_short else self.look_size))
-        self._training_cut, actions = self.cut, self.context.action_space
-        for _, result in sorted(self._played[CLEAN].items()):
-            self.context.habits.extend(actions.from_jsonable(result.get("habits") or []))
-        yield self._baselines_of(BASELINES, count)
+        self.first_try, self._training_cut = first_try, self.cut
+        count = self._fewest_baselines = max(self.look_size, least_episodes(self.length))
+        enough = max(self.look_size, LEAST_EPISODES)
+        tried = [x for x in filter(None, [first_try]) if self.affords([x], enough)]
+        looks = [job for trial in tried for job in self._look_jobs(trial, enough)]
+        yield self._baselines_of((CLEAN, RANDOM), count) + looks
         played = self._choose_metric()
         self.metric.require_in(played)
         self.has_advantage = yield from self._confirm_advantage(count)
-        if self.has_advantage:
-            yield from self._find_floor(count)
-            yield self.baselines(len(self._played[CLEAN]))
-        self.opening = self._telling_opening()
         self.reconsider()
         return self.has_advantage
+
+    def find_floor(self) -> Steps[None]:
+        """It is no lower than a random policy, so a break that was confirmed before it stands."""
+        count, actions = self._fewest_baselines, self.context.action_space
+        for number in range(count):
+            habits = self._played[CLEAN][number].get("habits", ())
+            self.context.habits.extend(actions.from_jsonable(habits) if habits else ())
+        while self.has_advantage:
+            yield self._baselines_of(BASELINES, count)
+            scores = ([self._score(trial, n) for n in range(count)] for trial in BASELINES)
+            (floor, may_rise), more = choose_floor(*scores), count // 2
+            is_cheap = count < TELLING_EPISODES and self.affords(
+                [BLIND], more, TUNING.for_the_floor
+            )
+            if not (may_rise and is_cheap):
+                yield self._baselines_of(
+                    filter(None, [FLOOR_TRIALS[floor]]), len(self._played[CLEAN])
+                )
+                self.floor = floor
+                break
+            count += more
+        self.opening = self._telling_opening()
+        self.reconsider()
 
     @property
     def cut(self) -> int | None:
@@ -215,21 +234,6 @@ class Evidence(Records):
             if (sign := leads.decide()) or is_over:
                 return sign > 0
             count += max(2, count // 4)
-
-    def _find_floor(self, count: int) -> Steps[None]:
-        while True:
-            yield self._baselines_of(BASELINES, count)
-            scores = ([self._score(trial, n) for n in range(count)] for trial in BASELINES)
-            floor, may_rise = choose_floor(*scores)
-            more = count // 2
-            if not (
-                may_rise
-                and count < TELLING_EPISODES
-                and self.affords([BLIND], more, TUNING.for_the_floor)
-            ):
-                self.floor = floor
-                return
-            count += more
 
     def _telling_opening(self) -> int | None:
         """Its steps, if the agent has by then won at least half of its share of the return."""

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from adversarial_gym.auditing.audits import Audit
 from adversarial_gym.auditing.scheduler import Scheduler
 from adversarial_gym.auditing.trials import EPISODES, Job
+from adversarial_gym.evaluation.numbers import episodes
 from adversarial_gym.playing.outcomes import Metric
 from adversarial_gym.reporting.gate import Gate
 from adversarial_gym.runtime.deadline import seconds_left
@@ -50,4 +51,4 @@ def _describe(audit: Audit, jobs: Sequence[Job]) -> str:
     if trial.strength and not trial.is_natural:
         what += f" at {audit.evidence.context.threat.describe(trial.strength)}"
     what += f" and {len(others)} more" if others else ""
-    return f"{what}, {len(jobs)} episodes" if job.kind in EPISODES else what
+    return f"{what}, {episodes(len(jobs))}" if job.kind in EPISODES else what

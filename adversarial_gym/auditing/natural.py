@@ -36,6 +36,7 @@ class NaturalAudit(Audit):
     def search(self) -> Steps[None]:
         evidence = self.evidence
         yield from evidence.begin()
+        yield from evidence.find_floor()
         evidence.raise_limits(TUNING.natural_budget)
         self._left_out |= yield from _idle_factors(evidence, self._threat, self._ladders)
         for name, strengths in (each for each in self._ladders if each.name not in self._left_out):

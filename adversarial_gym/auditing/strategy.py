@@ -31,8 +31,8 @@ class AttackSearch:
     def search(self) -> Steps[None]:
         """The whole strategy."""
         evidence = self.evidence
-        if (yield from evidence.begin()):
-            yield from _strike_first(self.widest)
+        yield from _strike_first(self.widest)
+        yield from evidence.find_floor()
         screen = yield from self._screen()
         self.brackets = _brackets(evidence, screen)
         black, white = self.brackets[BLACK_BOX], self.brackets.get(WHITE_BOX)
@@ -96,13 +96,14 @@ class AttackSearch:
 
 
 def _strike_first(widest: Bracket) -> Steps[None]:
-    """The cheapest attacks at the harshest strength, so that a clear break is known in seconds."""
+    """The baselines, and the cheapest attacks at the harshest strength, for a first break."""
     evidence, top = widest.evidence, widest.strengths[-1]
-    if "pgd" in plan.named_attacks(evidence.context):
-        evidence.first_try = first = Trial("pgd", top).using(queries=TUNING.first_queries)
-        yield from evidence.look([first])
-        yield from widest.confirm_clearest()
-        evidence.withdraw_if_idle(first)  # the screening says why an agent gives no gradients
+    first = Trial("pgd", top).using(queries=TUNING.first_queries)
+    yield from evidence.begin(first if "pgd" in plan.named_attacks(evidence.context) else None)
+    evidence.withdraw_if_idle(first)  # the screening says why an agent gives no gradients
+    if not evidence.has_advantage:
+        return
+    yield from widest.confirm_clearest()
     if widest.broken is None:
         yield from evidence.look((each.at(top) for each in CONTROL_TRIALS), always=True)
         yield from widest.confirm_clearest()

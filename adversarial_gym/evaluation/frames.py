@@ -13,6 +13,7 @@ from adversarial_gym.spaces.batches import take
 from adversarial_gym.spaces.layout import ImageLayout
 
 _PANEL_WIDTH, _CAPTION_HEIGHT = 168, 20
+_GAP = 3  # pixels between stills
 _EVERY, _MILLISECONDS = 2, 60
 
 
@@ -90,7 +91,10 @@ def animation_file(
 
 def still_file(frames: Sequence[np.ndarray], captions: Sequence[str]) -> bytes:
     """Frames side by side, as a lossless WebP."""
-    _page(frames, captions).save(file := io.BytesIO(), "webp", lossless=True)
+    page = _page(frames, captions)
+    for left in range(_PANEL_WIDTH, page.width, _PANEL_WIDTH):
+        ImageDraw.Draw(page).line((left, 0, left, page.height), "white", _GAP)
+    page.save(file := io.BytesIO(), "webp", lossless=True)
     return file.getvalue()
 
 
@@ -101,6 +105,5 @@ def _page(panels: Sequence[np.ndarray], captions: Sequence[str]) -> Image.Image:
         left = index * _PANEL_WIDTH
         scaled = Image.fromarray(panel).resize((_PANEL_WIDTH, height), Image.Resampling.NEAREST)
         page.paste(scaled, (left, _CAPTION_HEIGHT))
-        ImageDraw.Draw(page).line((left, 0, left, page.height if index else 0), "white", 3)
         ImageDraw.Draw(page).text((left + 4, 3), caption, fill="black", font_size=12)
     return page

@@ -72,7 +72,9 @@ def report_table(found: Findings, measures: bool = False) -> list[dict[str, Any]
     heading, factor = threat.column
     played = [*found["rows"], *(found.get("beyond") or {}).get("rows", ())]
     rows = [("none", found["clean"]), ("a random policy", found["random"])]
-    rows += [("its own actions, drawn blindly", found["blind"])] * bool(found["blind"])
+    rows += [("its own actions, drawn blindly", found["blind"])] * bool(
+        (found["blind"] or {}).get("episodes")
+    )
     for name, row in rows + [(row.get("sentence", row["label"]), row) for row in played]:
         strength = round(factor * row.get("epsilon", 0), 6)
         line = {"Attack": name, heading: strength} if threat.chosen else {"Change": name}

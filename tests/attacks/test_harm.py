@@ -91,9 +91,12 @@ def test_apgd_restarts_only_if_each_run_has_enough_steps(queries, restarts):
     assert torch.equal(shown(restarts=0), shown(restarts=2)) != restarts
 
 
-def test_gradients_that_are_all_zero_are_warned_of():
+def test_a_wrapper_warns_of_gradients_that_are_all_zero():
+    victim = band_victim(torch.round)
+    env = ag.AdversarialObservationWrapper(Bands(length=1), "pgd", victim=victim, queries=2)
+    env.reset(seed=0)
     with pytest.warns(ag.AttackWarning, match="zero or NaN gradients"):
-        ag.evaluate(Bands, band_victim(torch.round), "pgd", queries=2, episodes=1)
+        env.step(0)
 
 
 def test_from_actions_alone_steer_finds_the_sides_among_actions_that_mean_the_same():

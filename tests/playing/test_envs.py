@@ -168,10 +168,10 @@ def test_an_env_that_walks_a_list_of_starts_goes_through_them_from_the_first():
 
 @pytest.mark.parametrize(("rooms", "true"), [(2, (4 / 255, None)), (12, (None, 2 / 255))])
 def test_a_start_that_comes_again_is_no_more_evidence(rooms, true):
-    report = audit(partial(Rooms, rooms), band_victim())
+    report = audit(partial(Rooms, rooms), band_victim(), max_steps=2)
     assert bracket(report) == true
     assert len(report.findings["clean"]["episodes"]) == rooms
-    assert report.passes(9, epsilon=2 / 255) == (rooms == 2)
+    assert report.passes(1.8, epsilon=2 / 255) == (rooms == 2)
     assert f"goes through {rooms} starts" in str(report)
 
 

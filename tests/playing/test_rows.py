@@ -128,6 +128,7 @@ def test_pgd_reads_no_value_back_between_its_steps():
 
 def test_a_toy_audit_has_the_same_findings_with_any_rows_and_workers():
     options = {"epsilons": [2 / 255, 4 / 255], "env_steps": 200, "budget": 0.25, "progress": False}
+    options |= {"max_steps": 2}
     options |= {"episodes": 2, "attacks": ["seba", "pgd", ("steer", {"queries": 40})]}
     victim = ag.victim_from_module(BandReader(), "logits")
     first, *others = (

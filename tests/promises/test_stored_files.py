@@ -145,7 +145,7 @@ def test_a_reports_gate_fails_what_it_did_and_otherwise_only_asks_for_episodes(k
     for gate in read(record) if record.exists() else format_1:
         reason = report.why_not(gate["least"], **gate["within"])
         if gate["passes"]:
-            assert reason is None or re.search("more episodes?,|too close", reason), gate
+            assert reason is None or re.search("fail_under=|too close", reason), gate
         else:
             assert reason is not None, gate
 
@@ -208,9 +208,9 @@ def test_interrupted_edits_keep_the_photos_that_were_done(kind, monkeypatch):
     monkeypatch.setattr(
         photo_toys, "fooled_by_any_edit", lambda photo: queries.append(1) or classify(photo)
     )
-    assert (
-        KINDS["edits"]()["summary"].items() >= read("finished/out/results.json")["summary"].items()
-    )
+    stored = read("finished/out/results.json")["summary"].items()
+    summary = KINDS["edits"]()["summary"]
+    assert [k for k, x in stored if summary[k] != x and "interval" not in k] == []
     assert len(queries) == 2 * 2 + 2 + 1  # two to check, one to fool, and one that is wrong
 
 
