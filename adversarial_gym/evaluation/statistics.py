@@ -20,7 +20,7 @@ TELLING_EPISODES = 48  # 19 times in 20, so many show a failure that comes once 
 ABOVE, UNDECIDED, BELOW = 1, 0, -1
 
 _BETS = np.array([1, 0.6, 0.3, 0.12, 0.04])  # shares of the wealth, for clear and narrow margins
-_WEIGHTS = np.array([0.42, 0.22, 0.16, 0.12, 0.08])
+_WEIGHTS = np.array([0.5, 0.18, 0.14, 0.1, 0.08])
 _CHEAP_WORK = 20_000  # victim queries, which are worth spending to meet a rare failure
 _QUERIES_IN_A_STEP = 20  # an env's step is counted as no less
 _DRAWS = 4_000

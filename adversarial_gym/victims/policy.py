@@ -42,7 +42,7 @@ class Policy:
         self.victim, self.action_space = victim, action_space
         self.counter = counter or Counter("victim queries")
         self.quiet_calls: dict[str, int] = {}
-        """For each part, its calls that drew no random number. Policies of one victim may share it."""
+        """For each part, its calls that drew no random number. An engine's policies share it."""
         self._draws: dict[str, bool] = {}
         """For each part of the victim that has been called, whether it drew random numbers."""
         self._finite: dict[str, Tensor] = {}
