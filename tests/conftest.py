@@ -1,6 +1,7 @@
 import gc
 import os
 
+import pytest
 import torch
 from hypothesis import settings
 
@@ -15,3 +16,9 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # onnxruntime would report to its mak
 gc.set_threshold(100_000)  # with torch loaded, the default spends a tenth of the time collecting
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture
+def few_episodes(monkeypatch):
+    """Six for each claim, as where episodes are long. It is for tests that are not about chance."""
+    monkeypatch.setattr("adversarial_gym.evaluation.statistics._CHEAP_WORK", 0)

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import warnings
 from pathlib import Path
+from unittest.mock import patch
 
 
 def test_on_a_pretend_gpu():
@@ -71,4 +72,5 @@ def exercise():
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    exercise()
+    with patch("adversarial_gym.evaluation.statistics._CHEAP_WORK", 0):  # as `few_episodes` does
+        exercise()

@@ -19,6 +19,8 @@ from adversarial_gym.cli.main import main
 from adversarial_gym.learning.loop import Trainer
 from adversarial_gym.runtime import stored_files
 
+pytestmark = pytest.mark.usefixtures("few_episodes")
+
 SHORT = partial(Bands, length=4)
 audit = partial(ag.audit, workers=0, progress=False)
 SMALL = {"attacks": ["pgd"], "epsilons": [2 / 255, 8 / 255], "episodes": 2}
@@ -61,11 +63,10 @@ def test_interruptions_lose_no_job_and_change_no_finding(tmp_path, started, monk
         save(self, **more)
 
     monkeypatch.setattr(Trainer, "save", interrupted_save)
-    for _ in range(3):
-        interrupt(started, SHORT, band_victim(), run_dir=tmp_path, **options)
-    started.stops = []
-    with pytest.raises(KeyboardInterrupt):  # within the training
-        audit(SHORT, band_victim(), run_dir=tmp_path, **options)
+    started.stops = [needed + 2, needed + 4, needed + 6]
+    for _ in range(4):  # and once within the training
+        with pytest.raises(KeyboardInterrupt):
+            audit(SHORT, band_victim(), run_dir=tmp_path, **options)
     assert audit(SHORT, band_victim(), run_dir=tmp_path, **options).findings == whole.findings
     assert len(started) == 2 * needed + 4
 

@@ -12,6 +12,8 @@ from toys import Hinted, hint_policy
 
 import adversarial_gym as ag
 
+pytestmark = pytest.mark.usefixtures("few_episodes")
+
 harden = partial(ag.harden, env_steps=400, samples_per_step=10, episodes=4, progress=False)
 
 

@@ -23,6 +23,8 @@ from adversarial_gym.threats.camera import Camera
 from adversarial_gym.threats.linf import Linf
 from adversarial_gym.threats.natural.threat import Natural
 
+pytestmark = pytest.mark.usefixtures("few_episodes")
+
 ATTACKS = [
     *map(ag.load_attack, ("uniform-noise", "sign-noise", "brightness")),
     *(ag.load_attack(name, queries=4) for name in ("pgd", "cw", "mad", "square", "simba")),
