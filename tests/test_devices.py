@@ -72,5 +72,8 @@ def exercise():
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    with patch("adversarial_gym.evaluation.statistics._CHEAP_WORK", 0):  # as `few_episodes` does
+    with (  # the fewest episodes and frames, since every operation is slow here
+        patch("adversarial_gym.evaluation.statistics._CHEAP_WORK", 0),
+        patch("adversarial_gym.evaluation.reach._MOST_FRAMES", 8),
+    ):
         exercise()
