@@ -86,6 +86,12 @@ class Bracket:
                 yield from self.find_break()
             rung = min(rung, self._ceiling) - 1
 
+    def retest(self) -> Steps[None]:
+        """From the mildest up, the rungs whose survival a later episode has put in doubt."""
+        for rung in (n for n in range(self._ceiling) if self.strengths[n] in self.vouching):
+            if not (yield from self._withstands(rung)):
+                return
+
     def exert(self, rung: int, until_broken: bool = False) -> Steps[bool]:
         """Give a rung the full effort: the strongest attacks, and then every aim within reach."""
         evidence, plan, strength = self.evidence, self.plan, self.strengths[rung]

@@ -12,6 +12,7 @@ from adversarial_gym.evaluation.screening import (
     has_dead_gradients,
     has_masked_gradients,
 )
+from adversarial_gym.evaluation.statistics import LEAST_EPISODES
 
 STOCHASTIC = "The agent is stochastic, so each attack's first look had twice the episodes."
 _FALLBACK = "so attacks that need no gradients must fail too before it is said to survive."
@@ -55,7 +56,7 @@ def _on_frames(screen: Screen) -> str | None:
 def _black_box_beats_white(
     evidence: Evidence, black: Sequence[Trial], white: Sequence[Trial]
 ) -> str | None:
-    for trial in black:
+    for trial in (each for each in black if len(evidence.episodes(each)) >= LEAST_EPISODES):
         rivals = [evidence.share_lost(each) for each in white if each.strength == trial.strength]
         if rivals and min(1, evidence.share_lost(trial)) > max(0, *rivals) + TUNING.notable:
             return f"{trial.label} did more harm than the gradient attacks"

@@ -58,7 +58,8 @@ class AttackSearch:
         """Later episodes may have shown a worse failure, and so have reopened a test."""
         for bracket in reversed(self.brackets.values()):
             if bracket.vouching and self.widest.survived is None:
-                yield from bracket.find_survival()
+                self.evidence.raise_limits(TUNING.retest_budget)
+                yield from bracket.retest()
 
     def _screen(self) -> Steps[Screen]:
         """Try attacks and gradients on stored frames, beside the first training."""

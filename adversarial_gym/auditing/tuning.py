@@ -48,6 +48,7 @@ class Tuning(NamedTuple):
     without_gradients: float = 4.0  # times the budget, as a search needs hundreds of queries a step
     natural_budget: float = 4.0  # times the budget, for some twenty ladders and no queries
     further_budget: float = 1.25  # times the budget, for the strengths past the ladder
+    retest_budget: float = 1.1  # times the budget, so that one late look cannot undo a survival
     gate_budget: float = 8.0  # times the budget, to decide a gate
     episodes_after_training: int = 16  # are kept back to play what is being trained
 
