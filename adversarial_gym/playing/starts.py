@@ -26,6 +26,7 @@ _OTHER_SEEDS = 4
 _LEAST_REPEATS = 24  # so many starts do not repeat in order by chance
 _MOST_RESETS = 256
 _MOST_SECONDS = 5
+_REPLAY_SECONDS = 0.5
 _SLOW_STEP = 3e-4  # seconds
 
 
@@ -125,7 +126,8 @@ def _of_singles(envs: Any, shared: SharedState) -> Starts:
         shared.note()
         return _open(envs, seeds)
 
-    if not play(seed)[0].matches(first):
+    shared.note()
+    if not _repeats(envs, [seed], [first]):
         envs.limit = 1
         period = _period(envs)
         return Starts(False, period, period, first)
@@ -145,8 +147,8 @@ def _of_singles(envs: Any, shared: SharedState) -> Starts:
 
 def _of_batch(envs: BatchedEnvs) -> Starts:
     seeds = [_SEEDS[0] + row for row in range(envs.count)]
-    first, again = (_open(envs, seeds) for _ in range(2))
-    if repeats := _match(first, again):
+    first = _open(envs, seeds)
+    if repeats := _repeats(envs, seeds, first):
         for envs.seed_form in (list, np.array):
             with suppress(Exception):  # it takes no seeds in this form
                 forwards, backwards = _open(envs, seeds), _open(envs, seeds[::-1])
@@ -166,18 +168,27 @@ def _of_batch(envs: BatchedEnvs) -> Starts:
     return Starts(False, period, period and period * rows, first[0])
 
 
+def _repeats(envs: Envs, seeds: Sequence[int], first: Sequence[Opening]) -> bool:
+    """An env with few starts may repeat one by chance, so its first step is replayed often."""
+    if not _match(first, _open(envs, seeds)):
+        return False
+    end = time.perf_counter() + _REPLAY_SECONDS
+    replays = (_open(envs, seeds, 1) for _ in range(_LEAST_REPEATS) if time.perf_counter() < end)
+    return all(_match(first, each) for each in replays)
+
+
 def _match(first: Sequence[Opening], second: Sequence[Opening]) -> bool:
     return all(map(Opening.matches, first, second))
 
 
-def _open(envs: Envs, seeds: Sequence[int]) -> list[Opening]:
+def _open(envs: Envs, seeds: Sequence[int], most_steps: int = _MOST_STEPS) -> list[Opening]:
     rows = list(range(len(seeds)))
     latest = envs.reset(rows, seeds, [CLEAN] * len(rows))
     seen, pixels = [[deepcopy(each)] for each in latest], [[_pixels(each)] for each in latest]
     guesses = [random_policy(envs.action_space, 0) for _ in rows]
     rewards: list[list[str]] = [[] for _ in rows]
     start = time.perf_counter()
-    for count in range(_MOST_STEPS):
+    for count in range(most_steps):
         late = count >= _FEWEST_STEPS and time.perf_counter() > start + _OPENING_SECONDS
         if late or not rows:
             break

@@ -14,6 +14,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv
 from toys import Bands, band_policy, band_victim
 
 import adversarial_gym as ag
+from adversarial_gym.playing.entrance import open_engine
 
 audit = partial(ag.audit, attacks=["pgd"], epsilons=[2 / 255, 4 / 255], workers=0, progress=False)
 VECTORS = {
@@ -212,3 +213,21 @@ def test_each_of_gymnasiums_mujoco_envs_draws_its_own_scene_and_gets_it_back():
         options = {"attacks": None, "epsilons": None, "factors": {"light": 0.2}, "budget": 0.01}
         audit(lambda: own, lambda _: np.zeros(1), threat="natural", **options)
         assert np.array_equal(own.reset(seed=0)[0], before)
+
+
+@pytest.mark.parametrize("stream", range(8))
+def test_an_env_with_few_starts_is_not_called_paired_by_luck(stream):
+    class Unseeded(Bands):
+        def reset(self, *, seed=None, options=None):
+            return super().reset()
+
+        def draw(self):
+            self.band = int(self.own.integers(2))
+            return np.full(self.observation_space.shape, 100 + self.band, np.uint8)
+
+    def make_env():
+        (env := Unseeded(length=1)).own = np.random.default_rng(stream)
+        return env
+
+    with open_engine(make_env, band_policy) as engine:
+        assert not engine.starts.paired

@@ -3,6 +3,7 @@
 import copy
 import csv
 import dataclasses
+import itertools
 import json
 import shutil
 from functools import partial
@@ -138,9 +139,11 @@ def test_rows_of_one_episode_are_shown_and_exported(tmp_path):
 
 
 def test_differences_from_an_env_that_ignores_its_seed_are_not_called_paired(weak, tmp_path):
+    seeds = itertools.count(1000)
+
     class Unseeded(Bands):
         def reset(self, *, seed=None, options=None):
-            return super().reset()
+            return super().reset(seed=next(seeds))
 
     Unseeded.__name__ = "Bands"
     unpaired = audit(partial(Unseeded, length=4), band_victim(), epsilons=EPSILONS)
