@@ -86,8 +86,12 @@ def reach_target(
     target: Target,
     steps: int,
     preference: Callable[[Tensor], Tensor] | None = None,
+    ask: Callable[[Tensor], Tensor] | None = None,
 ) -> Tensor:
-    """One query a step. Among outputs that hit the target, the higher `preference` wins."""
+    """One query a step. Among outputs that hit the target, the higher `preference` wins.
+
+    `ask` replaces the victim's network.
+    """
     encoded, search = (
         EncodedTarget(target, context.action_space),
         SignSearch(images, context, steps),
@@ -95,7 +99,7 @@ def reach_target(
     hitting, nearest = Best(search.current), Best(search.current)
     for step in range(steps):
         delivered = search.delivered()
-        outputs = context.network(delivered)
+        outputs = (ask or context.network)(delivered)
         hits, error = encoded.hits(outputs), encoded.error(outputs)
         closeness = -error if encoded.discrete else -error.abs()
         wanted = closeness if preference is None else preference(outputs)
