@@ -74,7 +74,9 @@ def load_victim(source: PathLike, device: str | torch.device = "cpu") -> Victim:
     ):
         return _load_hardened(folder, str(source), resolve_device(device))
     network, spaces = load_network(source)
-    return as_network_victim(network.to(resolve_device(device)), spaces, str(source))
+    victim = as_network_victim(network.to(resolve_device(device)), spaces, str(source))
+    victim.source = folder.resolve()
+    return victim
 
 
 def as_network_victim(network: Network, spaces: EnvSpaces, name: str) -> Victim:
@@ -114,5 +116,5 @@ def _load_hardened(folder: Path, name: str, device: torch.device) -> HardenedVic
         student = Student(**manifest["network"])
         student.load_state_dict(weights)
         victim = HardenedVictim(student.to(device), manifest["training"], name)
-        victim.proof = Proof(**manifest["proof"])
+        victim.proof, victim.source = Proof(**manifest["proof"]), folder.resolve()
     return victim
