@@ -5,11 +5,15 @@ Adam. torch's own version takes only 2-D weights and computes in bfloat16, which
 """
 
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+
+_RIDGE = 1e-6  # a weaker direction of the momentum is rounding error, and is not enlarged
+_ITERATIONS = 25  # each multiplies a small eigenvalue by 2.25, so these lift the ridge to 1
 
 
 class Muon(torch.optim.Optimizer):
@@ -52,6 +56,22 @@ class Muon(torch.optim.Optimizer):
 def _whiten(wide: Tensor) -> Tensor:
     wide = wide / (wide.norm() + 1e-20)
     gram = wide @ wide.T
-    values, vectors = torch.linalg.eigh((gram if gram.is_cuda else gram.cpu()).double())
-    scales = (values.clamp(min=0) + 1e-6).rsqrt()
-    return ((vectors * scales) @ vectors.T).to(wide.dtype).to(wide.device) @ wide
+    gram = (gram if gram.is_cuda else gram.cpu()).double()
+    gram.diagonal().add_(_RIDGE)
+    return _inverse_root(gram).to(wide.dtype).to(wide.device) @ wide
+
+
+def _inverse_root(gram: Tensor) -> Tensor:
+    """Still frames give many equal eigenvalues, on which `eigh` may fail, loudly or with NaN."""
+    with suppress(torch.linalg.LinAlgError):
+        values, vectors = torch.linalg.eigh(gram)
+        root = (vectors * values.clamp(min=_RIDGE).rsqrt()) @ vectors.T
+        if root.isfinite().all():
+            return root
+    # The coupled Newton-Schulz iteration is slower, and cannot fail.
+    identity = torch.eye(len(gram)).to(gram)
+    root = identity
+    for _ in range(_ITERATIONS):
+        step = (3 * identity - root @ gram) / 2
+        gram, root = gram @ step, step @ root
+    return root
