@@ -13,25 +13,27 @@ from unittest.mock import patch
 import gymnasium as gym
 
 import adversarial_gym as ag
-from adversarial_gym.adversaries.seba import algorithm, exploration, learner, losses
+from adversarial_gym.adversaries import cloning
+from adversarial_gym.adversaries.seba import exploration, shadow_policy
 from adversarial_gym.envs.registration import CLEAN_IDS
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 import toys
 
+TRAINER = shadow_policy.ShadowPolicyTrainer
 PATCHES = {
-    "pattern": patch.object(learner, "_PATTERN_STEP", 0),
-    "control": patch.object(algorithm.SEBATrainer, "_start_from_a_control", lambda _: []),
-    "clearing": patch.object(learner.Learner, "retire_pattern", lambda _: None),
-    "haste": patch.object(learner, "_RATE_WITHOUT_PATTERN", 1),
-    "trust": patch.object(learner.Learner, "_trust", lambda _: 1.0),
-    "habit": patch.object(learner, "_HABIT", 0),
-    "pairs": patch.object(losses, "_PAIRED", 0),
-    "growth": patch.object(algorithm, "adapt_probe_size", lambda *_: 1.0),
-    "evenness": patch.object(losses, "evenly", lambda gradients, _: losses.unit(gradients)),
-    "bounds": patch.object(losses, "_not_homeward", lambda gain, _: gain),
+    "pattern": patch.object(shadow_policy, "_PATTERN_STEP", 0),
+    "control": patch.object(TRAINER, "prepare", lambda _: []),
+    "clearing": patch.object(TRAINER, "_retire_pattern", lambda _: None),
+    "haste": patch.object(shadow_policy, "_RATE_WITHOUT_PATTERN", 1),
+    "trust": patch.object(TRAINER, "_trust", lambda _: 1.0),
+    "habit": patch.object(shadow_policy, "_HABIT", 0),
+    "pairs": patch.object(cloning, "_WITHIN_A_FRAME", 0),
+    "growth": patch.object(shadow_policy, "adapt_probe_size", lambda *_: 1.0),
+    "evenness": patch.object(shadow_policy, "evenly", lambda x, _: shadow_policy._unit(x)),
+    "bounds": patch.object(shadow_policy, "_not_homeward", lambda gain, _: gain),
     "variety": patch.object(exploration, "vary", lambda changes: changes),
-    "patience": patch.object(learner.Learner, "_realism_share", lambda _: 1.75),  # its mean
+    "patience": patch.object(TRAINER, "_realism_share", lambda _: 1.75),  # its mean
 }
 SETTINGS = {"value": {"value_weight": 0}, "deviation": {"deviation_weight": 0}, "nothing": {}}
 

@@ -10,6 +10,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
+from adversarial_gym.learning.networks import CONTRAST
 from adversarial_gym.playing.envs import Envs, Transition
 from adversarial_gym.playing.outcomes import Episode
 from adversarial_gym.runtime.errors import UsageError
@@ -103,6 +104,10 @@ class AttackProblem:
     def sample_images(self, rows: Mapping[str, Tensor]) -> Tensor:
         """About 256 of a rollout's clean images, evenly spaced."""
         return self.layout.to_images(rows["clean"][:: max(1, len(rows["clean"]) // 256)])
+
+    def contrast(self, images: Tensor) -> float:
+        """A faint scene is enlarged further than usual, up to the scale of the changes."""
+        return max(CONTRAST, 1 / max((images - images.mean(0)).abs().max().item(), self.reach))
 
     def deliver(self, clean: Tensor, changes: Tensor) -> Tensor:
         """Planes with `changes`, in units of ε, applied."""

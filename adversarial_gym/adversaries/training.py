@@ -3,6 +3,7 @@
 import warnings
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
+from copy import copy
 from dataclasses import asdict, dataclass
 from typing import Any, TypeVar
 
@@ -14,11 +15,14 @@ from adversarial_gym.adversaries.best_checkpoint import BestCheckpoint
 from adversarial_gym.adversaries.collection import Perturb, Player, Rollout, unchanged
 from adversarial_gym.adversaries.problem import AttackProblem
 from adversarial_gym.adversaries.sameness import require_the_same
+from adversarial_gym.attacks.attack import Attack
 from adversarial_gym.attacks.registry import require_access
 from adversarial_gym.attacks.trained import TrainedAttack
 from adversarial_gym.learning.budget import LONGEST_ROUND, Budget
 from adversarial_gym.learning.loop import Metrics, RunOptions, Trainer
 from adversarial_gym.learning.replay import Batch
+from adversarial_gym.playing.attacker import Attacker
+from adversarial_gym.playing.conditions import Condition
 from adversarial_gym.playing.engine import Engine
 from adversarial_gym.playing.envs import FirstRow
 from adversarial_gym.playing.outcomes import RETURN, SUCCESS, Metric
@@ -30,12 +34,15 @@ from adversarial_gym.spaces.layout import ImageLayout
 from adversarial_gym.spaces.target import Target
 from adversarial_gym.threats.linf import DEFAULT_EPSILON, require_change
 from adversarial_gym.threats.registry import threat_class
+from adversarial_gym.threats.threat import Threat
 from adversarial_gym.victims.access import Access
 from adversarial_gym.victims.inspection.identity import identify
 from adversarial_gym.victims.policy import Policy
+from adversarial_gym.victims.victim import Victim
 
 USUAL: dict[str, Any] = {"epsilon": DEFAULT_EPSILON, "seed": 0, "threat": "observation"}
 _COPIES_OF_A_STEP, _BYTES_FOR_GRADIENTS = 8, 4_000  # the second for each value of an image
+_LONGEST_CHUNK = 32  # a longer one is budgeted as this, since even the shortest window takes a look
 Product = TypeVar("Product", bound=TrainedAttack)
 
 
@@ -81,7 +88,22 @@ class AttackTrainer(Trainer):
 
     def score(self, rollout: Rollout) -> float:
         """What the attack lowers."""
+        if self.run.problem.target:  # the misses' sum would also fall if episodes grew shorter
+            return rollout.rows["reward"].mean().item()
         return rollout.mean_return()
+
+    def consider(self, score: float, index: int) -> None:
+        """Keep the attack that round `index` has judged, if it is the best."""
+        self.best.challenge(self.actor, score, index)
+
+    def deliver(self, attack: Attack, threat: Threat, clean: Tensor, extras: Tensor) -> Tensor:
+        """The planes that an `Attack` delivers in the episodes in play."""
+        problem = self.run.problem
+        rows = [copy(history) for history in problem.histories]
+        conditions = [Condition(threat, problem.epsilon, attack)] * len(rows)
+        attacker = Attacker(problem.policy, problem.codec.space, self.run.device)
+        delivery = attacker.deliver(problem.observations(clean, extras), conditions, rows)
+        return problem.layout.read(delivery.batch, batched=True).to(clean.device)
 
     def explore(
         self, index: int, judged: Rollout, perturb: Perturb, longest: int = LONGEST_ROUND
@@ -139,7 +161,7 @@ class AttackTrainer(Trainer):
         seed = derive_seed(run.seed, "judging", index)
         (rollout,) = run.player.play(perturb, run.budget.window, seed)
         if index:
-            self.best.challenge(self.actor, self.score(rollout), index)
+            self.consider(self.score(rollout), index)
             return rollout
         if rollout.first_payment is None and not rollout.holds_an_end:
             rollout = self._reach_a_reward(seed) or rollout
@@ -164,6 +186,27 @@ class AttackTrainer(Trainer):
         self.total = budget.rounds + 1
         (rollout,) = run.player.play(unchanged, budget.window, seed)
         return rollout
+
+
+def probing_budget(
+    steps: int, queries: int, rounds: int, victim: Victim, count_lost_work: bool
+) -> Budget:
+    """For a training that spends on probes the queries that its play leaves."""
+    cost = 1 / min(victim.cadence.steps, _LONGEST_CHUNK)
+    budget = Budget(steps, queries, rounds, 0.5, cost, count_lost_work)
+    if queries < 1.5 * cost * steps:
+        raise UsageError(
+            f"victim_queries={queries} leaves too few for probes: each decision costs one. "
+            f"Allow at least {1.5 * cost * steps:.0f}, or leave it out."
+        )
+    return budget
+
+
+def stored_target(target: Target | None, settings: Mapping[str, Any]) -> Target | None:
+    """The one that is stated, or else the one that a run was begun with."""
+    if not isinstance(target, Target | None):
+        raise UsageError(f"target must be an adversarial_gym.Target, not {target!r}.")
+    return target or (Target(**settings["target"]) if settings.get("target") else None)
 
 
 @torch.inference_mode(False)

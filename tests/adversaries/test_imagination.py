@@ -6,8 +6,9 @@ import torch
 from toys import Slider
 
 import adversarial_gym as ag
-from adversarial_gym.adversaries.seba import algorithm, train
+from adversarial_gym.adversaries.seba import train
 from adversarial_gym.adversaries.seba.imagination import Imagination
+from adversarial_gym.adversaries.seba.shadow_policy import ShadowPolicyTrainer
 from adversarial_gym.cli.main import main
 
 pytestmark = pytest.mark.filterwarnings("ignore::adversarial_gym.AttackWarning")
@@ -47,19 +48,19 @@ def test_imagined_steps_cost_queries_and_no_env_steps(tmp_path, queries, imagine
 
 
 def test_both_stages_see_real_and_imagined_frames(monkeypatch):
-    seen = {"update_critic": [], "generate": []}
+    seen = {"update_critic": [], "update_generator": []}
 
     def watch(name, key):
-        method = getattr(algorithm.Learner, name)
+        method = getattr(ShadowPolicyTrainer, name)
 
-        def spy(self, batch):
+        def spy(self, batch, *states):
             seen[name] += torch.isin(batch[key], torch.tensor([40, 220])).flatten(1).all(1).tolist()
-            return method(self, batch)
+            return method(self, batch, *states)
 
-        monkeypatch.setattr(algorithm.Learner, name, spy)
+        monkeypatch.setattr(ShadowPolicyTrainer, name, spy)
 
     watch("update_critic", "image")
-    watch("generate", "clean")
+    watch("update_generator", "clean")
     Counted().train()
     assert all(0.1 < sum(real) / len(real) < 0.9 for real in seen.values())
 

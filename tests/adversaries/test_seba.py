@@ -14,7 +14,8 @@ from toys import Lamps, lamp_policy, lamp_victim, play
 
 import adversarial_gym as ag
 from adversarial_gym.adversaries.best_checkpoint import BestCheckpoint
-from adversarial_gym.adversaries.seba.losses import evenly
+from adversarial_gym.adversaries.seba.paper import SEBATrainer
+from adversarial_gym.adversaries.seba.shadow_policy import evenly
 from adversarial_gym.runtime.run_directory import RunDirectory
 from adversarial_gym.spaces.actions import action_codec
 
@@ -64,25 +65,23 @@ def test_it_learns_to_beat_an_agent_that_a_control_leaves_standing(discrete, que
 
 
 @quick
-def test_the_printed_objective_lowers_its_critics_estimate():
-    from adversarial_gym.adversaries.problem import AttackProblem
-    from adversarial_gym.adversaries.seba.learner import Learner
-    from adversarial_gym.spaces.layout import ImageLayout
-    from adversarial_gym.threats.linf import Linf
-    from adversarial_gym.victims.policy import Policy
+def test_the_printed_objective_lowers_its_critics_estimate(monkeypatch):
+    update, values = SEBATrainer.update_generator, []
 
-    torch.manual_seed(0)
-    env = Lamps()
-    threat = Linf(ImageLayout(env.observation_space))
-    task = AttackProblem(threat, 8 / 255, Policy(lamp_victim(), env.action_space))
-    learner = Learner(task, ag.SEBAConfig(discriminator=False), "paper")
-    batch = {"clean": torch.tensor(np.stack(play(env)[0])), "extras": torch.zeros(21, 1)}
-    actions, values = torch.eye(2)[:1].expand(21, 2), []
-    for _ in range(30):
-        changes = learner.generate(batch)
-        attacked = batch["scene"] + 64 / 255 * changes
-        values.append(learner.critic(attacked, batch["extras"], actions).mean().item())
-        learner.update_generator_as_printed(batch, changes, actions)
+    def repeatedly(self, batch, states):
+        images, nets = self.images(batch["clean"]), self.networks
+        actions = self.problem.ask(batch["clean"], batch["extras"])
+        monkeypatch.setattr(self.problem, "ask", lambda *_: actions)
+        for _ in range(30):
+            attacked = self.attacked(nets.scene(images), self.generate(images))
+            values.append(nets.critic(attacked, batch["extras"], actions).mean().item())
+            update(self, batch, states)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(SEBATrainer, "update_generator", repeatedly)
+    config = ag.SEBAConfig(discriminator=False)
+    with pytest.raises(KeyboardInterrupt):
+        ag.train_seba(Lamps, lamp_policy, objective="paper", config=config, **QUICK)
     assert values[-1] < values[0] - 0.02
 
 

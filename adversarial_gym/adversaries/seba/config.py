@@ -8,8 +8,6 @@ from adversarial_gym.runtime.arguments import check_settings
 from adversarial_gym.runtime.errors import UsageError
 from adversarial_gym.runtime.stored_files import PathLike, is_checkpoint, read_manifest
 
-OBJECTIVES = ("shadow-policy", "paper")
-
 
 @dataclass(frozen=True, kw_only=True)
 class SEBAConfig:

@@ -42,9 +42,3 @@ class Explorer:
             return clean
         changes = self.generator(problem.layout.to_images(clean.to(self.generator.pattern.device)))
         return problem.deliver(clean, vary(changes) if self.varied else changes)
-
-
-def adapt_probe_size(size: float, response: Tensor, largest: float) -> float:
-    """Probes that the victim ignores teach nothing, so they grow until a few are felt."""
-    felt = float((response.abs().amax(1) > 0.05).float().mean())
-    return min(max(size * (1.1 if felt < 0.1 else 0.9), 1.0), max(largest, 1.0))

@@ -1,12 +1,93 @@
 """The networks that train the generator: the victim's shadows, and the discriminator of Eq. 3."""
 
+from copy import deepcopy
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from adversarial_gym.learning.networks import FEATURES, PATCH, Encoder, head, pad_to_patches
+from adversarial_gym.adversaries.problem import AttackProblem
+from adversarial_gym.adversaries.seba.config import SEBAConfig
+from adversarial_gym.attacks.seba import Generator
+from adversarial_gym.learning.muon import Muon
+from adversarial_gym.learning.networks import (
+    FEATURES,
+    PATCH,
+    Encoder,
+    head,
+    interleaved,
+    pad_to_patches,
+)
+from adversarial_gym.runtime.devices import mixed_precision
 
 _FILTERS, _SCALES = 16, 4
+
+
+class Networks(nn.Module):
+    """The paper's, each with its optimiser."""
+
+    reward_scale: Tensor
+    contrast: Tensor
+
+    def __init__(self, problem: AttackProblem, config: SEBAConfig) -> None:
+        super().__init__()
+        shape, codec, self._rate = problem.layout.shape, problem.codec, config.learning_rate
+        self.generator = Generator(shape, config.generator_width)
+        self.discriminator = Discriminator(shape[0])
+        self.critic = ShadowCritic(shape, problem.extras_size, codec.size, codec.discrete)
+        self.optimisers = {
+            name: Muon(x.parameters(), self._rate) for name, x in self.named_children()
+        }
+        self.target_critic = deepcopy(self.critic).requires_grad_(False)
+        self.register_buffer("reward_scale", torch.ones(()))
+        self.register_buffer("contrast", torch.ones(()))
+        self.progress = 0.0
+        """From 0 to 1 over the run. Learning rates fall with it."""
+
+    def forward(self, network: nn.Module, *inputs: Tensor) -> Tensor:
+        """One network's outputs, in bfloat16 on the way where the hardware has it."""
+        with mixed_precision(self.contrast.device):
+            return network(*inputs).float()
+
+    def scene(self, images: Tensor) -> Tensor:
+        """Their difference from the mean image, enlarged."""
+        return (images - interleaved(self.generator.mean_image)).mul_(self.contrast)
+
+    def descend(self, name: str, loss: Tensor, rate: float = 1.0, *others: Tensor) -> None:
+        """One step of one network. The `others` get their gradients too."""
+        optimiser = self.optimisers[name]
+        optimiser.set_rate(rate * self._rate * (1.05 - self.progress))
+        optimiser.zero_grad()
+        loss.backward(inputs=[*getattr(self, name).parameters(), *others])
+        optimiser.step()
+
+
+class ShadowNetworks(Networks):
+    """With the shadow policy, and all else that our extension learns."""
+
+    habit: Tensor
+    """The victim's mean action when unattacked."""
+    searching: Tensor
+    """Whether the pattern is in use."""
+    probe_size: Tensor
+    """In units of ε."""
+    agreement: Tensor
+    """Running moments of the shadow policy's and the victim's responses to fresh noise."""
+
+    def __init__(self, problem: AttackProblem, config: SEBAConfig) -> None:
+        super().__init__(problem, config)
+        self.policy = ShadowPolicy(problem.layout.shape, problem.extras_size, problem.codec.size)
+        self.optimisers["policy"] = Muon(self.policy.parameters(), config.learning_rate)
+        self.register_buffer("habit", torch.zeros(problem.codec.size))
+        self.register_buffer("searching", torch.tensor(True))
+        self.register_buffer("probe_size", torch.ones(()))
+        self.register_buffer("agreement", torch.zeros(3))
+
+    @property
+    def fidelity(self) -> float:
+        """The correlation of those responses."""
+        joint, predicted, observed = self.agreement.tolist()
+        return joint / (predicted * observed + 1e-20) ** 0.5
 
 
 class ShadowPolicy(nn.Module):

@@ -8,22 +8,21 @@ from typing import Any
 import gymnasium as gym
 
 from adversarial_gym.adversaries.ray_collection import RayCollection
-from adversarial_gym.adversaries.seba.algorithm import SEBATrainer
-from adversarial_gym.adversaries.seba.config import (
-    OBJECTIVES,
-    PRESETS,
-    SEBAConfig,
-    as_begun,
-    stored_config,
+from adversarial_gym.adversaries.seba.config import PRESETS, SEBAConfig, as_begun, stored_config
+from adversarial_gym.adversaries.seba.paper import SEBATrainer
+from adversarial_gym.adversaries.seba.shadow_policy import ShadowPolicyTrainer
+from adversarial_gym.adversaries.training import (
+    USUAL,
+    TrainingRun,
+    probing_budget,
+    stored_target,
+    train_attack,
 )
-from adversarial_gym.adversaries.training import USUAL, TrainingRun, train_attack
 from adversarial_gym.attacks.seba import SEBAAttack
-from adversarial_gym.learning.budget import Budget
 from adversarial_gym.learning.loop import RunOptions, settle
 from adversarial_gym.playing.entrance import open_engine
 from adversarial_gym.playing.outcomes import Episode, Metric
 from adversarial_gym.runtime.arguments import apply_preset, require_choice, require_count
-from adversarial_gym.runtime.errors import UsageError
 from adversarial_gym.runtime.remote import ray_connection
 from adversarial_gym.runtime.stored_files import PathLike
 from adversarial_gym.spaces.image_search import ImageKey, PixelRange
@@ -31,8 +30,8 @@ from adversarial_gym.spaces.target import Target
 from adversarial_gym.victims.access import Access
 from adversarial_gym.victims.adapters import as_victim
 
+_TRAINERS = {"shadow-policy": ShadowPolicyTrainer, "paper": SEBATrainer}
 _MOST_COLLECTORS = 64
-_LONGEST_CHUNK = 32  # a longer one is budgeted as this, since even the shortest window takes a look
 
 
 def train_seba(
@@ -84,24 +83,16 @@ def train_seba(
     if preset is None and "rounds" in known:  # a resumed run
         stored = known | {"config": stored_config(known)}
         sizes = {name: stored[name] if value is None else value for name, value in sizes.items()}
-        target = target or (known["target"] and Target(**known["target"]))
+    target = stored_target(target, known if preset is None else {})
     chosen = apply_preset(PRESETS, preset or "default", **sizes)
     steps, loss, settings = chosen["env_steps"], chosen["objective"], chosen["config"]
     settings = as_begun(settings, run_dir)
-    require_choice(OBJECTIVES, objective=loss)
+    require_choice(_TRAINERS, objective=loss)
     require_count(0, _MOST_COLLECTORS, ray_collectors=ray_collectors)
-    if not isinstance(target, Target | None):
-        raise UsageError(f"target must be an adversarial_gym.Target, not {target!r}.")
     per_step = chosen.get("queries_per_step", 5 + settings.world_model * settings.horizon)
     queries = known.get("victim_queries", per_step * steps)
     policy = as_victim(policy)
-    cost = 1 / min(policy.cadence.steps, _LONGEST_CHUNK)
-    budget = Budget(steps, queries, settings.rounds, 0.5, cost, count_lost_work)
-    if queries < 1.5 * cost * steps:
-        raise UsageError(
-            f"victim_queries={queries} leaves the generator too few: each decision costs one. "
-            f"Allow at least {1.5 * cost * steps:.0f}; five times env_steps is usual."
-        )
+    budget = probing_budget(steps, queries, settings.rounds, policy, count_lost_work)
     method = {"objective": loss, "target": target and asdict(target), **asdict(settings)}
     placement: Any = {"layout": layout, "key": key, "pixel_range": pixel_range}
     placement |= {"device": device, "may_step": False}
@@ -112,7 +103,7 @@ def train_seba(
             opened.enter_context(ray_connection(ray_collectors))
             remote = RayCollection(engine.testbed.factory, run, target, ray_collectors)
             opened.enter_context(closing(remote))
-        return SEBATrainer(run, settings, loss, remote)
+        return _TRAINERS[loss](run, settings, remote)
 
     with ExitStack() as opened:
         engine = opened.enter_context(open_engine(make_env, policy, **placement))
