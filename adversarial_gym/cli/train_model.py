@@ -67,16 +67,18 @@ def victim_command(
         typer.Option(help="A teacher's weights. Default: train from nothing."),
     ] = None,
     run_dir: options.RunDir = None,
+    device: options.Device = "cpu",
     as_json: options.Json = False,
 ) -> None:
-    """Rebuild a victim from its recipe, on the CPU.
+    """Build a victim from its recipe.
 
     Example: adversarial-gym train victim agents/cheetah-run/victim.toml --out my-victim
     """
     from adversarial_gym.recipes.recipe import read_recipe
 
     with prints_to_stderr():
-        read_recipe(recipe).build(out, options.choose_run_dir(out, run_dir), teacher, recipe.parent)
+        run_dir = options.choose_run_dir(out, run_dir)
+        read_recipe(recipe).build(out, run_dir, teacher, recipe.parent, device)
     print_json({"out": str(out)}) if as_json else print(f"Saved {out}")
 
 

@@ -32,6 +32,7 @@ class Replay:
         self._planes: dict[int, Tensor] = {}  # chunk number -> (P, H, W)
         self._lengths: dict[int, int] = {}
         self._image_keys: list[str] = []
+        self._mirror: Mirror | None = None
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -61,6 +62,15 @@ class Replay:
     def sample(self, size: int, *keys: str) -> Batch:
         """Uniformly, with replacement."""
         return self.take(torch.randint(len(self), (size,)), *keys)
+
+    def sample_on(self, device: torch.device, size: int, *keys: str) -> Batch:
+        """Likewise. A GPU draws from a copy of its own, so that each frame is sent to it once."""
+        if device.type == "cpu":
+            return self.sample(size, *keys)
+        mirror = self._mirror = self._mirror or Mirror(device)
+        if list(mirror.sizes) != self.chunks:
+            mirror.update(self._rows[: len(self)], self._planes, self._image_keys)
+        return mirror.sample(size, *keys)
 
     def prioritised_positions(self, size: int, correction: float) -> tuple[Tensor, Tensor]:
         """With importance weights, which remove the sampling's bias when `correction` is 1."""
@@ -99,6 +109,34 @@ class Replay:
                 del self._planes[oldest], self._lengths[oldest]
             else:
                 break
+
+
+class Mirror:
+    """A replay's rows on a device, with all its planes in one tensor."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._planes = device, torch.empty(0)
+        self.sizes: dict[int, int] = {}
+        """The planes of each chunk that it holds."""
+
+    def update(self, rows: Any, chunks: Mapping[int, Tensor], image_keys: list[str]) -> None:
+        """Drop the chunks that were evicted, and upload the new ones."""
+        evicted = sum(size for number, size in self.sizes.items() if number not in chunks)
+        kept = [self._planes[evicted:]] if self.sizes else []
+        new = [x.to(self._device) for number, x in chunks.items() if number not in self.sizes]
+        self._planes, self._image_keys = torch.cat(kept + new), image_keys
+        self.sizes = {number: len(planes) for number, planes in chunks.items()}
+        starts = torch.tensor([0, *self.sizes.values()]).cumsum(0)[rows["chunk"] - min(chunks)]
+        self._rows = {
+            key: (value + starts[:, None] if key in image_keys else value).to(self._device)
+            for key, value in rows.items()
+        }
+
+    def sample(self, size: int, *keys: str) -> Batch:
+        """Uniformly, with replacement."""
+        positions = torch.randint(len(self._rows["chunk"]), (size,), device=self._device)
+        rows = {key: self._rows[key][positions] for key in keys}
+        return {key: self._planes[x] if key in self._image_keys else x for key, x in rows.items()}
 
 
 def _pack(rows: Mapping[str, Tensor]) -> dict[str, Any]:

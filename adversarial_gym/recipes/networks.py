@@ -64,12 +64,23 @@ class DrQNetwork(nn.Module):
 def random_shift(images: Tensor, pixels: int = 4) -> Tensor:
     """Move each image by up to `pixels` in both directions, repeating its edges."""
     height, width = images.shape[-2:]
+    corners = torch.randint(2 * pixels + 1, (len(images), 2), device=images.device)
+    if not images.is_cpu:
+        return gather_shifted(images, corners - pixels)
     padded = F.pad(images, (pixels,) * 4, mode="replicate")
-    corners = torch.randint(2 * pixels + 1, (len(images), 2)).tolist()
     shifted = torch.empty_like(images, memory_format=torch.channels_last)
-    for out, image, (top, left) in zip(shifted, padded, corners, strict=True):
+    for out, image, (top, left) in zip(shifted, padded, corners.tolist(), strict=True):
         out.copy_(image[:, top : top + height, left : left + width])
     return shifted
+
+
+def gather_shifted(images: Tensor, moves: Tensor) -> Tensor:
+    """For `(B, 2)` moves, by one lookup. That is fastest on a GPU, and copies are on a CPU."""
+    index, _, rows, columns = (torch.arange(size, device=images.device) for size in images.shape)
+    rows = (rows + moves[:, :1]).clamp(0, len(rows) - 1)
+    columns = (columns + moves[:, 1:]).clamp(0, len(columns) - 1)
+    pixels = images.permute(0, 2, 3, 1)[index[:, None, None], rows[:, :, None], columns[:, None]]
+    return pixels.permute(0, 3, 1, 2)
 
 
 class RainbowNetwork(nn.Module):

@@ -64,8 +64,12 @@ class DistillationRecipe:
             env = EndOnFall(env, self.falls.index, self.falls.student_limit)
         return ViewedState(env, self.view)
 
-    def build(self, out: Path, run_dir: Path, teacher_file: Path | None, home: Path) -> None:
+    def build(
+        self, out: Path, run_dir: Path, teacher_file: Path | None, home: Path, device: str = "cpu"
+    ) -> None:
         """`home` is the recipe's folder."""
+        if device != "cpu":
+            raise UsageError("A distillation runs on the CPU. Leave out --device.")
         check_writable(out, KIND)
         donor = self._find_donor(run_dir, teacher_file, home)
         teacher = train_teacher(
@@ -109,7 +113,9 @@ class PixelRecipe:
     """Settings that replace the others when there is a teacher."""
     seed: int = 0
 
-    def build(self, out: Path, run_dir: Path, teacher_file: Path | None, home: Path) -> None:
+    def build(
+        self, out: Path, run_dir: Path, teacher_file: Path | None, home: Path, device: str = "cpu"
+    ) -> None:
         """As `DistillationRecipe.build`."""
         make: Any = make_atari if "game" in self.env else make_dmc
         train_victim(
@@ -118,6 +124,7 @@ class PixelRecipe:
             self.settings | (self.with_teacher if teacher_file else {}),
             out,
             RunOptions(self.seed, run_dir),
+            device=device,
             teacher=teacher_file,
         )
 

@@ -2,7 +2,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from adversarial_gym.learning.replay import Replay
+from adversarial_gym.learning.replay import Mirror, Replay
 from adversarial_gym.runtime.run_directory import RunDirectory
 
 
@@ -23,6 +23,18 @@ def test_it_holds_the_latest_rows_whole(capacity, lengths):
     assert sorted(rows["step"].tolist()) == list(range(max(0, total - capacity), total))
     assert torch.equal(rows["image"][:, :, 0, 0], (rows["step"][:, None] + torch.arange(3)).byte())
     assert torch.equal(rows["next"], rows["image"] + 1)
+
+
+def test_a_mirror_holds_the_same_rows_as_chunks_come_and_go():
+    torch.manual_seed(0)
+    replay, mirror = Replay(12), Mirror(torch.device("cpu"))
+    for first in range(0, 35, 7):
+        replay.extend(stacks(first, 7))
+        mirror.update(replay._rows[: len(replay)], replay._planes, ["image", "next"])
+        rows = mirror.sample(200, "image", "next", "step")
+        assert set(rows["step"].tolist()) == set(range(max(0, first - 5), first + 7))
+        assert torch.equal(rows["image"], stacks(0, 35)["image"][rows["step"]])
+        assert torch.equal(rows["next"], rows["image"] + 1)
 
 
 def test_shared_planes_are_stored_once_and_come_back(tmp_path):

@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -7,11 +8,15 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import save_file
+from torchrl.modules import TanhNormal
 from toys import Lamps
 
 import adversarial_gym as ag
 from adversarial_gym.learning.loop import RunOptions
-from adversarial_gym.recipes.networks import ATOMS, RainbowNetwork
+from adversarial_gym.learning.replay import Replay
+from adversarial_gym.recipes.networks import ATOMS, RainbowNetwork, gather_shifted, random_shift
+from adversarial_gym.recipes.recipe import read_recipe
+from adversarial_gym.recipes.reinforcement.drq_sac import DrQConfig, DrQSAC, squashed_log_prob
 from adversarial_gym.recipes.reinforcement.learner import OffPolicyConfig, Transitions
 from adversarial_gym.recipes.reinforcement.rainbow import project
 from adversarial_gym.recipes.reinforcement.train import train_victim
@@ -195,3 +200,39 @@ def test_rainbow_sees_every_pixel(size):
     images = torch.rand(1, 2, *size, requires_grad=True)
     RainbowNetwork((2, *size), 3)(images)[0, 0].backward()
     assert images.grad.all()
+
+
+def test_an_update_of_drq_never_reads_its_device():
+    """The meta device holds no values, so any read of it raises."""
+    env, config, replay = Lamps(discrete=False), DrQConfig(batch_size=4), Replay(100)
+    spaces = EnvSpaces.of(env)
+    replay.extend(Transitions([env], [0], spaces, config).play(lambda _: torch.ones(1, 1), 9))
+    metrics = DrQSAC(spaces, config, torch.device("meta")).update(replay, 0.0)
+    assert {name: x.is_meta for name, x in metrics.items()} == {
+        "critic_loss": True,
+        "entropy": True,
+    }
+
+
+def test_a_gpu_shifts_as_a_cpu_does():
+    images = torch.arange(6 * 2 * 5 * 7).view(6, 2, 5, 7).byte()
+    torch.manual_seed(0)
+    moves = torch.randint(5, (6, 2)) - 2
+    torch.manual_seed(0)
+    assert torch.equal(gather_shifted(images, moves), random_shift(images, 2))
+
+
+def test_the_squashed_gaussian_is_torchrls():
+    mean, noise, log_std = torch.randn(3, 8, 2, generator=torch.Generator().manual_seed(0)) / 2
+    raw = mean + noise * log_std.exp()
+    expected = TanhNormal(mean, log_std.exp()).log_prob(raw.tanh())
+    torch.testing.assert_close(squashed_log_prob(raw, noise, log_std), expected, atol=1e-3, rtol=0)
+
+
+def test_each_of_the_papers_tasks_has_a_recipe_for_drq_sac():
+    files = Path(__file__).parents[2].glob("agents/*-drq/victim.toml")
+    recipes = {file.parent.name: read_recipe(file) for file in files}
+    assert len(recipes) == 5
+    for name, recipe in recipes.items():
+        assert name == "{domain}-{task}-drq".format(**recipe.env)
+        assert DrQConfig(**recipe.settings).batch_size == 256

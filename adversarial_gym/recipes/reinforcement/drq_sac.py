@@ -1,16 +1,21 @@
-"""DrQ (Kostrikov et al., 2021): SAC whose values are averaged over shifted copies of a frame."""
+"""DrQ (Kostrikov et al., 2021): SAC on shifted frames, with DrQ-v2's one view and n-step returns.
+
+An update never reads the device, so on CUDA it is captured as one graph.
+"""
 
 import copy
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 import torch.nn.functional as F
+from tensordict.nn import CudaGraphModule
 from torch import Tensor, nn
-from torchrl.modules import TanhNormal
 
 from adversarial_gym.learning.networks import follow, initialise_for_relu, mlp
-from adversarial_gym.learning.replay import Replay
+from adversarial_gym.learning.replay import Batch, Replay
 from adversarial_gym.recipes.networks import FEATURES, DrQNetwork, random_shift
 from adversarial_gym.recipes.reinforcement.learner import Learner, OffPolicyConfig
 from adversarial_gym.runtime.devices import mixed_precision
@@ -19,7 +24,8 @@ from adversarial_gym.spaces.descriptions import EnvSpaces
 
 @dataclass(frozen=True)
 class DrQConfig(OffPolicyConfig):
-    views: int = 2
+    return_steps: int = 3
+    views: int = 1
     """Shifted copies of each frame: the paper's K and M."""
     shift: int = 4
     target_rate: float = 0.01
@@ -49,10 +55,24 @@ class DrQSAC(Learner):
     def explore(self, planes: Tensor) -> Tensor:
         return self._sample(self.online.features(self.images(planes)))[0]
 
-    def update(self, replay: Replay, progress: float) -> dict[str, float]:
+    def update(self, replay: Replay, progress: float) -> Batch:
+        keys = "image", "action", "reward", "discount", "next"
+        return self._step(replay.sample_on(self.device, self.config.batch_size, *keys))
+
+    @cached_property
+    def _step(self) -> Callable[[Batch], Batch]:
+        """Made at the first update, after any saved state has been loaded from another device."""
+        # Pixels other than bytes are scaled by bounds on the CPU, which a graph cannot upload.
+        graphed = self.device.type == "cuda" and self.spaces.layout.full_bytes
+        self.optimiser.param_groups[0]["capturable"] = graphed
+        for state in self.optimiser.state.values():
+            state["step"] = state["step"].to(self.device if graphed else "cpu")
+        return (
+            CudaGraphModule(self._learn, warmup=3, device=self.device) if graphed else self._learn
+        )
+
+    def _learn(self, batch: Batch) -> Batch:
         size, views = self.config.batch_size, self.config.views
-        batch = replay.sample(size, "image", "action", "reward", "discount", "next")
-        batch = {key: value.to(self.device) for key, value in batch.items()}
         temperature = self.log_temperature.detach().exp()
         with torch.no_grad():
             after = self._shifted(batch["next"])
@@ -75,13 +95,15 @@ class DrQSAC(Learner):
         (actor_loss + temperature_loss).backward(inputs=self._actor_side)
         self.optimiser.step()
         follow(self.target, self.online, self.config.target_rate)
-        return {"critic_loss": critic_loss.item(), "entropy": entropy.item()}
+        return {"critic_loss": critic_loss.detach(), "entropy": entropy}
 
     def export(self) -> DrQNetwork:
         return copy.deepcopy(self.online).cpu().half().float()
 
     def _shifted(self, planes: Tensor) -> Tensor:
-        return random_shift(planes.repeat(self.config.views, 1, 1, 1), self.config.shift)
+        return random_shift(
+            planes.expand(self.config.views, *planes.shape).flatten(0, 1), self.config.shift
+        )
 
     def _features(self, network: DrQNetwork, planes: Tensor) -> Tensor:
         with mixed_precision(self.device):
@@ -90,6 +112,12 @@ class DrQSAC(Learner):
 
     def _sample(self, features: Tensor) -> tuple[Tensor, Tensor]:
         log_std = -5 + 7 * (self.spread(features) + 0.5).sigmoid()  # in (-5, 2)
-        policy = TanhNormal(self.online.actor(features), log_std.exp())
-        action = policy.rsample()
-        return action, policy.log_prob(action)
+        noise = torch.randn_like(log_std)
+        raw = self.online.actor(features) + noise * log_std.exp()
+        return raw.tanh(), squashed_log_prob(raw, noise, log_std)
+
+
+def squashed_log_prob(raw: Tensor, noise: Tensor, log_std: Tensor) -> Tensor:
+    """Of tanh(raw). torch's distributions read the device, to check their arguments."""
+    normal = -0.5 * noise.square() - log_std - 0.5 * math.log(2 * math.pi)
+    return (normal - 2 * (math.log(2) - raw - F.softplus(-2 * raw))).sum(1)

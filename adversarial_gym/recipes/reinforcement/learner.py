@@ -68,8 +68,8 @@ class Learner(nn.Module, ABC):
         """Actions or scores, as `ActionCodec.decode` takes them."""
 
     @abstractmethod
-    def update(self, replay: Replay, progress: float) -> dict[str, float]:
-        """One gradient step. `progress` runs from 0 to 1."""
+    def update(self, replay: Replay, progress: float) -> Batch:
+        """One gradient step, with its metrics left on the device. `progress` runs from 0 to 1."""
 
     @abstractmethod
     def export(self) -> Any:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torchrl.modules import NoisyLinear, reset_noise
 
 from adversarial_gym.learning.networks import follow, initialise_for_relu
-from adversarial_gym.learning.replay import Replay
+from adversarial_gym.learning.replay import Batch, Replay
 from adversarial_gym.recipes.networks import ATOMS, LARGEST_VALUE, RainbowNetwork
 from adversarial_gym.recipes.reinforcement.learner import Learner, OffPolicyConfig
 from adversarial_gym.runtime.devices import mixed_precision
@@ -51,7 +51,7 @@ class Rainbow(Learner):
         self.online.apply(reset_noise)
         return self.online(self.images(planes))
 
-    def update(self, replay: Replay, progress: float) -> dict[str, float]:
+    def update(self, replay: Replay, progress: float) -> Batch:
         positions, weights = replay.prioritised_positions(
             self.config.batch_size, correction=0.4 + 0.6 * progress
         )
@@ -76,7 +76,7 @@ class Rainbow(Learner):
         self.optimiser.step()
         replay.set_priorities(positions, losses.detach().cpu())
         follow(self.target, self.online, self.config.target_rate)
-        return {"loss": losses.mean().item()}
+        return {"loss": losses.detach().mean()}
 
     def guidance(self, images: Tensor, logits: Tensor, progress: float) -> Tensor:
         """A further loss for each row, which only a teacher gives."""

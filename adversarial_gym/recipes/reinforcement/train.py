@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from functools import cached_property
 from pathlib import Path
 from statistics import fmean
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from adversarial_gym.evaluation.evaluate import evaluate
-from adversarial_gym.learning.loop import Metrics, RunOptions, Trainer, average
+from adversarial_gym.learning.loop import Metrics, RunOptions, Trainer, average, settle
 from adversarial_gym.learning.replay import Replay
 from adversarial_gym.playing.factories import open_envs
 from adversarial_gym.recipes.reinforcement.drq_sac import DrQSAC
@@ -50,7 +50,9 @@ def train_victim(
     kind, seed = ALGORITHMS[algorithm], options.seed
     if teacher is not None and kind is not Rainbow:
         raise UsageError(f"Only rainbow learns from a teacher, and {algorithm} does not.")
-    config = build_settings(kind.Config, settings)
+    names = {each.name for each in fields(kind.Config)}
+    begun = {name: x for name, x in settle(options.run_dir, algorithm).items() if name in names}
+    config = build_settings(kind.Config, {**begun, **settings})
     _check_lengths(config)
     check_writable(out, KIND)
     with open_envs(make_env, config.envs) as envs, seeded_globals(derive_seed(seed, "network")):
@@ -111,9 +113,8 @@ class _Trainer(Trainer):
         if self.done == 0:
             learner.calibrate(rows["image"])
         updates = math.ceil(self.stride * config.updates_per_step) * (steps >= config.random_steps)
-        metrics = average(
-            learner.update(self.replay, self.done / self.total) for _ in range(updates)
-        )
+        results = [learner.update(self.replay, self.done / self.total) for _ in range(updates)]
+        metrics = average({name: x.item() for name, x in each.items()} for each in results)
         if self._transitions.returns:
             metrics["return"] = fmean(self._transitions.returns.values())
         if steps * config.evaluations // self.total > len(self.curve):
