@@ -93,10 +93,11 @@ class Policy:
         self.check()
         return outputs
 
-    def network(self, batch: Any, rows: Rows) -> Tensor:
-        """Differentiable outputs, for a batch of float tensors."""
+    def network(self, batch: Any, rows: Rows, advances: bool = False) -> Tensor:
+        """Differentiable outputs, for a batch of float tensors. It `advances` to learn in time."""
         self._count(rows)
-        return self._note("network", self.codec.outputs(self._tensor("network", batch, rows)))
+        raw = self._tensor("network", batch, rows, advances=advances)
+        return self._note("network", self.codec.outputs(raw))
 
     def memory(self, batch: Any, rows: Rows) -> Tensor:
         """The `(B, S)` numbers that a recurrent network would remember after this batch."""
@@ -164,7 +165,9 @@ class Policy:
         # Copies, because some policies write each answer into one buffer.
         return [copy.deepcopy(single(take(batch, row))) for row in range(size)]
 
-    def _tensor(self, part: str, batch: Any, rows: Rows, *actions: Tensor) -> Tensor:
+    def _tensor(
+        self, part: str, batch: Any, rows: Rows, *actions: Tensor, advances: bool = False
+    ) -> Tensor:
         function, codec = getattr(self.victim, part), self.codec
         width = 1 if actions else codec.network_size
 
@@ -176,7 +179,7 @@ class Policy:
             return answers.as_tensor(raw, size, width)
 
         with self._differentiating(function):
-            return join(self._in_runs(part, call, batch, rows, *actions))
+            return join(self._in_runs(part, call, batch, rows, *actions, advances=advances))
 
     @contextmanager
     def _differentiating(self, function: Any) -> Iterator[None]:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from gymnasium import spaces
@@ -106,6 +107,10 @@ class Victim:
         """Whether an env's normalisation has been moved in front of it."""
         self.training_env: Any = None
         """What Stable-Baselines3 put around its env, which a bare env still needs."""
+        self.source: Path | None = None
+        """The file or the folder that it was read from."""
+        self.files: Callable[[nn.Module], dict[str, bytes]] | None = None
+        """By name, the files that its framework would load such a module from, weights first."""
         self.bind: Callable[[spaces.Space], None] = lambda action_space: None
         """Told the env's actions, without which a module's scores mean nothing."""
         self.queries: Counter | None = None

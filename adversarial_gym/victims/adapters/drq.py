@@ -3,9 +3,11 @@
 import os
 import pickle
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -19,6 +21,8 @@ from adversarial_gym.victims.adapters.module import victim_from_module
 from adversarial_gym.victims.victim import Victim
 
 StateDict = Mapping[str, Tensor]
+_Layers = list[Any]
+_PARTS = ("actor", "encoder", "critic")
 _SAFE = (
     *("collections.OrderedDict", "collections.defaultdict", "builtins.dict", "__builtin__.dict"),
     *("torch._utils._rebuild_tensor_v2", "torch._utils._rebuild_parameter"),
@@ -47,27 +51,35 @@ def victim_from_drq(
 ) -> Victim:
     """A DrQ agent from `agent.actor.state_dict()`; DrQ-v2 also needs its `encoder`'s.
 
-    In their place, pass the agent itself or the path of DrQ-v2's `snapshot.pt`, which is read
-    without its code.
+    In their place, pass the agent itself, one state dict with them under `actor.` and `encoder.`,
+    or the path of such a dict or of DrQ-v2's `snapshot.pt`, which is read without its code.
 
     It takes uint8 stacks with channels first, and gives the mean action, in [-1, 1]. The
     `critic`'s state dict unlocks the `critic` attack.
     """
-    if isinstance(actor, str | os.PathLike):
-        actor = _read_snapshot(actor)
+    source = Path(actor).resolve() if isinstance(actor, str | os.PathLike) else None
+    actor = actor if source is None else _read_snapshot(actor)
     agent = actor.get("agent") if isinstance(actor, Mapping) else actor
     if hasattr(agent, "actor"):
-        parts = (getattr(agent, name, None) for name in ("actor", "encoder", "critic"))
+        parts = (getattr(agent, name, None) for name in _PARTS)
         actor, encoder, critic = (part and part.state_dict() for part in parts)
+    elif isinstance(actor, Mapping) and _part(actor, "actor"):
+        actor, encoder, critic = (_part(actor, name) for name in _PARTS)
     if not all(isinstance(part, Mapping) for part in (actor, encoder or {}, critic or {})):
         raise UsageError("Pass state dicts, such as agent.actor.state_dict().")
     names = _V2 if "policy.0.weight" in actor else _V1
     if names is _V2 and encoder is None:
         raise UsageError("This is a DrQ-v2 actor: also pass encoder=agent.encoder.state_dict().")
-    network = _DrQ({**actor, **(encoder or {})}, critic, names).to(resolve_device(device))
-    value = None if critic is None else network.value
+    place: Any = {"device": resolve_device(device), "memory_format": torch.channels_last}
+    network, value = (
+        _DrQ(actor, encoder if encoder and names is _V2 else {}, names).to(**place),
+        None,
+    )
+    if critic is not None:
+        held = _holding(critic).to(**place)
+        value = partial(network.value, [_layers(held, x) for x in (names.projection, "Q1", "Q2")])
     victim = victim_from_module(network.eval(), "actions", critic=value)
-    victim.name = "DrQ-v2" if names is _V2 else "DrQ"
+    victim.name, victim.source = "DrQ-v2" if names is _V2 else "DrQ", source
     return victim
 
 
@@ -103,66 +115,87 @@ def _read_snapshot(path: Any) -> Any:
 
 
 class _DrQ(nn.Module):
-    """Takes pixels from 0 to 255. Its weights are rearranged, to spare passes over the images."""
+    """Takes pixels from 0 to 255. Its `actor` and `encoder` hold the given state dicts."""
 
-    def __init__(self, actor: StateDict, critic: StateDict | None, names: _Names) -> None:
+    def __init__(self, actor: StateDict, encoder: StateDict, names: _Names) -> None:
         super().__init__()
         self.first_version = names is _V1
-        self.convolutions = _layers(actor, names.convolutions).to(memory_format=torch.channels_last)
-        kernel, offset = self.convolutions[0]
-        if not self.first_version:  # it centres its images, and pads nothing
-            offset -= kernel.sum((1, 2, 3)) / 2
-        kernel /= 255
-        self.projection, self.actor = self._projection(actor, names), _layers(actor, names.actor)
-        if critic is not None:
-            self.critic_projection = self._projection(critic, names)
-            self.critics = nn.ModuleList(_layers(critic, name) for name in ("Q1", "Q2"))
+        self.actor, self.encoder = _holding(actor), _holding(encoder)
+        self._convolutions = _layers(self.encoder if encoder else self.actor, names.convolutions)
+        self._projection = _layers(self.actor, names.projection)
+        self._head = _layers(self.actor, names.actor)
 
     def forward(self, images: Tensor) -> Tensor:
-        outputs = _mlp(self.actor, self._features(images, self.projection))
+        outputs = _mlp(self._head, self._features(images, self._projection))
         means = outputs.chunk(2, 1)[0] if self.first_version else outputs  # the rest is the spread
         return means.tanh()
 
-    def value(self, images: Tensor, actions: Tensor) -> Tensor:
-        joint = torch.cat([self._features(images, self.critic_projection), actions], 1)
-        return torch.cat([_mlp(critic, joint) for critic in self.critics], 1).amin(1)
+    def value(self, critic: Sequence[_Layers], images: Tensor, actions: Tensor) -> Tensor:
+        projection, *heads = critic
+        joint = torch.cat([self._features(images, projection), actions], 1)
+        return torch.cat([_mlp(head, joint) for head in heads], 1).amin(1)
 
-    def _projection(self, weights: StateDict, names: _Names) -> Any:
-        """One that reads the feature maps with their channels last."""
-        layers, channels = _layers(weights, names.projection), len(self.convolutions[-1][0])
-        matrix = layers[0][0]
-        matrix.copy_(matrix.unflatten(1, (channels, -1)).mT.flatten(1).clone())
-        return layers
-
-    def _features(self, images: Tensor, projection: Any) -> Tensor:
-        maps = images.contiguous(memory_format=torch.channels_last)
+    def _features(self, images: Tensor, projection: _Layers) -> Tensor:
+        first, *others = self._convolutions
+        # Scaling the kernel spares a pass over the images. DrQ-v2 centres them, and pads nothing.
+        offset = first.bias if self.first_version else first.bias - first.weight.sum((1, 2, 3)) / 2
+        maps, kernel = images.contiguous(memory_format=torch.channels_last), first.weight / 255
         # Only a search's convolutions: in bfloat16, a saturated tanh would lose its gradient.
         searching = images.requires_grad and images.is_cpu
         with mixed_precision(images.device) if searching else nullcontext():
-            for index, (kernel, offset) in enumerate(self.convolutions):
-                maps = F.conv2d(maps, kernel, offset, stride=1 if index else 2).relu_()
-        linear, (weight, bias) = projection
-        features = F.linear(maps.permute(0, 2, 3, 1).flatten(1).float(), *linear)
-        return F.layer_norm(features, weight.shape, weight, bias).tanh()
+            maps = F.conv2d(maps, kernel, offset, stride=2).relu_()
+            for layer in others:
+                maps = F.conv2d(maps, layer.weight, layer.bias).relu_()
+        linear, norm = projection
+        features = F.linear(
+            _ChannelsFirst.apply(maps).flatten(1).float(), linear.weight, linear.bias
+        )
+        return F.layer_norm(features, norm.weight.shape, norm.weight, norm.bias).tanh()
 
 
-def _mlp(layers: Any, inputs: Tensor) -> Tensor:
+class _ChannelsFirst(torch.autograd.Function):
+    """As `contiguous`, whose gradient would stay channels first and slow every layer before it."""
+
+    @staticmethod
+    def forward(context: Any, maps: Tensor) -> Tensor:
+        return maps.contiguous()
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> Tensor:  # type: ignore[override]
+        return gradient.contiguous(memory_format=torch.channels_last)
+
+
+def _mlp(layers: _Layers, inputs: Tensor) -> Tensor:
     for index, layer in enumerate(layers):
-        inputs = F.linear(inputs.relu() if index else inputs, *layer)
+        inputs = F.linear(inputs.relu() if index else inputs, layer.weight, layer.bias)
     return inputs
 
 
-def _layers(weights: StateDict, prefix: str) -> Any:
-    """The (weight, bias) of each numbered layer under `prefix`, in order, as frozen copies."""
-    pattern = re.compile(rf"{re.escape(prefix)}\.(\d+)\.bias")
-    numbers = sorted(int(match[1]) for key in weights if (match := pattern.fullmatch(key)))
-    keys = [[f"{prefix}.{number}.{part}" for part in ("weight", "bias")] for number in numbers]
-    if not keys or any(weight not in weights for weight, _ in keys):
+def _holding(weights: StateDict) -> nn.Module:
+    """A module with frozen copies of them, under the same names."""
+    root = nn.Module()
+    for name, weight in weights.items():
+        (*path, own_name), node = name.split("."), root
+        for part in path:
+            if not hasattr(node, part):
+                node.add_module(part, nn.Module())
+            node = node.get_submodule(part)
+        node.register_parameter(own_name, nn.Parameter(weight.detach().float().clone(), False))
+    return root
+
+
+def _layers(holder: nn.Module, prefix: str) -> _Layers:
+    """The numbered layers under `prefix`, in order."""
+    keys, pattern = list(holder.state_dict()), re.compile(rf"{re.escape(prefix)}\.(\d+)\.bias")
+    numbers = sorted(int(match[1]) for key in keys if (match := pattern.fullmatch(key)))
+    if not numbers or any(f"{prefix}.{number}.weight" not in keys for number in numbers):
         raise UsageError(
             f"This is not a DrQ or DrQ-v2 state dict: it has no layers under {prefix!r}. "
-            f"Its keys begin {list(weights)[:3]}."
+            f"Its keys begin {keys[:3]}."
         )
-    layers = (
-        nn.ParameterList(weights[key].detach().float().clone() for key in pair) for pair in keys
-    )
-    return nn.ModuleList(layers).requires_grad_(False)
+    return [holder.get_submodule(f"{prefix}.{number}") for number in numbers]
+
+
+def _part(weights: StateDict, name: str) -> StateDict | None:
+    found = {key.partition(".")[2]: x for key, x in weights.items() if key.startswith(f"{name}.")}
+    return found or None

@@ -6,21 +6,23 @@ import re
 import string
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from adversarial_gym.runtime.arguments import require_extra
 from adversarial_gym.runtime.devices import evaluating, resolve_device
 from adversarial_gym.runtime.errors import UsageError, blame_model
 from adversarial_gym.spaces.batches import map_arrays, take, to_numpy
 from adversarial_gym.victims.adapters.module import float_tensors
+from adversarial_gym.victims.gradients import KeepingGradients
 from adversarial_gym.victims.inspection.bytecode import names_in
 from adversarial_gym.victims.victim import Victim
 
@@ -31,6 +33,7 @@ _IN_A_RUN = (
     "checkpoints/last/pretrained_model",
 )  # as `lerobot-train` saves
 _QUEUES = {"_queues", "_action_queue"}
+_WEIGHTS = "model.safetensors"
 _IMAGE = "observation.image"
 _TEXT_NAMES = ("task_description", "task")  # of an env's attributes, in LeRobot's order
 _TEXT = gym.spaces.Text(256, min_length=0, charset=string.printable)
@@ -88,6 +91,8 @@ def victim_from_lerobot(
         network = adapter.step_with_gradients
         victim = Victim(adapter.step, network=network, reset=adapter.reset, **shared)
     victim.training_env = _with_task if task is None else None
+    victim.source = Path(source).resolve() if source and Path(source).is_dir() else None
+    victim.files = partial(_saved_like, victim.source, (preprocessor, postprocessor))
     return victim
 
 
@@ -137,11 +142,15 @@ def _load_processors(policy: Any, source: Any, rename_map: Mapping[str, str] | N
         return make_pre_post_processors(policy.config, str(source), preprocessor_overrides=changes)
 
 
-class _KeepingGradients(TorchFunctionMode):
-    """Within it, `no_grad` does nothing. LeRobot puts one around every method that acts."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return None if func is torch._C._set_grad_enabled else func(*args, **(kwargs or {}))
+def _saved_like(source: Path | None, processors: Iterable[Any], policy: Any) -> dict[str, bytes]:
+    """A folder keeps its own config, in which loading has changed the device."""
+    with TemporaryDirectory() as folder:
+        for each in (policy, *processors):
+            getattr(each, "save_pretrained", str)(folder)  # a processor may be a plain function
+        files = {each.name: each.read_bytes() for each in Path(folder).iterdir()}
+    if source is not None:
+        files["config.json"] = (source / "config.json").read_bytes()
+    return {_WEIGHTS: files[_WEIGHTS]} | files
 
 
 class _Adapter:
@@ -182,7 +191,7 @@ class _Adapter:
         return to_numpy(self._finish(self._select(batch)))
 
     def step_with_gradients(self, batch: Any) -> Tensor:
-        with _KeepingGradients():
+        with KeepingGradients():  # LeRobot puts `no_grad` around every method that acts
             return self._finish(self._select(batch))
 
     @torch.no_grad()
@@ -190,7 +199,7 @@ class _Adapter:
         return to_numpy(self._plan(batch))
 
     def plan_with_gradients(self, batch: Any) -> Tensor:
-        with _KeepingGradients():
+        with KeepingGradients():
             return self._plan(batch)
 
     def _plan(self, batch: Any) -> Tensor:

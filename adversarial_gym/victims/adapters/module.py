@@ -75,8 +75,8 @@ def victim_from_module(
             "module.eval() before exporting or tracing it."
         )
     name = getattr(module, "original_name", type(module).__name__)
-    if is_cleanrl_agent(module):
-        module = CleanRLAgent(module)
+    if is_cleanrl_agent(own := module):
+        module = CleanRLAgent(own)
         initial_state = None if module.recurrent else NO_STATE
     adapter = ModuleAdapter(module, outputs, preprocess, critic, sample)
     arguments = _further_arguments(module)
@@ -89,7 +89,9 @@ def victim_from_module(
         for name, each in arguments.items()
         if each.default is None and not _OTHER_NAME.search(name)
     ]
-    return adapter.as_victim(name, initial_state, chunk, frames)
+    victim = adapter.as_victim(name, initial_state, chunk, frames)
+    victim.module = own
+    return victim
 
 
 def float_tensors(batch: Any, module: nn.Module) -> Any:

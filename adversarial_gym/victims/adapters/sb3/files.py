@@ -1,12 +1,18 @@
 """A saved model and what lies beside it. SB3's files are pickles, so reading one runs its code."""
 
 import base64
+import io
 import json
+import pickle
 import re
 import zipfile
+from collections.abc import Mapping
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
+
+import torch
+from torch import nn
 
 from adversarial_gym.runtime.arguments import require_extra
 from adversarial_gym.runtime.devices import resolve_device
@@ -17,10 +23,11 @@ from adversarial_gym.victims.adapters.sb3.version_1 import unpickle, upgrade, wi
 # Only training needs these, and they often fail to unpickle in another Python.
 _SCHEDULES = ("learning_rate", "lr_schedule", "clip_range", "clip_range_vf", "exploration_schedule")
 _SPACES = ("observation_space", "action_space")
+_STATISTICS = "vecnormalize.pkl"
 
 
 def is_saved_model(path: PathLike) -> bool:
-    """A `.zip`, with or without its suffix, or an RL Zoo run folder."""
+    """A `.zip`, with or without its suffix, a folder with one, or an RL Zoo run folder."""
     return _find_zip(Path(path)) is not None
 
 
@@ -48,8 +55,35 @@ def load_saved(path: PathLike, device: str) -> tuple[Any, Path | None, dict[str,
     except Exception as error:  # unpickling runs the user's code
         raise UsageError(f"Cannot load {file}: {type(error).__name__}: {error}") from error
     known = {key: data.get(key) for key in ("_last_obs", "_last_original_obs", "exploration_rate")}
-    model = SimpleNamespace(policy=policy, name=file.name, **known)
+    model = SimpleNamespace(policy=policy, name=file.name, file=file, **known)
     return model, _find_statistics(file), read_recipe(file.parent)
+
+
+def saved_like(file: Path, statistics: Path | None, policy: nn.Module) -> dict[str, bytes]:
+    """The files of a saved model, and those that it needs beside it, with this policy's weights."""
+    folder = file.parent
+    recipes = [*folder.glob("*/config.yml"), *folder.glob("*/args.yml")] * bool(read_recipe(folder))
+    files = {file.name: file} | {str(each.relative_to(folder)): each for each in recipes}
+    files |= {_STATISTICS: statistics} if statistics else {}
+    return with_weights({name: each.read_bytes() for name, each in files.items()}, policy)
+
+
+def files_of(model: Any) -> dict[str, bytes]:
+    """Those that a model in memory would save."""
+    model.save(archive := io.BytesIO())
+    statistics = model.get_vec_normalize_env()
+    files = {"model.zip": archive.getvalue()}
+    return files if statistics is None else files | {_STATISTICS: pickle.dumps(statistics)}
+
+
+def with_weights(files: Mapping[str, bytes], policy: nn.Module) -> dict[str, bytes]:
+    """The first of them is the `.zip`. All else in it stays, so that training can go on."""
+    name, result = next(iter(files)), io.BytesIO()
+    torch.save(policy.state_dict(), weights := io.BytesIO())
+    with zipfile.ZipFile(io.BytesIO(files[name])) as old, zipfile.ZipFile(result, "w") as new:
+        for entry in old.namelist():
+            new.writestr(entry, weights.getvalue() if entry == "policy.pth" else old.read(entry))
+    return {**files, name: result.getvalue()}
 
 
 def read_recipe(folder: Path) -> dict[str, Any]:
@@ -84,13 +118,14 @@ def read_recipe(folder: Path) -> dict[str, Any]:
 def _find_zip(path: Path) -> Path | None:
     finals = (path / f"{each.parent.name}.zip" for each in path.glob("*/config.yml"))
     named = path if path.suffix.lower() == ".zip" else Path(f"{path}.zip")
-    return next(filter(Path.is_file, (named, *finals, path / "best_model.zip")), None)
+    sole = inside if len(inside := list(path.glob("*.zip"))) == 1 else []
+    return next(filter(Path.is_file, (named, *finals, path / "best_model.zip", *sole)), None)
 
 
 def _find_statistics(model: Path) -> Path | None:
     """Beside the model, under the names that SB3's docs, its callback and RL Zoo give it."""
     folder = model.parent
-    zoo = [each.with_name("vecnormalize.pkl") for each in folder.glob("*/config.yml")]
+    zoo = [each.with_name(_STATISTICS) for each in folder.glob("*/config.yml")]
     files = [each for each in (*sorted(folder.glob("*.pkl")), *zoo) if each.is_file()]
 
     def bare(file: Path) -> str:

@@ -2,6 +2,8 @@
 
 import copy
 import os
+from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +18,7 @@ from adversarial_gym.spaces.batches import map_arrays, to_numpy
 from adversarial_gym.spaces.image_search import leaves
 from adversarial_gym.spaces.whole_games import layers
 from adversarial_gym.victims.adapters.module import float_tensors
-from adversarial_gym.victims.adapters.sb3.files import load_saved
+from adversarial_gym.victims.adapters.sb3.files import load_saved, saved_like
 from adversarial_gym.victims.adapters.sb3.normalisation import Normalisation
 from adversarial_gym.victims.victim import Victim
 
@@ -68,7 +70,7 @@ def victim_from_sb3(
         device: For a model that is read from disk.
     """
     beside, recipe = None, _recipe_of(getattr(model, "env", None))
-    if isinstance(model, str | os.PathLike):
+    if on_disk := isinstance(model, str | os.PathLike):
         model, beside, recipe = load_saved(model, device)
     policy = getattr(model, "policy", model)
     if not hasattr(policy, "obs_to_tensor"):
@@ -96,6 +98,10 @@ def victim_from_sb3(
     if beside and not known and (victim.normalised or getattr(model, "_last_obs", None) is None):
         victim.beside = Normalisation.of(beside)
         victim.normalised = victim.beside is not None
+    if on_disk:
+        statistics = Path(known) if isinstance(known, str | os.PathLike) else beside
+        victim.source = model.file.resolve()
+        victim.files = partial(saved_like, victim.source, statistics and statistics.resolve())
     return victim
 
 

@@ -35,6 +35,8 @@ def upgrade(
     shared = list(takewhile(lambda each: not isinstance(each, dict), layers))
     own = next((each for each in layers if isinstance(each, dict)), {})
     options["net_arch"] = {head: [*shared, *own.get(head, ())] for head in ("pi", "vf")}
+    if not shares:
+        return options, weights
     moved = {}
     for key, weight in weights.items():
         if (layer := _LAYER.fullmatch(key)) is None:
