@@ -29,13 +29,17 @@ def harden_command(
         typer.Option(help="For natural changes, only these: blur, or exposure=0.7; repeatable."),
     ] = None,
     env_steps: Annotated[
-        int | None, typer.Option(help="For the training. Default: 50,000, or 200,000 if deep.")
+        int | None, typer.Option(help="The most for the training, which stops when it is done.")
     ] = None,
     samples_per_step: Annotated[
         int | None, typer.Option(help="Frames learnt from for each env step. Default: 4 to 16.")
     ] = None,
     network: Annotated[
-        str | None, typer.Option(help="shallow or deep. Default: deep unless the scene is still.")
+        str | None,
+        typer.Option(
+            help="own, to fine-tune a copy of the agent's, or a new one: shallow or deep. "
+            "Default: deep unless the scene is still."
+        ),
     ] = None,
     episodes: Annotated[
         int | None, typer.Option(help="For the proof's first look at each row.")
@@ -62,20 +66,27 @@ def harden_command(
     Example: adversarial-gym harden my_code:make_env --victim my_code:policy --out robust
     """
     from adversarial_gym.hardening.run import harden
+    from adversarial_gym.hardening.tuned import NO_EXPORT, check_destination
     from adversarial_gym.hardening.victim import check_export
     from adversarial_gym.runtime.stored_files import check_writable
+    from adversarial_gym.victims.victim import Victim
 
-    check_writable(out, "victim")
+    is_a_file = network == "own" and out.suffix in (".zip", ".pt", ".pth")
+    check_writable(out.parent if is_a_file else out, "victim")
     if victim is not None and Path(victim).resolve() == out.resolve():
         raise typer.BadParameter("--out would replace the agent itself. Name another folder.")
+    if export is not None and network == "own":
+        raise typer.BadParameter(f"--export is for a new network. {NO_EXPORT}")
     if export is not None:
         check_export(export)
     with prints_to_stderr(), warnings.catch_warnings():
         warnings.simplefilter("ignore", HardeningWarning)  # the proof is printed
         source = find_env(env, render_quality, victim=victim)
+        if isinstance(agent := find_victim(victim, source, device), Victim):
+            check_destination(agent, out)
         robust = harden(
             source.make_env,
-            find_victim(victim, source, device),
+            agent,
             epsilon=epsilon,
             threat=threat,
             factors=options.parse_factors(factor or []),
@@ -95,11 +106,14 @@ def harden_command(
             scene=scene,
             device=device,
         )
-        robust.save(out)
+        saved = robust.save(out)
         if export is not None:
             robust.export(export)
     if as_json:
-        print_json({"out": str(out), "passed": robust.proof.passed, **asdict(robust.proof)})
+        written = {"out": str(out), "saved": str(saved), "passed": robust.proof.passed}
+        print_json(written | asdict(robust.proof))
+    elif saved.suffix in (".pt", ".pth"):
+        print(f"{robust.proof}\nSaved {saved}, a state dict with your network's names.")
     else:
         print(f"{robust.proof}\nSaved {out}. Use it with --victim {out}.")
     if not robust.proof.passed:

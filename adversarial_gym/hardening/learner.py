@@ -1,7 +1,7 @@
-"""The student's loss, and the attack that it trains against."""
+"""What every student learns by: the agent's answers as labels, a loss, and an attack on it."""
 
-from collections.abc import Callable
-from functools import cached_property, partial
+from abc import ABC, abstractmethod
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,47 +9,59 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from adversarial_gym.attacks.objectives import allowed, slope
-from adversarial_gym.hardening.student import Student
-from adversarial_gym.hardening.threads import Share
+from adversarial_gym.hardening.changes import Changes
 from adversarial_gym.learning.loop import Metrics
-from adversarial_gym.learning.muon import Muon
 from adversarial_gym.learning.replay import Batch
-from adversarial_gym.runtime.devices import mixed_precision, to_device
+from adversarial_gym.runtime.devices import to_device
+from adversarial_gym.spaces.actions import ActionCodec
 from adversarial_gym.spaces.batches import take
+from adversarial_gym.victims.victim import Victim
 
-ChangeFrames = Callable[[Tensor, float, np.random.Generator], Tensor]
-"""From images and a strength from 0 to 1 to changed images."""
-_LEARNING_RATE = 0.01
-_CACHED_PIXELS = 2**20  # in a piece of a batch: passes over them are faster within a CPU's cache
+Sequences = dict[str, Any]
+"""Rows of steps: `label` and `counts` are `(B, T, ...)`, and `image` and `extras`, which hold the
+frames that a look reads, `(B, T, F, ...)`. With memory, `history` has each row's `History`."""
 _USUAL_LEAD = 3.0  # of the best logit over the mean one
 
 
-class Learner(nn.Module):
+class Learner(nn.Module, ABC):
+    batch_size: int
+    ramp: tuple[float, float]
+    """The shares of a run between which the changes rise from nothing to their strength."""
     temperature: Tensor
     """For the agent's scores. Q-values can differ by 0.001, which as logits would say nothing."""
+    reach: Tensor
+    """The size of each output. Only unbounded actions pass 1."""
 
-    def __init__(self, student: Student, threat: float | ChangeFrames) -> None:
-        """`threat` is an ε, or natural changes."""
+    def __init__(self, codec: ActionCodec, changes: Changes) -> None:
         super().__init__()
-        self.student, self._threat = student, threat
-        self.register_buffer("temperature", torch.ones(student.codec.size))
-        self.optimiser = Muon(student.parameters(), _LEARNING_RATE)
+        self.codec, self.changes = codec, changes
+        self.register_buffer("temperature", torch.ones(codec.size))
 
-    @cached_property
-    def _learnt(self) -> list[Tensor]:
-        return [x for name, x in self.student.named_parameters() if "critics" not in name]
+    @abstractmethod
+    def extras(self, observations: Any) -> Tensor:
+        """What is stored of a batch beside its images, as one vector for each observation."""
 
-    def calibrate(
-        self, images: Tensor, extras: Tensor, actions: Tensor, scores: Tensor | None
-    ) -> None:
+    @abstractmethod
+    def outputs(self, inputs: Tensor, batch: Sequences) -> tuple[Tensor, list[Any]]:
+        """`(B, T, size)` logits and scaled actions, and each row's memory afterwards."""
+
+    @abstractmethod
+    def update(self, batch: Sequences, strength: float, progress: float, share: Any) -> Metrics:
+        """One gradient step. One half of the rows stays clean, which keeps the skill."""
+
+    @abstractmethod
+    def victim(self) -> Victim:
+        """The student as it plays now."""
+
+    def read(self, images: Tensor) -> Tensor:
+        """Images as `outputs` takes them. Each pixel keeps its order, so a box stays a box."""
+        return images
+
+    def calibrate(self, rows: Batch) -> None:
         """By the agent's own play. Scores that lie closer together than logits are sharpened."""
-        self.student.calibrate(
-            images, extras, actions, 0 if callable(self._threat) else self._threat
-        )
-        if scores is None:
-            return
-        for columns, _ in self.student.codec.parts:
-            own = scores[:, columns]
+        self.reach.copy_(rows["answer"].abs().amax(0).clamp(min=1))
+        for columns, _ in self.codec.parts if "scores" in rows else ():
+            own = rows["scores"][:, columns]
             mean = own.where(allowed(own), torch.nan).nanmean(1)
             lead = (own.amax(1) - mean).mean().item()
             self.temperature[columns] = min(1.0, lead / _USUAL_LEAD) or 1.0
@@ -58,74 +70,74 @@ class Learner(nn.Module):
         """Scores tell a harmless second choice from a fatal one. The action has its say too."""
         if scores is None:
             return actions
-        return self.student.codec.soften(scores / self.temperature.cpu()).lerp(actions, 0.2)
+        return self.codec.soften(scores / self.temperature.cpu()).lerp(actions, 0.2)
 
-    def loss(self, noticed: Tensor, extras: Tensor, labels: Tensor) -> Tensor:
-        """For each image, the cross-entropy of the choices and the squared error of the rest."""
-        with mixed_precision(noticed.device):
-            outputs = self.student.outputs(noticed, extras)
-        return self.student.codec.total(
-            lambda scores, wanted, _: F.cross_entropy(scores, wanted, reduction="none"),
+    def harm(self, outputs: Tensor, batch: Sequences) -> Tensor:
+        """What the attack raises."""
+        return self.loss(outputs, batch)
+
+    def loss(self, outputs: Tensor, batch: Sequences, of_choices: Any = None) -> Tensor:
+        """For each row, the cross-entropy of the choices and the squared error of the rest."""
+        labels, counts = (to_device(batch[k], outputs.device) for k in ("label", "counts"))
+        each = self.codec.total(
+            of_choices or _cross_entropy,
             _squared_error,
-            *(outputs, labels, self.student.reach[None]),
+            *(outputs.flatten(0, 1), labels.flatten(0, 1), self.reach[None]),
         )
+        return (each.view_as(counts) * counts).mean(1)
 
     @torch.no_grad()
-    def inputs(
-        self, batch: Batch, rows: slice, strength: float, seed: int
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """The arguments of `loss`, with the images of some rows changed."""
-        student, threat, device = self.student, self._threat, self.temperature.device
-        planes, extras, labels = (to_device(batch[k], device) for k in ("image", "extras", "label"))
-        images, rng = student.layout.to_images(planes), np.random.default_rng(seed)
-        changed = strength > 0 and len(images[rows]) > 0
-        if changed and callable(threat):
-            images[rows] = threat(images[rows], strength, rng)
-        noticed = student.notice(strays := student.strays(images))
-        if changed and not callable(threat):
-            low, high = (student.notice(strays[rows] + way * strength * threat) for way in (-1, 1))
-            start = torch.from_numpy(rng.random(low.shape[1:], np.float32)).to(device)
-            noticed[rows] = self._attack(low, high, start, extras[rows], labels[rows])
-        return noticed, extras, labels
+    def inputs(self, batch: Sequences, rows: slice, strength: float, seed: int) -> Tensor:
+        """For `outputs`, with the images of some rows changed."""
+        planes, rng = to_device(batch["image"], self.reach.device), np.random.default_rng(seed)
+
+        def read(images: Tensor) -> Tensor:
+            return self.read(images).unflatten(0, (-1, *planes.shape[1:3]))
+
+        inputs = read(self.changes.layout.to_images(planes.flatten(0, 2)))
+        if strength > 0 and len(planes[rows]):
+            low, high = self.changes.draw(planes[rows].flatten(0, 2), strength, rng)
+            if high is None:
+                inputs[rows] = read(low)
+            else:
+                inputs[rows] = self._attack(read(low), read(high), take(batch, rows), rng)
+        return inputs
 
     def _attack(
-        self, low: Tensor, high: Tensor, place: Tensor, extras: Tensor, labels: Tensor
+        self, low: Tensor, high: Tensor, batch: Sequences, rng: np.random.Generator
     ) -> Tensor:
-        """Two steps of PGD from a random `place`, between `low` at 0 and `high` at 1.
+        """Two steps of PGD from a random place, between `low` at 0 and `high` at 1.
 
         One alone is soon outwitted by masked gradients.
         """
+        place = torch.from_numpy(rng.random(low.shape[3:], np.float32)).to(low.device)
         for step in (0.625, 0.375):
             with torch.enable_grad():
                 attacked = low.lerp(high, place).requires_grad_()
-                uphill = slope(self.loss(attacked, extras, labels), attacked)
+                uphill = slope(self.harm(self.outputs(attacked, batch)[0], batch), attacked)
             place = torch.add(place, uphill.sign_(), alpha=step, out=uphill).clamp_(0, 1)
         return low.lerp_(high, place)
 
-    def update(self, batch: Batch, strength: float, progress: float, share: Share) -> Metrics:
-        """One gradient step, in pieces that are summed in order, whichever thread had them."""
-        size, count = len(batch["image"]), 2 if self.temperature.is_cpu else 1
-        while 1 < count < size // 2 and batch["image"].numel() > count * _CACHED_PIXELS:
-            count *= 2
-        pieces = [take(batch, slice(first, None, count)) for first in range(count)]
-        found = share(partial(self._learn, strength), pieces, [draw_seed() for _ in pieces])
-        losses, *gradients = (sum(others, first) for first, *others in zip(*found, strict=True))
-        for weights, gradient in zip(self._learnt, gradients, strict=True):
-            weights.grad = gradient / size
-        self.optimiser.set_rate(_LEARNING_RATE * min(1.0, 1.5 * (1 - progress)))
-        self.optimiser.step(share=share)
-        changed_loss, clean_loss = (losses / count).tolist()
-        return {"clean_loss": clean_loss, "changed_loss": changed_loss}
+    def advance(self, inputs: Tensor, batch: Sequences) -> Tensor:
+        """The outputs, after which each row's memory has moved on."""
+        outputs, states = self.outputs(inputs, batch)
+        for history, state in zip(batch.get("history", ()), states, strict=False):
+            history.state = state
+        return outputs
 
-    def _learn(self, strength: float, piece: Batch, seed: int) -> tuple[Tensor, ...]:
-        """Each half's loss, and the gradients. One half stays clean, which keeps the skill."""
-        loss = self.loss(*self.inputs(piece, slice(len(piece["image"]) // 2), strength, seed))
-        return loss.detach().view(2, -1).mean(1), *torch.autograd.grad(loss.sum(), self._learnt)
+    def halves(self, batch: Sequences, strength: float, seed: int) -> Tensor:
+        """The mean losses of the first half of the rows, which is changed, and of the other."""
+        inputs = self.inputs(batch, slice(len(batch["image"]) // 2), strength, seed)
+        return self.loss(self.advance(inputs, batch), batch).view(2, -1).mean(1)
 
 
 def draw_seed() -> int:
     """From the global generator, which threads cannot share and still repeat."""
     return int(torch.randint(2**31, ()))
+
+
+def _cross_entropy(scores: Tensor, wanted: Tensor, _: Tensor) -> Tensor:
+    return F.cross_entropy(scores, wanted, reduction="none")
 
 
 def _squared_error(outputs: Tensor, wanted: Tensor, reach: Tensor) -> Tensor:

@@ -51,7 +51,7 @@ class Matches:
         self._cut = pool.engine.testbed.max_steps
         self.play({ORIGINAL: 1})
         self.length = self.played[ORIGINAL][0].length
-        self._cut = self._cut or max(_CUT_RATIO * self.length, _SHORTEST_CUT)
+        self._cut = self._cut or cut_for(self.length)
 
     def find_floor(self) -> bool:
         """Whether the original is confirmed to beat a random policy, as an audit's agent must."""
@@ -165,6 +165,11 @@ class Matches:
         queries = self.length * (1 + queries_per_step(self.played[match]))
         most = min(_MOST_EPISODES, _MOST_STEPS / self.length, _MOST_QUERIES / queries)
         return max(most, 2 * LEAST_EPISODES)
+
+
+def cut_for(length: int) -> int:
+    """The steps after which a student's episode is cut, by the length of the agent's."""
+    return max(_CUT_RATIO * length, _SHORTEST_CUT)
 
 
 def _play(student: Victim | None, requests: Sequence[Request], engine: Engine) -> list[Episode]:

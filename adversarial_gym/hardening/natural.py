@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from adversarial_gym.hardening.learner import ChangeFrames
 from adversarial_gym.playing.conditions import CLEAN, Condition
 from adversarial_gym.playing.envs import Envs, random_policy
 from adversarial_gym.runtime.errors import UsageError
@@ -18,6 +17,8 @@ from adversarial_gym.threats.natural.threat import Natural
 
 Change = Mapping[str, Any]
 """Arguments for `NaturalShiftWrapper`."""
+ChangeFrames = Callable[[Tensor, float, np.random.Generator], Tensor]
+"""From images and a strength from 0 to 1 to changed images."""
 _CHANGED_EPISODES = 0.3
 _OPENING_STEPS = 10
 

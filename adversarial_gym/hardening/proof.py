@@ -4,7 +4,7 @@ import json
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from adversarial_gym.evaluation.numbers import amount, episodes, number
@@ -12,15 +12,15 @@ from adversarial_gym.evaluation.reach import as_options, find_aims
 from adversarial_gym.evaluation.screening import has_dead_gradients, has_masked_gradients, screen
 from adversarial_gym.evaluation.statistics import ABOVE, BELOW, LEAST_EPISODES, least_episodes
 from adversarial_gym.evaluation.threshold import FLOORS
+from adversarial_gym.hardening.changes import Demand
 from adversarial_gym.hardening.matches import ORIGINAL, RANDOM, Match, Matches
-from adversarial_gym.hardening.natural import Change
 from adversarial_gym.playing.conditions import CLEAN, Condition, attacked_by
 from adversarial_gym.playing.outcomes import Metric
 from adversarial_gym.playing.pool import Pool
 from adversarial_gym.runtime.errors import AttackWarning
 from adversarial_gym.runtime.progress import progress_bar
 from adversarial_gym.runtime.stored_files import to_json
-from adversarial_gym.threats.threat import Threat
+from adversarial_gym.threats.linf import DEFAULT_EPSILON
 from adversarial_gym.victims.access import Access
 from adversarial_gym.victims.victim import Victim
 
@@ -74,18 +74,17 @@ class Proof:
 def prove(
     pool: Pool,
     student: Victim,
-    threat: Threat,
-    strength: float | Sequence[Change],
+    demands: Sequence[Demand],
     first_look: int | None,
     progress: bool,
     metric: Metric | None = None,
 ) -> Proof:
-    """`strength` is an ε, or the natural changes. The pool's engine has the original."""
-    strengths: Any = [strength] if threat.chosen else strength
+    """The pool's engine has the original."""
     with progress_bar("proof", 1, progress) as report:
         matches = Matches(pool, metric, report)
-        judge = _Judge(pool, matches, student, threat, strengths, first_look)
-        rows = [judge.clean(), *map(judge.attacked if threat.chosen else judge.changed, strengths)]
+        judge = _Judge(pool, matches, student, demands, first_look)
+        rows = [judge.clean()]
+        rows += [(judge.attacked if x.threat.chosen else judge.changed)(x) for x in demands]
     for doubt in sorted({x.doubt for each in matches.played.values() for x in each if x.doubt}):
         warnings.warn(doubt, AttackWarning, stacklevel=5)
     found = [rows, matches.summary(RANDOM), judge.failures(), matches.metric.name, matches.floor]
@@ -98,19 +97,18 @@ class _Judge:
         pool: Pool,
         matches: Matches,
         student: Victim,
-        threat: Threat,
-        strengths: Sequence[Any],
+        demands: Sequence[Demand],
         first_look: int | None,
     ) -> None:
         """All that the rows are sure to need plays in one wave, dearest first."""
         self._engine, self._matches, self._student = pool.engine, matches, student
-        self._threat, self._masked = threat, False
+        self._masked = False
         self._doubtful: dict[str, tuple[Match, int]] = {}
         """The conditions that the student is not confirmed to stand, and what is confirmed."""
-        fewest = LEAST_EPISODES if len(strengths) == 1 else 2
-        usual = _STEPS_IN_A_LOOK // matches.length // len(strengths)
+        fewest = LEAST_EPISODES if len(demands) == 1 else 2
+        usual = _STEPS_IN_A_LOOK // matches.length // len(demands)
         self._look = first_look or min(_LARGEST_LOOK, max(fewest, usual))
-        needed = (match for each in strengths for match in self._needed(each))
+        needed = (match for each in demands for match in self._needed(each))
         matches.play(dict.fromkeys([*needed, (student, CLEAN), ORIGINAL], self._look))
         self._is_skilled = matches.find_floor()
 
@@ -118,14 +116,14 @@ class _Judge:
         self._confirm("Clean", student := (self._student, CLEAN), _SKILL)
         return self._row("Clean", ORIGINAL, student)
 
-    def attacked(self, epsilon: float) -> Row:
+    def attacked(self, demand: Demand) -> Row:
         """The original gets PGD too if it has gradients, and otherwise only untrained controls."""
-        title, matches = f"Attacked at {self._threat.describe(epsilon)}", self._matches
-        attacks = self._attacks(self._student, epsilon)
+        title, matches = f"Attacked at {demand.threat.describe(demand.strength)}", self._matches
+        attacks = self._attacks(self._student, demand)
         for match in sorted(attacks.values(), key=matches.share):
             self._confirm(title, match, _STANDING)
         if self._is_skilled and title not in self._doubtful:
-            aims = self._aims(epsilon)
+            aims = self._aims(demand)
             matches.play(
                 dict.fromkeys(aims.values(), least_episodes(matches.length) // LEAST_EPISODES)
             )
@@ -133,22 +131,26 @@ class _Judge:
                 if matches.share(aims[label]) < _SUSPECT:
                     attacks[label] = aims[label]
                     self._confirm(title, aims[label], _STANDING)
-        found = screen(self._engine.playing(self._student), ("pgd", "square"), [epsilon], 0)
-        self._masked = has_dead_gradients(found)
+        engine, (threat, strength) = self._engine.playing(self._student), demand
+        found = screen(engine, ("pgd", "square"), [strength], 0, threat=threat)
+        self._masked |= has_dead_gradients(found)
         if has_masked_gradients(found):  # six frames are only a hint, so Square plays too
             pgd = min(attacks.values(), key=matches.share)
-            attacks["square"] = square = self._attack(self._student, "square", epsilon)
+            attacks["square"] = square = self._attack(self._student, "square", demand)
             matches.play({square: max(self._look, LEAST_EPISODES)})
             self._confirm(title, square, _STANDING)
             is_notable = matches.share(pgd) - matches.share(square) > _NOTABLE
             self._masked |= is_notable and matches.is_worse(square, pgd)
-        original, student = self._worst(self._attacks(None, epsilon)), self._worst(attacks)
+        original, student = self._worst(self._attacks(None, demand)), self._worst(attacks)
         row = self._row(title, original[1], student[1])
         row["original"]["attack"], row["student"]["attack"] = original[0], student[0]
         return row
 
-    def changed(self, change: Change) -> Row:
-        title, (original, student) = f"Under {self._threat.describe(change)}", self._needed(change)
+    def changed(self, demand: Demand) -> Row:
+        title, (original, student) = (
+            f"Under {demand.threat.describe(demand.strength)}",
+            self._needed(demand),
+        )
         self._confirm(title, student, _STANDING)
         return self._row(title, original, student)
 
@@ -203,33 +205,41 @@ class _Judge:
                 break
         return (label := min(shares, key=shares.__getitem__)), attacks[label]
 
-    def _needed(self, strength: Any) -> list[Match]:
-        if not self._threat.chosen:
-            condition = Condition(self._threat, self._threat.check(strength))
+    def _needed(self, demand: Demand) -> list[Match]:
+        if not demand.threat.chosen:
+            condition = Condition(demand.threat, demand.threat.check(demand.strength))
             return [(None, condition), (self._student, condition)]
-        original, *_ = self._attacks(None, strength).values()
-        return [*self._attacks(self._student, strength).values(), original]
+        original, *_ = self._attacks(None, demand).values()
+        return [*self._attacks(self._student, demand).values(), original]
 
-    def _attacks(self, student: Victim | None, epsilon: float) -> dict[str, Match]:
-        victim = student or self._engine.testbed.victim
-        if Access.GRADIENTS not in victim.access(self._engine.envs.action_space):
-            return {name: self._attack(student, name, epsilon) for name in _CONTROLS}
-        pgd = partial(self._attack, student, "pgd", epsilon, queries=_QUERIES)
+    @cached_property
+    def _original_has_gradients(self) -> bool:
+        """It may declare a network through which none pass."""
+        engine = self._engine
+        if Access.GRADIENTS not in engine.testbed.victim.access(engine.envs.action_space):
+            return False
+        return screen(engine, (), [DEFAULT_EPSILON], 0)["sloped"] > 0
+
+    def _attacks(self, student: Victim | None, demand: Demand) -> dict[str, Match]:
+        if student is None and not self._original_has_gradients:
+            return {name: self._attack(student, name, demand) for name in _CONTROLS}
+        pgd = partial(self._attack, student, "pgd", demand, queries=_QUERIES)
         return {f"pgd objective={aim}": pgd(objective=aim) for aim in ("change", "hold")}
 
-    def _aims(self, epsilon: float) -> dict[str, Match]:
+    def _aims(self, demand: Demand) -> dict[str, Match]:
         """PGD towards each action and direction that is within reach, as in an audit."""
         engine, queries = self._engine.playing(self._student), _QUERIES_FOR_AN_AIM
-        found = find_aims(engine, self._threat, epsilon, queries, self._matches.length, 0)
+        found = find_aims(engine, *demand, queries, self._matches.length, 0)
         aims = {}
         for options in ({"queries": queries} | as_options(each) for each in found["aims"]):
             label = " ".join(["pgd", *(f"{name}={value}" for name, value in options.items())])
-            aims[label] = self._attack(self._student, "pgd", epsilon, **options)
+            aims[label] = self._attack(self._student, "pgd", demand, **options)
         return aims
 
-    def _attack(self, student: Victim | None, name: str, epsilon: float, **options: Any) -> Match:
+    def _attack(self, student: Victim | None, name: str, demand: Demand, **options: Any) -> Match:
         victim, actions = student or self._engine.testbed.victim, self._engine.envs.action_space
-        return student, attacked_by(name, self._threat, victim, actions, epsilon=epsilon, **options)
+        options["epsilon"] = demand.strength
+        return student, attacked_by(name, demand.threat, victim, actions, **options)
 
 
 def _words(metric: str, found: Row) -> str:

@@ -4,7 +4,8 @@ import json
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
@@ -12,21 +13,27 @@ import torch
 
 from adversarial_gym.adversaries.problem import AttackProblem
 from adversarial_gym.hardening import natural
+from adversarial_gym.hardening.changes import Changes, Demand
+from adversarial_gym.hardening.checks import Checks
 from adversarial_gym.hardening.convolutions import NETWORKS, network_for
 from adversarial_gym.hardening.dagger import HardeningTrainer, refuse_large_images
 from adversarial_gym.hardening.learner import Learner
+from adversarial_gym.hardening.new_network import NewNetwork
+from adversarial_gym.hardening.own_network import OWN, OwnNetwork
 from adversarial_gym.hardening.proof import prove
 from adversarial_gym.hardening.student import Student
+from adversarial_gym.hardening.tuned import TunedVictim
 from adversarial_gym.hardening.victim import HardenedVictim
 from adversarial_gym.learning.budget import MIN_ENV_STEPS
 from adversarial_gym.learning.loop import RunOptions, settle
 from adversarial_gym.playing.batched import BatchedEnvs
 from adversarial_gym.playing.engine import Engine
 from adversarial_gym.playing.entrance import open_engine
-from adversarial_gym.playing.envs import Envs, FirstRow
+from adversarial_gym.playing.envs import FirstRow
 from adversarial_gym.playing.outcomes import Episode, Metric
 from adversarial_gym.playing.pool import Pool
 from adversarial_gym.runtime.arguments import require_choice, require_count
+from adversarial_gym.runtime.devices import evaluating
 from adversarial_gym.runtime.errors import HardeningWarning, UsageError
 from adversarial_gym.runtime.seeding import derive_seed, seeded_globals
 from adversarial_gym.runtime.stored_files import PathLike, find_document, read_document, to_json
@@ -34,21 +41,23 @@ from adversarial_gym.spaces.actions import action_codec
 from adversarial_gym.spaces.descriptions import describe_space
 from adversarial_gym.spaces.image_search import ImageKey, PixelRange
 from adversarial_gym.spaces.layout import ImageLayout
-from adversarial_gym.threats.linf import DEFAULT_EPSILON, Linf, require_change
+from adversarial_gym.threats.linf import Linf, require_change
 from adversarial_gym.threats.natural.factors import NATURAL
 from adversarial_gym.threats.natural.threat import Natural
 from adversarial_gym.threats.registry import THREATS
 from adversarial_gym.victims.adapters import as_victim
-from adversarial_gym.victims.chunks import Cadence
+from adversarial_gym.victims.adapters.sb3.files import files_of, with_weights
+from adversarial_gym.victims.adapters.sb3.policies import TrainingEnv
+from adversarial_gym.victims.copying import module_of
 from adversarial_gym.victims.inspection.identity import identify
 from adversarial_gym.victims.victim import Victim
 
 KIND = "hardening"
-_THREATS = ("observation", "camera", NATURAL)
 _USUAL = {"threat": "observation", "seed": 0}
 _UNSET = ("epsilon", "changes", "max_steps", "layout", "key", "pixel_range")
 _SIZES = ("network", "env_steps", "samples_per_step")
-_ENV_STEPS = {"shallow": 50_000, "deep": 200_000}
+_PLANNED_STEPS = {"shallow": 50_000, "deep": 200_000, OWN: 20_000}  # of the first plan, at least
+_PLANS = 4  # by default, training goes on for up to so many times that
 _SAMPLES, _FEWEST_PER_STEP, _MOST_PER_STEP = 1_200_000, 4, 16
 _ENVS = 8  # that are built for the training
 _MOST_ROWS = 64  # of a batched env. With more, each would play only an opening
@@ -79,7 +88,7 @@ def harden(
     scene: Any = None,
     device: str | None = None,
     progress: bool = True,
-) -> HardenedVictim:
+) -> HardenedVictim | TunedVictim:
     """Train a student to give the agent's answers to clean frames on changed ones, and test it.
 
     The agent is only asked, and never altered. Read the student's `proof`: a failure also warns.
@@ -90,11 +99,12 @@ def harden(
             audit or its path, for the changes that broke the agent there.
         factors: For `"natural"`, the names of some, or a dict of the strengths to stand.
         metric: What the proof goes by, as for `audit`.
-        env_steps: For the training, by default 50,000, or 200,000 for the deep network. The proof
-            takes more.
+        env_steps: The most for the training, which stops once it gains no more. By default 200,000,
+            800,000 for the deep network, or 80,000 for your own. Checks and the proof take more.
         samples_per_step: The frames that the student learns from for each env step. By default 16,
             and fewer in a long run.
-        network: `"shallow"`, or `"deep"`, which is the default where the scene is not still.
+        network: `"own"` fine-tunes a copy of the agent's module. Otherwise the student is a new
+            network: `"shallow"`, or `"deep"`, which is the default where the scene is not still.
         episodes: For the proof's first look at each row. It adds as many as it needs.
         batch: The most envs that play in step. Training takes 8, or 64 of a batched env.
         workers: The most processes for the proof, as for `evaluate`.
@@ -108,22 +118,23 @@ def harden(
     place: Any = {"layout": layout, "key": key, "pixel_range": pixel_range}
     settings: Any = _USUAL | dict.fromkeys(_UNSET + _SIZES)
     settings |= settle(run_dir, KIND, **stated, **place)
-    settings.pop("spaces", None)  # a resumed run's, which are compared when its folder is opened
+    if settings.pop("spaces", None):  # a resumed run's, which are compared as its folder is opened
+        settings.setdefault("planned_steps", settings["env_steps"])
     _check(settings, factors, episodes)
     require_count(0, workers=workers or 0)
     judge = Metric.of(metric)
     place, victim = {name: settings[name] for name in place}, as_victim(policy)
     options = {"device": device, "max_steps": settings["max_steps"], "batch": settings.get("batch")}
-    with open_engine(make_env, victim, examines=True, scene=scene, **options, **place) as engine:
-        bound = engine.testbed.threat(THREATS[settings["threat"]], engine.envs)
+    with (
+        evaluating(module_of(victim)),  # its batch norm would learn from what it is asked
+        open_engine(make_env, victim, examines=True, scene=scene, **options, **place) as engine,
+    ):
         with seeded_globals(derive_seed(settings["seed"], "student")):
-            trainer = _train(engine, settings, factors, place, workers, run_dir, progress)
-        training = {"victim": victim.name, "settings": settings, "env_steps": trainer.env_steps}
-        training["sb3"] = _sb3_wrapping(engine, victim)
-        name, strength = f"{victim.name}, hardened", settings["changes"] or settings["epsilon"]
-        robust = HardenedVictim(trainer.finish(), json.loads(to_json(training)), name)
+            trainer = _train(engine, settings, factors, place, judge, workers, run_dir, progress)
+            robust = _finish(trainer, engine, policy, victim, settings)
         with Pool(engine, workers) as pool:
-            robust.proof = prove(pool, robust, bound, strength, episodes, progress, judge)
+            demands = trainer.networks.changes.demands
+            robust.proof = prove(pool, robust, demands, episodes, progress, judge)
     if not robust.proof.passed:
         warnings.warn(f"The hardening failed.\n{robust.proof}", HardeningWarning, stacklevel=4)
     return robust
@@ -134,46 +145,69 @@ def _train(
     settings: dict[str, Any],
     factors: Any,
     place: Mapping[str, Any],
+    metric: Metric | None,
     workers: int | None,
     run_dir: PathLike | None,
     progress: bool,
 ) -> HardeningTrainer:
     """It adds to `settings` what it resolves."""
     testbed, envs, env = engine.testbed, engine.envs, FirstRow(engine.envs)
-    _refuse_memory(testbed.victim)
     refuse_large_images((image := testbed.image(env)).space.low.nbytes)
     spaces = describe_space(env.observation_space), _actions(env)
-    changing = Natural(image, testbed.scene)
     settings |= _resolve_sizes(settings, env, image)
-    cameras = {**place, "key": [each.path for each in image.images]}
-    student = Student(*spaces, cameras, settings["network"])
-    settings |= _resolve_threat(settings, factors, changing, envs)
+    changes = Changes(_resolve_demands(settings, factors, engine), Natural(image, testbed.scene))
     usual = _MOST_ROWS if isinstance(envs, BatchedEnvs) else _ENVS
     settings["batch"] = settings.get("batch") or min(envs.limit, usual)
-    changes, rows = settings["changes"] or [], envs.limit
-    problem = AttackProblem(Linf(image), settings["epsilon"] or 0, engine.policy())
-    problem.extras(env.reset(seed=derive_seed(settings["seed"], "example"))[0])
-    trained_under = natural.change_frames(changes, changing) if changes else problem.reach
-    learner = Learner(student, trained_under).to(testbed.device)
+    problem = AttackProblem(Linf(image), changes.epsilon, engine.policy())
+    problem.extras(example := env.reset(seed=derive_seed(settings["seed"], "example"))[0])
     identity = identify(testbed.victim, env, testbed.factory.make_env) if run_dir else {}
+    if settings["network"] == OWN:
+        learner: Learner = OwnNetwork(problem, changes, example)
+    else:
+        cameras, agent = {**place, "key": [each.path for each in image.images]}, testbed.victim
+        habits = agent.chunk, agent.cadence.frames, agent.recurrent
+        student = Student(*spaces, cameras, settings["network"], *habits)
+        learner = NewNetwork(student, changes).to(testbed.device)
     with ExitStack() as opened:
         folder = opened.enter_context(
             RunOptions(run_dir=run_dir).open(KIND, settings | {"spaces": spaces})
         )
-        opened.callback(setattr, envs, "limit", rows)
-        envs.limit = min(rows, settings["batch"])
+        opened.callback(setattr, envs, "limit", envs.limit)
+        envs.limit = min(envs.limit, settings["batch"])
         # A CPU's cores are better spent on learning than on envs.
         opened.enter_context(Pool(engine, 0 if testbed.device == "cpu" else workers))
-        conditions = natural.episode_conditions(changes, changing)
-        trainer = HardeningTrainer(learner, problem, engine, conditions, settings, folder, identity)
-        trainer.train(f"hardening a {settings['network']} student", progress)
+        checks = Checks(engine, changes.demands, metric, settings["seed"])
+        trainer = HardeningTrainer(learner, problem, engine, checks, settings, folder, identity)
+        trainer.train(f"hardening ({settings['network']} network)", progress)
     return trainer
+
+
+def _finish(
+    trainer: HardeningTrainer, engine: Engine, policy: Any, agent: Victim, settings: Any
+) -> HardenedVictim | TunedVictim:
+    """The best student that was checked. `policy` is the agent as the user passed it."""
+    trainer.keep_the_best()
+    training = {"victim": agent.name, "settings": settings, "env_steps": trainer.env_steps}
+    training = json.loads(to_json(training | trainer.checks.summary()))
+    learner, name = trainer.networks, f"{agent.name}, hardened"
+    if isinstance(learner, NewNetwork):
+        with seeded_globals(derive_seed(settings["seed"], "critics")):
+            learner.fit_critics(trainer.replay, trainer.env_steps)
+        training["sb3"] = json.loads(to_json(_sb3_wrapping(engine, agent)))
+        return HardenedVictim(learner.student.half_precision(), training, name)
+    assert isinstance(learner, OwnNetwork)
+    robust = TunedVictim(learner.finish(), training, name)
+    robust.training_env = agent.training_env
+    if hasattr(policy, "get_vec_normalize_env"):  # an SB3 model in memory
+        with suppress(Exception):  # one that cannot be saved leaves a state dict
+            robust.files = partial(with_weights, files_of(policy))
+    return robust
 
 
 def _read_threat(threat: Any) -> dict[str, Any]:
     """A name, or a natural audit's report or its path."""
     findings = getattr(threat, "findings", None)
-    if isinstance(threat, str | os.PathLike) and threat not in _THREATS and os.path.exists(threat):
+    if isinstance(threat, str | os.PathLike) and threat not in THREATS and os.path.exists(threat):
         findings = read_document(find_document(threat, "report.json"), "audit")
     if findings is None:
         return {"threat": threat}
@@ -181,13 +215,13 @@ def _read_threat(threat: Any) -> dict[str, Any]:
 
 
 def _check(settings: Mapping[str, Any], factors: Any, episodes: int | None) -> None:
-    if settings["threat"] not in _THREATS:
+    if settings["threat"] not in THREATS:
         raise UsageError(
-            f"threat must be one of {_THREATS}, or the report of a natural audit, not "
+            f"threat must be one of {tuple(THREATS)}, or the report of a natural audit, not "
             f"{settings['threat']!r}."
         )
     if settings["network"] is not None:
-        require_choice(NETWORKS, network=settings["network"])
+        require_choice([*NETWORKS, OWN], network=settings["network"])
     for name, least in (("env_steps", MIN_ENV_STEPS), ("samples_per_step", 1)):
         if settings[name] is not None:
             require_count(least, **{name: settings[name]})
@@ -198,19 +232,6 @@ def _check(settings: Mapping[str, Any], factors: Any, episodes: int | None) -> N
         raise UsageError('factors are for threat="natural".')
 
 
-def _refuse_memory(victim: Victim) -> None:
-    if victim.cadence != Cadence():
-        raise UsageError(
-            f"{victim.name} takes chunk= or frames=, and a student gives one action for one "
-            "observation. Harden a Victim that does so too, such as the first action of each chunk."
-        )
-    if victim.recurrent:
-        raise UsageError(
-            f"{victim.name} has memory, and a student has none, so it cannot be hardened. If it "
-            "only stacks frames, stack them in the env instead, with FrameStackObservation."
-        )
-
-
 def _actions(env: gym.Env) -> dict[str, Any]:
     action_codec(env.action_space)  # which names the kinds that it takes
     return describe_space(env.action_space)
@@ -219,26 +240,37 @@ def _actions(env: gym.Env) -> dict[str, Any]:
 def _resolve_sizes(settings: Mapping[str, Any], env: gym.Env, image: ImageLayout) -> dict[str, Any]:
     """Where scenes vary, a student needs to see more of them, and each less often."""
     network = settings["network"] or network_for(env, image, settings["seed"])
-    steps = settings["env_steps"] or _ENV_STEPS[network]
-    samples = min(_MOST_PER_STEP, max(_FEWEST_PER_STEP, _SAMPLES // steps))
-    return dict(zip(_SIZES, (network, steps, settings["samples_per_step"] or samples), strict=True))
+    steps = planned = settings["env_steps"] or _PLANS * _PLANNED_STEPS[network]
+    while planned >= 2 * _PLANNED_STEPS[network]:  # each later plan is twice as long
+        planned //= 2
+    samples = min(_MOST_PER_STEP, max(_FEWEST_PER_STEP, _SAMPLES // planned))
+    sizes = dict(
+        zip(_SIZES, (network, steps, settings["samples_per_step"] or samples), strict=True)
+    )
+    return sizes | {"planned_steps": settings.get("planned_steps", planned)}
 
 
-def _resolve_threat(
-    settings: Mapping[str, Any], factors: Any, threat: Natural, envs: Envs
-) -> dict[str, Any]:
-    if settings["threat"] != NATURAL:
-        stated = DEFAULT_EPSILON if settings["epsilon"] is None else settings["epsilon"]
-        return {"epsilon": require_change(Linf(threat.layout).check(stated))}
-    return {"changes": natural.resolve_changes(settings["changes"], factors, threat, envs)}
+def _resolve_demands(settings: dict[str, Any], factors: Any, engine: Engine) -> list[Demand]:
+    """It adds their strengths to `settings`."""
+    threat = engine.testbed.threat(THREATS[settings["threat"]], engine.envs)
+    if isinstance(threat, Natural):
+        found = natural.resolve_changes(settings["changes"], factors, threat, engine.envs)
+        settings["changes"] = found
+        return [Demand(threat, change) for change in found]
+    stated = threat.usual[-1] if settings["epsilon"] is None else settings["epsilon"]
+    settings["epsilon"] = require_change(threat.check(stated))
+    return [Demand(threat, settings["epsilon"])]
 
 
 def _sb3_wrapping(engine: Engine, victim: Victim) -> Any:
     """What was added to the user's env for their model, and must be for the student too."""
-    if (trained := victim.training_env) is None:
+    if not isinstance(trained := victim.training_env, TrainingEnv):
         return None
     recipe = {k: x for k, x in trained.recipe.items() if k in ("env_wrapper", "vec_env_wrapper")}
     if engine.testbed.factory.bare_space == engine.envs.observation_space and not recipe:
         return None
+    # These two say how many frames the emulator skipped beneath Atari's wrappers.
+    skip = {k: x for k, x in trained.recipe.get("env_kwargs", {}).items() if k == "frameskip"}
+    recipe |= {"env": trained.recipe.get("env", ""), "env_kwargs": skip}
     observations = describe_space(trained.observation_space)
     return {"observations": observations, "recipe": recipe, "masked": trained.masked}

@@ -17,11 +17,14 @@ from adversarial_gym.learning.critics import TwinCritics
 from adversarial_gym.learning.networks import initialise_for_relu
 from adversarial_gym.runtime.errors import UsageError
 from adversarial_gym.spaces.actions import MASKS, action_codec
+from adversarial_gym.spaces.batches import map_arrays
 from adversarial_gym.spaces.descriptions import build_space
 from adversarial_gym.spaces.image_search import image_paths, leaves, path_name
 from adversarial_gym.spaces.layout import find_layout
 
 _CHANNELS, _PROJECTED, _HIDDEN, _MOST_EXTRAS = 32, 128, 256, 4096
+_REMEMBERED = 128
+_LONGEST_MEMORY = 100  # in steps, of a new student's slowest unit
 _FINEST_GRID = 24  # cells to a side
 _LEAK = 0.02  # of an ignored change, so that an attack still finds its gradient there
 _MASKED = -1e8
@@ -49,20 +52,30 @@ class Student(nn.Module):
         actions: Mapping[str, Any],
         place: Mapping[str, Any],
         network: str = "shallow",
+        chunk: int | None = None,
+        frames: int | None = None,
+        remembers: bool = False,
     ) -> None:
-        """The spaces are as `describe_space` gives them, and `place` is for `find_layout`."""
+        """The spaces are as `describe_space` gives them, and `place` is for `find_layout`.
+
+        The last three are the agent's own: `chunk` and `frames` are as for a `Victim`.
+        """
         super().__init__()
         self.arguments: dict[str, Any] = {
             "observations": observations,
             "actions": actions,
             "place": place,
         }
-        self.arguments["network"] = network
+        self.arguments |= {"network": network, "chunk": chunk, "frames": frames}
+        self.arguments["remembers"] = remembers
+        self.chunk, self.frames = chunk, frames
+        self.is_reactive = not (chunk or frames or remembers)
+        """Whether it gives one action for one observation. Only then has it critics."""
         entries = leaves(space := build_space(observations))
         maps = [path for path in image_paths(space) if isinstance(entries[path], spaces.Box)]
         # A stored student without a key took every image for a camera, depth included.
         self.layout = find_layout(space, **{**place, "key": place.get("key") or maps or None})
-        self.codec = action_codec(build_space(actions))
+        self.codec = action_codec(build_space(actions), chunk)
         images = [image.path for image in self.layout.images]
         self._others = {path: each for path, each in entries.items() if path not in images}
         sizes = {path: spaces.flatdim(each) for path, each in self._others.items()}
@@ -91,9 +104,12 @@ class Student(nn.Module):
         self.convolutions.to(memory_format=torch.channels_last)
         initialise_for_relu(self.embedding)
         self.projection, self.norm = nn.Linear(features, _PROJECTED), nn.LayerNorm(_PROJECTED)
-        self.trunk = nn.Sequential(nn.Linear(_PROJECTED + extras, _HIDDEN), nn.ReLU())
-        self.actor = nn.Linear(_HIDDEN, self.codec.size)
-        self.critics = TwinCritics(_HIDDEN + self.codec.size, 64)
+        read = (frames or 1) * (_PROJECTED + extras)
+        self.trunk = nn.Sequential(nn.Linear(read, _HIDDEN), nn.ReLU())
+        self.memory = _slow_to_forget(nn.GRUCell(_HIDDEN, _REMEMBERED)) if remembers else None
+        self.actor = nn.Linear(_HIDDEN + remembers * _REMEMBERED, self.codec.size)
+        if self.is_reactive:
+            self.critics = TwinCritics(_HIDDEN + self.codec.size, 64)
         self.register_buffer("rest", torch.zeros(cells))
         self.register_buffer("ignored", torch.zeros(cells))
         self.register_buffer("contrast", torch.ones(()))
@@ -104,8 +120,8 @@ class Student(nn.Module):
         self.register_buffer("order", pixels.permute(1, 3, 0, 2, 4).flatten(), persistent=False)
 
     @torch.no_grad()
-    def calibrate(self, images: Tensor, extras: Tensor, actions: Tensor, epsilon: float) -> None:
-        """Scale the inputs and outputs by the agent's own play.
+    def calibrate(self, images: Tensor, extras: Tensor, epsilon: float) -> None:
+        """Scale the inputs by the agent's own play.
 
         A pixel that either rests or jumps by more than 2ε, as in a still background, says nothing
         by a change within ε. Ignoring those takes most of an attack's pixels away from it.
@@ -118,7 +134,6 @@ class Student(nn.Module):
         self.extras_mean.copy_(extras.mean(0))
         spread = (extras - self.extras_mean).square().mean(0).sqrt()
         self.extras_std.copy_(spread.where(spread > 1e-6, 1))
-        self.reach.copy_(actions.abs().amax(0).clamp(min=1))
 
     @torch.no_grad()
     def half_precision(self) -> Self:
@@ -163,18 +178,36 @@ class Student(nn.Module):
         return strays.sub(hidden, alpha=1 - _LEAK)
 
     def features(self, noticed: Tensor, extras: Tensor) -> Tensor:
-        """What the actor and the critics share."""
+        """What the actor and the critics share. The frames of one look follow each other."""
         cells = F.linear(noticed, self.contrast * self.embedding.weight, self.embedding.bias)
         maps = self.convolutions(cells.permute(0, 3, 1, 2)).permute(0, 2, 3, 1).flatten(1)
         numbers = ((extras - self.extras_mean) / self.extras_std).asinh()
-        return self.trunk(torch.cat([self.norm(self.projection(maps)).relu(), numbers], 1))
+        each = torch.cat([self.norm(self.projection(maps)).relu(), numbers], 1)
+        return self.trunk(each.unflatten(0, (-1, self.frames or 1)).flatten(1))
 
-    def outputs(self, noticed: Tensor, extras: Tensor) -> Tensor:
-        """A logit for each choice, and continuous actions scaled to [-1, 1]."""
-        return self.act(self.features(noticed, extras), extras)
+    def initial_state(self) -> Tensor:
+        """The memory of one episode that starts now."""
+        return self.rest.new_zeros(1, _REMEMBERED)
+
+    def unroll(self, noticed: Tensor, extras: Tensor, state: Any) -> tuple[Tensor, Any]:
+        """From `(B, T, frames, ...)` to `(B, T, size)` outputs, and the memory after them."""
+        rows = extras.shape[:2]
+        features = self.features(noticed.flatten(0, 2), extras.flatten(0, 2)).unflatten(0, rows)
+        if self.memory is not None:
+            states = [state := self.memory(each, state) for each in features.unbind(1)]
+            features, state = torch.cat([features, torch.stack(states, 1)], 2), state.float()
+        outputs = self.act(features.flatten(0, 1), extras[:, :, -1].flatten(0, 1))
+        return outputs.unflatten(0, rows), state
+
+    def look(self, batch: Any, state: Any = None) -> tuple[Tensor, Any]:
+        """The outputs for a batch of observations, or of windows of them, and the next memory."""
+        each = map_arrays(lambda x: x.flatten(0, 1), batch) if self.frames else batch
+        noticed, extras = (x.unflatten(0, (-1, 1, self.frames or 1)) for x in self.read(each))
+        outputs, state = self.unroll(noticed, extras, state)
+        return outputs[:, 0], state
 
     def act(self, features: Tensor, extras: Tensor) -> Tensor:
-        """Those outputs, from the features."""
+        """A logit for each choice, and continuous actions scaled to [-1, 1]."""
         return self.mask(self.actor(features).float() * self.reach, extras)
 
     def mask(self, outputs: Tensor, extras: Tensor) -> Tensor:
@@ -183,8 +216,10 @@ class Student(nn.Module):
             return outputs
         return outputs.masked_fill(extras[:, self._masks] == 0, _MASKED)
 
-    def forward(self, observations: Any) -> Any:
-        return self.codec.choose(self.outputs(*self.read(observations)))
+    def forward(self, observations: Any, state: Any = None) -> Any:
+        """With memory, it takes a `(B, 128)` state, zeros at first, and also gives the next."""
+        outputs, state = self.look(observations, state)
+        return self.codec.choose(outputs) if state is None else (self.codec.choose(outputs), state)
 
     def _patches(self, images: Tensor) -> Tensor:
         """In this order the first layer is a matrix product, which is far faster on a CPU."""
@@ -192,6 +227,14 @@ class Student(nn.Module):
         pixels = _padded(images, rows * side, columns * side).flatten(1)
         # Gathering takes a third of the time that copying a permuted view does.
         return pixels.gather(1, self.order.expand_as(pixels)).unflatten(1, self.rest.shape)
+
+
+@torch.no_grad()
+def _slow_to_forget(cell: nn.GRUCell) -> nn.GRUCell:
+    """Chrono initialisation (Tallec and Ollivier, 2018), so that gradients reach an early cue."""
+    keeping = cell.bias_hh.chunk(3)[1]
+    keeping.copy_(torch.linspace(0, math.log(_LONGEST_MEMORY), len(keeping)))
+    return cell
 
 
 def _padded(images: Tensor, height: int, width: int) -> Tensor:

@@ -12,9 +12,9 @@ Share = Callable[..., Iterable[Any]]
 
 
 @contextmanager
-def two_threads(device: torch.device) -> Iterator[Share]:
-    """Each gets half of torch's threads. With only one, or on a GPU, the caller does the work."""
-    if (threads := torch.get_num_threads()) < 2 or device.type != "cpu":
+def two_threads(wanted: bool) -> Iterator[Share]:
+    """Each gets half of torch's threads. With only one, the caller does the work."""
+    if (threads := torch.get_num_threads()) < 2 or not wanted:
         yield map
         return
     try:

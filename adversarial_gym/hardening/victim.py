@@ -31,40 +31,50 @@ class HardenedVictim(Victim):
 
     def __init__(self, student: Student, training: Mapping[str, Any], name: str) -> None:
         reader, discrete = _Reader(student.eval().requires_grad_(False)), student.codec.discrete
+        critic: Any = reader.q_values if discrete else reader.value
+        memory: Any = {"reset": reader.reset, "get_state": reader.get, "set_state": reader.set}
         super().__init__(
             reader.act,
             batched=True,
             scores=reader.scores if discrete else None,
             network=reader.network,
-            critic=reader.q_values if discrete else reader.value,
+            critic=critic if student.is_reactive else None,
+            chunk=student.chunk,
+            frames=student.frames,
             name=name,
             module=student,
+            **({} if student.memory is None else memory),
         )
+        self.state_axis = 0
         self.training, self.takes_raw, self.inspected = dict(training), True, True
         if sb3 := training.get("sb3"):
             trained = build_space(sb3["observations"])
             self.training_env = TrainingEnv(trained, sb3["recipe"], sb3["masked"], trusted=False)
 
-    def save(self, folder: PathLike) -> None:
-        """Write a checkpoint that `load_victim` opens."""
+    def save(self, folder: PathLike) -> Path:
+        """Write a checkpoint that `load_victim` opens, and return its folder."""
         student = self.module
         details = {"architecture": ARCHITECTURE, "network": student.arguments}
         details |= {"training": self.training, "proof": asdict(self.proof)}
         weights = {name: each.half() for name, each in student.named_parameters()}
         save_checkpoint(folder, "victim", details, student.state_dict() | weights)
+        return Path(folder)
 
     def export(self, file: PathLike) -> None:
         """Write a `.pt2` file that needs only torch: `torch.export.load(file).module()`.
 
-        That module takes a batch of observations as tensors, and gives a batch of actions.
+        That module takes a batch of observations as tensors, and gives a batch of actions. With
+        memory, it also takes a `(B, 128)` state, which starts as zeros, and gives the next one.
         """
         check_export(file)
         student = copy.deepcopy(self.module).cpu().to(memory_format=torch.contiguous_format)
-        example = to_tensors(stack([_blank(student.layout.observation_space)] * 2))
+        first = self.cadence.at_start(_blank(student.layout.observation_space))
+        example: tuple[Any, ...] = (to_tensors(stack([first] * 2)),)
+        example += (student.initial_state().repeat(2, 1),) * self.recurrent
         rows = torch.export.Dim("batch")
-        shapes = (map_arrays(lambda _: {0: rows}, example),)
+        shapes = map_arrays(lambda _: {0: rows}, example)
         # The example stays in the file: without it, torch takes a dict's keys in one order only.
-        program = torch.export.export(student, (example,), dynamic_shapes=shapes)
+        program = torch.export.export(student, example, dynamic_shapes=shapes)
         for node in program.graph.nodes:
             node.meta.pop("stack_trace", None)  # it names this machine's folders
         torch.export.save(program, data := io.BytesIO())
@@ -82,17 +92,28 @@ class _Reader:
 
     def __init__(self, student: Student) -> None:
         self._student, self._codec = student, student.codec
+        self.reset()
+
+    def reset(self) -> None:
+        self._state = None if self._student.memory is None else self._student.initial_state()
+
+    def get(self) -> Any:
+        return self._state
+
+    def set(self, state: Any) -> None:
+        self._state = state
 
     @torch.no_grad()
     def act(self, batch: Any) -> Any:
-        return self._codec.actions(self._student.outputs(*self._student.read(to_tensors(batch))))
+        return self._codec.actions(self._outputs(to_tensors(batch)))
 
     @torch.no_grad()
     def scores(self, batch: Any) -> np.ndarray:
         return self.network(to_tensors(batch)).cpu().numpy()
 
     def network(self, batch: Any) -> Tensor:
-        return self._codec.raw(self._student.outputs(*self._student.read(batch)))
+        raw = self._codec.raw(self._outputs(batch))
+        return raw if self._student.chunk is None else raw.unflatten(1, (self._codec.steps, -1))
 
     def value(self, batch: Any, actions: Tensor) -> Tensor:
         features = self._student.features(*self._student.read(batch))
@@ -112,6 +133,10 @@ class _Reader:
             tried[:, columns, columns] = torch.eye(size).to(own)[columns, columns]
         values = student.critics(features[:, None].expand(-1, size, -1), tried).amin(2)
         return self._codec.raw(student.mask(values, extras))
+
+    def _outputs(self, batch: Any) -> Tensor:
+        outputs, self._state = self._student.look(batch, self._state)
+        return outputs
 
 
 def _blank(space: Any) -> Any:

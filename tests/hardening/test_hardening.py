@@ -12,7 +12,7 @@ import pytest
 import torch
 from gymnasium import spaces
 from stable_baselines3 import PPO
-from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.env_util import make_atari_env, make_vec_env
 from stable_baselines3.common.vec_env import VecFrameStack
 from toys import (
     Bands,
@@ -28,8 +28,9 @@ from toys import (
 
 import adversarial_gym as ag
 from adversarial_gym.cli.main import main
-from adversarial_gym.hardening.learner import Learner
+from adversarial_gym.hardening.changes import Changes, Demand
 from adversarial_gym.hardening.lessons import Lessons
+from adversarial_gym.hardening.new_network import NewNetwork
 from adversarial_gym.hardening.proof import prove
 from adversarial_gym.hardening.threads import two_threads
 from adversarial_gym.playing.conditions import CLEAN, Condition
@@ -39,6 +40,7 @@ from adversarial_gym.runtime.run_directory import RunDirectory
 from adversarial_gym.runtime.seeding import seeded_globals
 from adversarial_gym.runtime.stored_files import read_manifest
 from adversarial_gym.spaces.batches import map_arrays, stack, to_tensors
+from adversarial_gym.spaces.whole_games import layers
 from adversarial_gym.threats.linf import Linf
 from adversarial_gym.threats.natural.factors import FACTORS
 from adversarial_gym.threats.natural.threat import Natural
@@ -97,7 +99,7 @@ def test_a_scene_that_varies_gets_the_deep_network(tmp_path):
     assert ag.evaluate(Wallpapered, robust, "pgd", episodes=3, batch=3).mean > 9
 
 
-@unproven
+@pytest.mark.usefixtures("no_proof")
 @pytest.mark.parametrize(("asked", "network"), [(None, "shallow"), ("deep", "deep")])
 def test_a_still_scene_gets_the_shallow_network_unless_the_other_is_named(asked, network):
     robust = brief(Bands, lambda _: 0, network=asked)
@@ -107,10 +109,10 @@ def test_a_still_scene_gets_the_shallow_network_unless_the_other_is_named(asked,
 @pytest.mark.parametrize(
     ("make_env", "asked", "sizes"),
     [
-        (Bands, {}, (50_000, 16)),
-        (Wallpapered, {}, (200_000, 6)),
-        (Wallpapered, {"env_steps": 1_000_000}, (1_000_000, 4)),
-        (Wallpapered, {"env_steps": 5_000}, (5_000, 16)),
+        (Bands, {}, (200_000, 50_000, 16)),
+        (Wallpapered, {}, (800_000, 200_000, 6)),
+        (Wallpapered, {"env_steps": 1_000_000}, (1_000_000, 250_000, 4)),
+        (Wallpapered, {"env_steps": 5_000}, (5_000, 5_000, 16)),
     ],
 )
 def test_the_default_sizes_follow_the_scene(make_env, asked, sizes, tmp_path):
@@ -122,7 +124,7 @@ def test_the_default_sizes_follow_the_scene(make_env, asked, sizes, tmp_path):
         with pytest.raises(KeyboardInterrupt):
             ag.harden(make_env, hint_policy, run_dir=tmp_path, progress=False, **asked)
     settings = read_manifest(tmp_path, "hardening-run")["settings"]
-    assert (settings["env_steps"], settings["samples_per_step"]) == sizes
+    assert (settings["env_steps"], settings["planned_steps"], settings["samples_per_step"]) == sizes
 
 
 def test_a_saved_student_is_the_same_and_its_export_needs_only_torch(hardened, tmp_path):
@@ -152,7 +154,7 @@ def test_a_student_without_skill_is_a_failure():
 def prove_on(make_env, student, threat, strength, episodes):
     with open_engine(make_env, band_victim()) as engine:
         bound = threat(engine.testbed.image(engine.envs))
-        return prove(Pool(engine), student, bound, strength, episodes, progress=False)
+        return prove(Pool(engine), student, [Demand(bound, strength)], episodes, progress=False)
 
 
 def test_a_lucky_start_does_not_pass_a_student_that_fails_many_levels():
@@ -166,7 +168,7 @@ def test_a_lucky_start_does_not_pass_a_student_that_fails_many_levels():
             return super().pay(action) * (1 + self.start % 3)
 
     dazzled = band_victim(before=lambda pixels: pixels.clamp(max=160))
-    proof = prove_on(partial(Levels, length=4), dazzled, Natural, [{"exposure": 0.99}], None)
+    proof = prove_on(partial(Levels, length=4), dazzled, Natural, {"exposure": 0.99}, None)
     clean = proof.rows[0]
     assert clean["student"]["returns"][:30] == clean["original"]["returns"][:30]
     assert "lost its skill" in proof.failures[0]
@@ -179,7 +181,9 @@ def test_a_return_that_is_not_finite_fails_the_proof():
 
     with open_engine(Diverging, hint_policy) as engine, Pool(engine, 0) as pool:
         threat = Natural(engine.testbed.image(engine.envs))
-        proof = prove(pool, ag.Victim(hint_policy), threat, [{"exposure": 0.9}], None, False)
+        proof = prove(
+            pool, ag.Victim(hint_policy), [Demand(threat, {"exposure": 0.9})], None, False
+        )
     assert "is nan" in proof.failures[0]
 
 
@@ -204,19 +208,22 @@ def test_a_natural_audits_breaks_are_mended(tmp_path):
     assert brighter["original"]["mean"] < 5 < 9 < brighter["student"]["mean"]
 
 
+def as_image(seen):
+    return {"image": torch.tensor(seen)}
+
+
 def test_the_agent_labels_the_scene_as_it_was():
     make_env = partial(ag.make_dmc, "cheetah", "run", size=16, render_quality="fast")
 
     def policy(frames):
         return np.full(6, frames.mean() / 255)
 
-    def choose(seen, labels):
-        return labels["answer"], {"image": torch.tensor(seen)}
-
     with open_engine(make_env, policy, batch=1, max_steps=3, examines=True) as engine:
         threat = Natural(engine.testbed.image(engine.envs))
         changed = Condition(threat, threat.check({"floor_colour": 1}))
-        rows = Lessons(engine, 0, lambda seed: changed, choose).collect(6)
+        rows = Lessons(
+            engine, 0, lambda seed: changed, as_image, lambda x: x["label"][:, 0]
+        ).collect(6)
     usual, red = rows["image"].chunk(2)
     assert not torch.equal(usual, red)
     expected = torch.tensor(np.array([policy(each.numpy()) for each in usual])).float()
@@ -226,24 +233,26 @@ def test_the_agent_labels_the_scene_as_it_was():
 def test_a_scene_that_is_changed_late_replays_the_latest_episode_at_once(monkeypatch):
     monkeypatch.setattr(Natural, "prepare", lambda *_: None)
 
-    def choose(seen, labels):
-        return labels["answer"].roll(np.random.randint(2), 1), {"image": torch.tensor(seen)}
+    def choose(look):
+        return look["label"][:, 0].roll(np.random.randint(2), 1)
 
     with open_engine(Hinted, hint_policy, batch=1, examines=True) as engine:
         threat = Natural(engine.testbed.image(engine.envs))
         changed = Condition(threat, threat.check({"floor_colour": 1}))
-        lessons = Lessons(engine, 0, lambda seed: changed if seed == 2 else CLEAN, choose)
-        for steps in lessons.collect(30).values():
-            assert torch.equal(steps[10:20], steps[20:])
+        lessons = Lessons(engine, 0, lambda seed: changed if seed == 2 else CLEAN, as_image, choose)
+        for name, steps in lessons.collect(30).items():
+            assert torch.equal(steps[10:20], steps[20:]) or name == "place"
 
 
 def test_one_thread_and_two_learn_the_same(hardened):
-    batch = {"image": torch.randint(256, (64, 3, 16, 16)).byte(), "extras": torch.zeros(64, 0)}
-    batch["label"], learnt = torch.rand(64, 4).softmax(1), []
+    batch = {"image": torch.randint(256, (64, 1, 1, 3, 16, 16)).byte(), "counts": torch.ones(64, 1)}
+    batch |= {"extras": torch.zeros(64, 1, 1, 0), "label": torch.rand(64, 1, 4).softmax(2)}
+    layout, learnt = hardened.module.layout, []
+    changes = Changes([Demand(Linf(layout), EPSILON)], Natural(layout))
     for threads in (2, 1):
-        learner = Learner(copy.deepcopy(hardened.module).requires_grad_(), EPSILON)
+        learner = NewNetwork(copy.deepcopy(hardened.module).requires_grad_(), changes)
         torch.set_num_threads(threads)
-        with seeded_globals(0), two_threads(torch.device("cpu")) as share:
+        with seeded_globals(0), two_threads(True) as share:
             losses = [learner.update(batch, 1, 0, share) for _ in range(3)]
         assert torch.get_num_threads() == threads
         learnt.append((losses, learner.student.actor.weight.tolist()))
@@ -308,7 +317,18 @@ def test_any_layout_and_actions(observations, actions, threat, tmp_path):
             )
 
 
-@unproven
+@pytest.mark.usefixtures("no_proof")
+def test_a_student_keeps_the_frame_skip_of_its_sb3_teachers_emulator():
+    pytest.importorskip("ale_py")
+    make_env = partial(gym.make, "ALE/Pong-v5")
+    envs = make_atari_env("ALE/Pong-v5", env_kwargs={"frameskip": 2})
+    model = PPO("MlpPolicy", envs, n_steps=64, policy_kwargs={"net_arch": []}, seed=0)
+    robust = brief(make_env, model, batch=1, max_steps=100)
+    with open_engine(make_env, robust, batch=1, examines=False) as engine:
+        assert next(x for x in layers(engine.envs.env) if hasattr(x, "ale"))._frameskip == 2
+
+
+@pytest.mark.usefixtures("no_proof")
 def test_a_student_gets_the_env_that_its_sb3_teacher_got(tmp_path):
     model = PPO("MlpPolicy", VecFrameStack(make_vec_env(Picture), 2), n_steps=64, seed=0)
     brief(Picture, model).save(tmp_path)
@@ -320,7 +340,7 @@ def test_a_student_gets_the_env_that_its_sb3_teacher_got(tmp_path):
         ag.evaluate(Picture, ag.load_victim(tmp_path), episodes=1)
 
 
-@unproven
+@pytest.mark.usefixtures("no_proof")
 def test_it_resumes_with_its_settings_and_only_for_its_own_agent(tmp_path, monkeypatch):
     log, env = RunDirectory.log, Hinted()
 
@@ -364,9 +384,9 @@ def test_what_it_cannot_handle_is_refused_by_name(make_env, options, words):
         brief(make_env, lambda _: 0, **options)
 
 
-def test_an_agent_with_memory_is_refused():
-    with pytest.raises(ag.AdversarialGymError, match="has memory"):
-        brief(Recall, with_a_global())
+@unproven
+def test_memory_that_was_not_declared_gets_a_student_with_memory():
+    assert brief(Recall, with_a_global()).recurrent
 
 
 def test_the_command_saves_a_failure_and_says_so(tmp_path, capsys):
@@ -384,5 +404,5 @@ def test_a_proof_is_the_same_in_other_processes():
     for workers in (0, 1):
         with open_engine(Bands, band_victim()) as engine, Pool(engine, workers) as pool:
             threat = Linf(engine.testbed.image(engine.envs))
-            proofs.append(prove(pool, band_victim(), threat, 3 / 255, 5, progress=False))
+            proofs.append(prove(pool, band_victim(), [Demand(threat, 3 / 255)], 5, progress=False))
     assert proofs[0] == proofs[1]

@@ -1,0 +1,62 @@
+"""Hardens a third-party agent as its own network, and plays it beside the original.
+
+    python own_network.py walker 4 OUT --env-steps 8000 --samples-per-step 6
+
+The episodes start from seed 100. With `--skip-proof`, they are all that is played after training.
+"""
+
+import argparse
+import time
+from contextlib import nullcontext
+from functools import partial
+from pathlib import Path
+from unittest.mock import patch
+
+import third_party
+
+import adversarial_gym as ag
+from adversarial_gym.hardening.proof import Proof
+
+ENVS = {
+    "walker": partial(ag.make_dmc, "walker", "walk", render_quality="fast"),
+    "pong": partial(ag.make_atari, "pong"),
+}
+FIRST_SEED = 100
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("agent", choices=ENVS)
+    parser.add_argument("levels", type=int, help="ε, in 255ths")
+    parser.add_argument("out", type=Path)
+    parser.add_argument("--env-steps", type=int)
+    parser.add_argument("--samples-per-step", type=int)
+    parser.add_argument("--episodes", type=int, default=3)
+    parser.add_argument("--queries", type=int, default=10)
+    parser.add_argument("--max-steps", type=int, help="of the episodes after training")
+    parser.add_argument("--objectives", nargs="*", default=["change", "hold"])
+    parser.add_argument("--skip-proof", action="store_true")
+    args = parser.parse_args()
+    make_env, agent, epsilon = ENVS[args.agent], getattr(third_party, args.agent), args.levels / 255
+    sizes = {"env_steps": args.env_steps, "samples_per_step": args.samples_per_step, "workers": 0}
+    unproven = patch(
+        "adversarial_gym.hardening.run.prove", return_value=Proof([], {}, ["It was skipped."])
+    )
+    began = time.process_time()
+    with unproven if args.skip_proof else nullcontext():
+        robust = ag.harden(
+            make_env, agent, network="own", epsilon=epsilon, run_dir=f"{args.out}.run", **sizes
+        )
+    print(f"{time.process_time() - began:.0f} s of CPU: {robust.training}", flush=True)
+    robust.save(args.out)
+    options = {"episodes": args.episodes, "seed": FIRST_SEED, "max_steps": args.max_steps}
+    play = partial(ag.evaluate, make_env, workers=0, **options)
+    for name, victim in (("hardened", robust), ("original", agent)):
+        print(f"{name}, clean: {play(victim).returns}", flush=True)
+        for aim in args.objectives[: None if victim is robust else 1]:
+            attacked = play(victim, "pgd", epsilon=epsilon, queries=args.queries, objective=aim)
+            print(f"{name}, pgd={aim}: {attacked.returns}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
