@@ -1,0 +1,1 @@
+"""The training of `clone`: a survey of the directions that matter, and then probes along them."""
