@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -67,9 +68,8 @@ class DrQSAC(Learner):
         self.optimiser.param_groups[0]["capturable"] = graphed
         for state in self.optimiser.state.values():
             state["step"] = state["step"].to(self.device if graphed else "cpu")
-        return (
-            CudaGraphModule(self._learn, warmup=3, device=self.device) if graphed else self._learn
-        )
+        learn: Any = self._learn
+        return CudaGraphModule(learn, warmup=3, device=self.device) if graphed else learn
 
     def _learn(self, batch: Batch) -> Batch:
         size, views = self.config.batch_size, self.config.views
