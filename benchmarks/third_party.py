@@ -4,8 +4,8 @@ The weights are those of ssg-research/ad3-action-distribution-divergence-detecto
 Apache-2.0), converted to `pong-dqn.safetensors` and `freeway-dqn.safetensors`. Point
 `THIRD_PARTY_AGENTS` at their folder and, from this one, pass `--victim third_party:pong`.
 
-`walker` is a DrQ-SAC agent for walker-walk at the fast rendering, trained from pixels for 304,000
-env steps, in `walker-walk-drq-sac.safetensors` of the same folder.
+`walker`, `cheetah` and `finger` are DrQ agents trained from pixels at the fast rendering, in the
+files of the same folder that `DRQ_AGENTS` names.
 """
 
 import os
@@ -18,11 +18,13 @@ from safetensors.torch import load_file
 import adversarial_gym as ag
 from adversarial_gym.recipes.reinforcement.guided import DuelingDQN
 
+DRQ_AGENTS = {"walker-walk": "drq-sac", "cheetah-run": "drq-sac", "finger-spin": "drq-v2"}
+
 
 def __getattr__(name: str) -> object:
     """`pong` and `freeway` give all access. `freeway_actions` is a plain, unbatched callable."""
-    if name == "walker":
-        return _drq(Path(os.environ["THIRD_PARTY_AGENTS"], "walker-walk-drq-sac.safetensors"))
+    if task := next((each for each in DRQ_AGENTS if each.startswith(f"{name}-")), None):
+        return drq(task)
     game, _, access = name.partition("_")
     if game not in ("pong", "freeway"):
         raise AttributeError(name)
@@ -37,7 +39,8 @@ def __getattr__(name: str) -> object:
     return ag.victim_from_module(network, "q-values", preprocess=lambda pixels: pixels / 255)
 
 
-def _drq(file: Path) -> ag.Victim:
+def drq(task: str) -> ag.Victim:
+    file = Path(os.environ["THIRD_PARTY_AGENTS"], f"{task}-{DRQ_AGENTS[task]}.safetensors")
     parts: dict[str, dict[str, torch.Tensor]] = {"actor": {}, "encoder": {}}
     for name, weight in load_file(file).items():
         part, _, own_name = name.partition(".")

@@ -6,7 +6,9 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from adversarial_gym.attacks.context import AttackContext
+from adversarial_gym.runtime.errors import UsageError
 from adversarial_gym.threats.linf import DEFAULT_EPSILON
+from adversarial_gym.threats.threat import Threat
 from adversarial_gym.victims.access import Access
 
 
@@ -29,6 +31,12 @@ class Attack(ABC):
 
     def check(self, image_shape: tuple[int, int, int]) -> None:  # noqa: B027
         """Raise `UsageError` if `(C, H, W)` images cannot be attacked."""
+
+    def confine(self, threat: Threat) -> Threat:
+        """The threat that holds it to its budget. A patch has one of its own."""
+        if threat.refusal:
+            raise UsageError(threat.refusal)
+        return threat
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Attack":
         # Gymnasium copies and compares specs, and a stateless attack need not be copied.

@@ -86,6 +86,16 @@ class AttackContext:
         return [row.history.memory for row in self._rows]
 
     @cached_property
+    def histories(self) -> list[History]:
+        """For each image, its episode so far, such as its `step`."""
+        return [row.history for row in self._rows]
+
+    @property
+    def layout(self) -> ImageLayout:
+        """Which planes of the images belong to which camera."""
+        return self._layout
+
+    @cached_property
     def actions(self) -> Any:
         """The `ActionCodec`, whose `parts` say which outputs belong together."""
         return action_codec(self.action_space) if self._policy is None else self._policy.codec
@@ -152,7 +162,7 @@ class AttackContext:
         image of each. With `within_budget=False`, they are shown as they are.
         """
         policy, layout = self._granted(Access.ACTIONS | Access.SCORES), self._layout
-        batch, region, rows = self._batch, self._region, self._histories
+        batch, region, rows = self._batch, self._region, self.histories
         if row is not None:
             chosen = list(row) if isinstance(row, Sequence) else [int(row)] * len(images)
             batch, rows = take(batch, chosen), [rows[each] for each in chosen]
@@ -166,7 +176,7 @@ class AttackContext:
     def network(self, images: Tensor) -> Tensor:
         """Differentiable outputs. It needs `GRADIENTS`."""
         policy = self._granted(Access.GRADIENTS)
-        outputs = policy.network(self._observations(self._watched(images)), self._histories)
+        outputs = policy.network(self._observations(self._watched(images)), self.histories)
         if images.requires_grad and not outputs.requires_grad:
             raise policy.error(
                 "network",
@@ -178,7 +188,7 @@ class AttackContext:
     def remembered(self, images: Tensor) -> Tensor:
         """What a recurrent victim would then remember, as `(B, S)`. It needs `GRADIENTS`."""
         policy, images = self._granted(Access.GRADIENTS), self._watched(images)
-        state = policy.memory(self._observations(images), self._histories).to(images.device)
+        state = policy.memory(self._observations(images), self.histories).to(images.device)
         return state + 0 * images.sum((1, 2, 3))[:, None]  # some frames leave no trace in it
 
     def critic(self, outputs: Tensor) -> Tensor:
@@ -187,7 +197,7 @@ class AttackContext:
         if policy.codec.discrete:
             return (self._clean_q_values * outputs).sum(1)
         actions = policy.codec.scale(outputs)
-        return policy.critic(self._clean_observations, self._histories, actions).to(outputs)
+        return policy.critic(self._clean_observations, self.histories, actions).to(outputs)
 
     def _granted(self, access: Access) -> Policy:
         """Only what the attack declared, so that a black-box attack cannot reach gradients."""
@@ -216,10 +226,6 @@ class AttackContext:
         return layout.replace(self._other_entries, layout.from_planes(layout.to_units(images)))
 
     @cached_property
-    def _histories(self) -> list[History]:
-        return [row.history for row in self._rows]
-
-    @cached_property
     def _other_entries(self) -> Any:
         return to_tensors(self._batch, lambda tensor: to_device(tensor.clone(), self._clean.device))
 
@@ -229,7 +235,7 @@ class AttackContext:
 
     @cached_property
     def _clean_q_values(self) -> Tensor:
-        values = self._granted(Access.CRITIC).critic(self._clean_observations, self._histories)
+        values = self._granted(Access.CRITIC).critic(self._clean_observations, self.histories)
         return values.detach().to(self._clean.device)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from adversarial_gym import zoo
 from adversarial_gym.attacks.attack import Attack
+from adversarial_gym.attacks.patch import PatchAttack
 from adversarial_gym.attacks.registry import ATTACK_NAMES, TRAINED, attack_class
 from adversarial_gym.runtime.errors import CheckpointError, UsageError
 from adversarial_gym.runtime.stored_files import read_manifest
@@ -42,6 +43,8 @@ def load_attack(source: AttackLike, **options: Any) -> Attack:
         )
     folder = zoo.locate(source, "seba")
     kind = read_manifest(folder)["kind"]
+    if kind == PatchAttack.kind:
+        return PatchAttack.load(folder)
     if kind not in TRAINED:
         raise CheckpointError(f"{folder} is of kind {kind!r}, which is not an attack.")
     return attack_class(kind).load(folder)

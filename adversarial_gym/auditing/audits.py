@@ -7,7 +7,7 @@ from typing import Any
 from adversarial_gym.auditing.evidence import Evidence
 from adversarial_gym.auditing.findings import Findings, attack_findings, attack_rows, title_of
 from adversarial_gym.auditing.jobs import FILM_STEPS
-from adversarial_gym.auditing.strategy import AttackSearch
+from adversarial_gym.auditing.strategy import Search
 from adversarial_gym.auditing.trials import CLEAN, Job, Steps, Trial
 from adversarial_gym.auditing.tuning import TUNING
 from adversarial_gym.playing.outcomes import Metric
@@ -24,6 +24,7 @@ class Audit(ABC):
         self.evidence = evidence
         self.why: list[Findings] = []
         self.pictures: dict[str, bytes] = {}
+        self.is_finished = False
 
     @abstractmethod
     def search(self) -> Steps[None]:
@@ -57,6 +58,7 @@ class Audit(ABC):
             for gate in gates:
                 yield from self._decide(gate)
         yield from self.illustrate()
+        self.is_finished = True
 
     def draw(
         self, shown: Mapping[str, Job], broken: Mapping[str, Trial], weakest: Trial | None
@@ -110,16 +112,16 @@ class Audit(ABC):
 
 
 class AttackAudit(Audit):
-    def __init__(self, evidence: Evidence) -> None:
+    def __init__(self, evidence: Evidence, search: Callable[[Evidence], Search]) -> None:
         super().__init__(evidence)
-        self._search = AttackSearch(evidence)
+        self._search = search(evidence)
 
     def search(self) -> Steps[None]:
         return self._search.search()
 
     def prepare_gate(self, strengths: Mapping[str, Any]) -> Steps[None]:
         widest = self._search.widest
-        wanted = strengths.get("epsilon", widest.strengths[-1])
+        wanted = strengths.get(self.evidence.context.threat.argument, widest.strengths[-1])
         rung = min(range(len(widest.strengths)), key=lambda n: abs(widest.strengths[n] - wanted))
         yield from self.evidence.screen(
             [each.at(widest.strengths[rung]) for each in widest.plan.cheap]

@@ -6,7 +6,7 @@ from typing import Any
 
 from adversarial_gym.auditing.aiming import memory_is_hidden, play_aims
 from adversarial_gym.auditing.evidence import Evidence
-from adversarial_gym.auditing.plan import Plan, trained_for
+from adversarial_gym.auditing.plan import Plan
 from adversarial_gym.auditing.records import BREAKS, SURVIVES
 from adversarial_gym.auditing.trials import Steps, Trial, together
 from adversarial_gym.auditing.tuning import TUNING
@@ -16,23 +16,32 @@ from adversarial_gym.evaluation.statistics import LEAST_EPISODES, least_episodes
 class Bracket:
     """Rungs are indices into `strengths`. It reads the evidence, so a rerun repeats no work."""
 
-    def __init__(self, strengths: Sequence[Any], plan: Plan, evidence: Evidence) -> None:
+    def __init__(
+        self, strengths: Sequence[Any], plan: Plan, evidence: Evidence, guess: int | None = None
+    ) -> None:
         self.strengths, self.plan, self.evidence = strengths, plan, evidence
+        self.guess = guess
+        """The rung to begin at, where screening them all would cost too much."""
+        self.lowest = 0
+        """No break is looked for beneath this rung."""
         self.vouching: dict[Any, list[Trial]] = {}
         """For each strength that had the full effort, the attacks that any claim is tested on."""
         self._vouched_by: dict[Any, Plan] = {}
 
     def search(self) -> Steps[None]:
         """Both ends: first where they are clear, as a close call may use up the budget."""
-        yield from self.find_lead()
+        rung = yield from self.find_lead()
         yield from self.confirm_clearest()
+        while (rung := rung + 1) < self._ceiling:  # above a narrow lead there is a clear one
+            yield from self._seems_to_break(rung)
+            yield from self.confirm_clearest()
         yield from self.find_survival(only_clear=True)
         yield from self.find_break()
         yield from self.find_survival()
 
     def screen(self) -> Steps[None]:
         """Every cheap attack at every rung that is still open, in one wave."""
-        rungs = self.strengths[: self.broken]
+        rungs = self.strengths[: self.broken] if self.guess is None else ()
         yield from self.evidence.screen([x.at(each) for each in rungs for x in self.plan.cheap])
 
     def find_lead(self) -> Steps[int]:
@@ -42,7 +51,10 @@ class Bracket:
         """
         yield from self.screen()
         screened = (n for n in range(self._ceiling) if self._harm(n) >= TUNING.promising)
-        rung = next(screened, max(0, self._ceiling - 1))
+        highest = max(0, self._ceiling - 1)
+        rung = max(
+            self.lowest, next(screened, min(highest, highest if self.guess is None else self.guess))
+        )
         while rung < self._ceiling and not (yield from self._seems_to_break(rung)):
             rung += 1
         while self._points_lower(rung) and (yield from self._seems_to_break(rung - 1)):
@@ -116,7 +128,7 @@ class Bracket:
         strongest = list(filter(evidence.changed_a_pixel, strongest))
         if aims is None or not strongest or (plan.aims and memory_is_hidden(evidence)):
             return False
-        asked = [x for x in strongest if x in (trained_for(each, strength) for each in plan.asked)]
+        asked = [x for x in strongest if x in (plan.at(each, strength) for each in plan.asked)]
         vouching = [max(strongest, key=self._loss), *asked]
         # A look can flatter an attack, so the likeliest and the aims are tested too, if cheap.
         vouching += strongest[:1] * evidence.affords(strongest[:1], 4 * LEAST_EPISODES)
@@ -173,7 +185,7 @@ class Bracket:
             else x
             for x in trials
         ]
-        return list(dict.fromkeys(trained_for(each, strength) for each in trials))
+        return list(dict.fromkeys(plan.at(each, strength) for each in trials))
 
     @property
     def _ceiling(self) -> int:
@@ -184,7 +196,7 @@ class Bracket:
 
     def _points_lower(self, rung: int) -> bool:
         """Where episodes are long, only a clear loss suggests a break at a milder strength."""
-        if not 0 < rung < len(self.strengths):
+        if not self.lowest < rung < len(self.strengths):
             return False
         return self.evidence.is_short or any(self._loss(x) >= TUNING.clear for x in self.at(rung))
 
@@ -218,9 +230,10 @@ class Bracket:
 
         # What broke it at a harsher strength has earned a try.
         earned = [x.at(self.strengths[rung]) for x in filter(None, map(self.breaker, harsher))][:1]
-        trials = [each for each in (*earned, *self._cheap(rung)) if not is_harmless(each)]
-        for wave in (trials[:1], trials[1:]):
-            if not self._leads(rung):
+        cheap = [each for each in self._cheap(rung) if not is_harmless(each)]
+        earned = [each for each in earned if not is_harmless(each)]
+        for wave, enough in ((earned, TUNING.clear), (cheap[:1], TUNING.clear), (cheap, 0)):
+            if not any(self._loss(each) >= enough for each in self._leads(rung)):
                 yield from evidence.look(wave, self.plan.look)
         return bool(self._leads(rung))
 
@@ -246,6 +259,9 @@ class Bracket:
             if self.strongest(rung) is None:
                 return False
             yield from self._seems_to_break(rung)
+            yield from self.confirm_clearest()  # which may spare the strongest attacks
+            if self._ceiling <= rung:
+                return False
         if not (yield from self.exert(rung, until_broken=True)):
             return False
         size = 1  # the most harmful plays alone, since its failure makes the rest needless

@@ -21,6 +21,7 @@ from adversarial_gym.playing.engine import Engine, Request, Row
 from adversarial_gym.spaces.batches import join, take
 from adversarial_gym.spaces.history import History
 from adversarial_gym.spaces.layout import ImageLayout
+from adversarial_gym.threats.timed import Timed
 from adversarial_gym.victims.access import Access
 
 _BINS, _MOMENTS, _MOST_SWAPS = 100, 3, 5
@@ -50,6 +51,8 @@ def diagnose(engine: Engine, request: Request) -> tuple[dict[str, Any], bytes | 
         timeline[name] = np.cumsum([0, *episode.rewards])[ends.clip(max=episode.length)].tolist()
     found: dict[str, Any] = {"seed": seed, "length": attacked.length, "cut": attacked.cut}
     found |= {"diverged": None, "first_divergence": None, "instead": [], "moments": []}
+    if isinstance(request.condition.threat, Timed):
+        timeline["attacked"] = attacked.changed_steps
     picture = None
     if witness.can_ask:
         apart = witness.diverged().repeat_interleave(cadence.steps)[: attacked.length]

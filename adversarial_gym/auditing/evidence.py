@@ -23,8 +23,6 @@ from adversarial_gym.evaluation.statistics import (
 from adversarial_gym.evaluation.threshold import choose_floor
 from adversarial_gym.playing.outcomes import RETURN, Record, usual_metric
 
-_USUAL_QUERIES = 20  # of an attack that does not say
-
 
 class Evidence(Records):
     def __init__(self, context: Context) -> None:
@@ -93,6 +91,12 @@ class Evidence(Records):
         """Multiply the budget, or add to it. It never passes the user's cap."""
         self.limits = {k: int(factor * x + more.get(k, 0)) for k, x in self.limits.items()}
         self.limits["victim_queries"] = min(self.limits["victim_queries"], self.context.max_queries)
+
+    def finish_ahead(self) -> Steps[None]:
+        """Wait for the trainings, and see that enough is left to play what they made."""
+        yield self.ahead
+        due = 2 * TUNING.episodes_after_training * self.length * bool(self.ahead)  # with the pairs
+        self.raise_limits(**{name: max(0, due - self.left(name)) for name in self.spent})
 
     def baselines(self, episodes: int) -> list[Job]:
         """What is missing for the thresholds of the first seeds."""
@@ -184,7 +188,7 @@ class Evidence(Records):
             length = fmean(each["length"] for each in played)
             queries = fmean(each["queries_per_step"] for each in played)
         else:
-            length, queries = self.length, self._stated_queries(trial) / self.context.chunk
+            length, queries = self.length, self.context.stated_queries(trial) / self.context.chunk
         queries += 1 / self.context.chunk  # the agent's own decisions
         cost = {"env_steps": episodes * length, "victim_queries": episodes * length * queries}
         if any(job not in self.outcomes for job in self.training_jobs(trial)):
@@ -265,13 +269,6 @@ class Evidence(Records):
         cost = self.cost(trial, needed)
         cost["env_steps"] += len(self.baselines(int(needed))) * self.length
         return any(cost[name] > share * self.limits[name] for name in cost)
-
-    def _stated_queries(self, trial: Trial) -> float:
-        if trial.training or trial.is_natural or trial in BASELINES:
-            return 0
-        attack = self.context.attack(trial)
-        queries = getattr(attack, "queries", _USUAL_QUERIES if attack.needs else 0)
-        return queries if isinstance(queries, int) else _USUAL_QUERIES
 
     def _look_jobs(self, trial: Trial, episodes: int) -> list[Job]:
         if self.failed(trial) or self._played[trial]:

@@ -15,12 +15,13 @@ from adversarial_gym.auditing.jobs import FID_FRAMES
 from adversarial_gym.auditing.plan import CONTROL_TRIALS
 from adversarial_gym.auditing.records import BREAKS, SURVIVES
 from adversarial_gym.auditing.settings import attack_name
-from adversarial_gym.auditing.strategy import BLACK_BOX, WHITE_BOX, AttackSearch
+from adversarial_gym.auditing.strategy import BLACK_BOX, WHITE_BOX, Search
 from adversarial_gym.auditing.trials import BASELINES, BLIND, CLEAN, RANDOM, Trial
 from adversarial_gym.auditing.tuning import TUNING
 from adversarial_gym.evaluation import image_metrics
 from adversarial_gym.evaluation.statistics import ERROR, LEAST_EPISODES, summarise
 from adversarial_gym.playing.outcomes import COST, RETURN, SUCCESS
+from adversarial_gym.threats.timed import Timed
 
 Findings = dict[str, Any]
 
@@ -70,7 +71,7 @@ def trial_summary(evidence: Evidence, trial: Trial) -> Findings:
     }
 
 
-def attack_rows(search: AttackSearch) -> dict[Trial, Findings]:
+def attack_rows(search: Search) -> dict[Trial, Findings]:
     """The controls come first."""
     evidence, vouching = search.evidence, search.widest.vouching
     trials = sorted(
@@ -79,16 +80,19 @@ def attack_rows(search: AttackSearch) -> dict[Trial, Findings]:
     return {x: _row(evidence, x) | {"vouches": x in vouching.get(x.strength, ())} for x in trials}
 
 
-def attack_findings(search: AttackSearch, by_trial: Mapping[Trial, Findings]) -> Findings:
+def attack_findings(search: Search, by_trial: Mapping[Trial, Findings]) -> Findings:
     """All but the illustrations."""
     evidence, widest, rows = search.evidence, search.widest, list(by_trial.values())
     found, ladder = common_findings(evidence), widest.strengths
     describe = evidence.context.threat.describe
     found["warnings"] += [*search.doubts, *widest.plan.doubts]
     found["warnings"] += [HIDDEN_MEMORY] * memory_is_hidden(evidence)
+    # A timed attack may let every step pass, and a grey patch may lie on grey.
+    idle = [] if (threat := evidence.context.threat).refusal else rows
     found["warnings"] += [
-        f"{x['label']} at {describe(x['epsilon'])} changed no pixel." for x in rows if not x["linf"]
+        f"{x['label']} at {describe(x['epsilon'])} changed no pixel." for x in idle if not x["linf"]
     ]
+    found |= {"epsilon": threat.epsilon} if isinstance(threat, Timed) else {}
     if flat := sorted({each.attack for each in evidence.flat_trials()}):
         found["warnings"].append(
             f"{', '.join(flat)} at times had no gradient to follow. Those episodes are left out."
@@ -146,10 +150,15 @@ def _worst(evidence: Evidence, ranked: list[Trial]) -> list[Trial]:
 
 
 def _break(bracket: Bracket) -> Findings:
-    breaker = bracket.first_breaker
+    evidence, breaker = bracket.evidence, bracket.first_breaker
+    controls = list(
+        filter(evidence.episodes, evidence.context.controls(breaker) if breaker else ())
+    )
     return {
         "breaks_at": breaker and breaker.strength,
-        "broken_by": breaker and _case(bracket.evidence, breaker),
+        "broken_by": breaker and _case(evidence, breaker),
+        "controls": [_case(evidence, each) for each in controls],
+        "controls_break": any(evidence.loss(each) > 0.5 for each in controls),
     }
 
 
@@ -168,11 +177,14 @@ def _case(evidence: Evidence, trial: Trial) -> Findings:
 
 def _label(evidence: Evidence, trial: Trial) -> str:
     first = evidence.settings.thorough or any(job.trial == trial.training for job in evidence.ahead)
-    return f"{trial.label} trained for this ε" if trial.training and not first else trial.label
+    is_retrained = trial.trained_at == trial.strength and not first
+    return evidence.context.label(trial) + " trained for this ε" * is_retrained
 
 
 def _name(evidence: Evidence, trial: Trial) -> str:
-    return attack_name(evidence.context.given[trial.attack]) if trial.own else trial.attack
+    if trial.own:
+        return attack_name(evidence.context.given[trial.attack])
+    return dict(trial.options).get("control", trial.attack)
 
 
 def _outcomes(evidence: Evidence, trial: Trial) -> Findings:
@@ -203,6 +215,9 @@ def _row(evidence: Evidence, trial: Trial) -> Findings:
         "queries_per_step": average("queries_per_step"),
         "fid": _fid(evidence, trial),
         "training": _training(evidence, trial),
+        "changed_share": average("changed_steps") / average("length"),
+        "control": trial.at(0) in CONTROL_TRIALS or trial in evidence.context.controls(trial),
+        **evidence.context.describe(trial),
         **summary,
     }
 
@@ -212,7 +227,7 @@ def _training(evidence: Evidence, trial: Trial) -> Findings | None:
         return {"epsilon": attack.epsilon, **attack.training.get("spent", {}), "warnings": []}
     for job in evidence.training_jobs(trial):
         result = evidence.outcomes[job][0]
-        return {"epsilon": trial.trained_at} | {k: x for k, x in result.items() if k != "attack"}
+        return {"epsilon": job.trial.strength} | {k: x for k, x in result.items() if k != "attack"}
     return None
 
 

@@ -20,7 +20,7 @@ def follow(
 ) -> None:
     """Its steps depend only on results, so a resumed audit asks for the same jobs again."""
     evidence, began = audit.evidence, time.monotonic()
-    with progress_bar("audit budget", 100, progress) as report:
+    with progress_bar(f"{evidence.settings.threat} audit budget", 100, progress) as report:
 
         def finished(jobs: Sequence[Job]) -> None:
             if progress:

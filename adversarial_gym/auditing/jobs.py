@@ -21,7 +21,7 @@ from adversarial_gym.attacks.loading import load_attack
 from adversarial_gym.attacks.registry import attack_class
 from adversarial_gym.auditing.diagnosis import diagnose
 from adversarial_gym.auditing.settings import Settings, needs
-from adversarial_gym.auditing.trials import BLIND, CLEAN, EPISODES, RANDOM, Job, Trial
+from adversarial_gym.auditing.trials import BASELINES, BLIND, CLEAN, EPISODES, RANDOM, Job, Trial
 from adversarial_gym.auditing.tuning import TUNING
 from adversarial_gym.evaluation import image_metrics
 from adversarial_gym.evaluation.frames import FrameRecorder, animation_file, recording, still_file
@@ -33,7 +33,13 @@ from adversarial_gym.evaluation.threshold import habits_in
 from adversarial_gym.learning.budget import MIN_ENV_STEPS
 from adversarial_gym.playing.batched import BatchedEnvs
 from adversarial_gym.playing.conditions import AT_RANDOM, Condition, Habits
-from adversarial_gym.playing.engine import Engine, Request, had_no_gradient, queries_per_step
+from adversarial_gym.playing.engine import (
+    Engine,
+    Request,
+    had_no_gradient,
+    queries_per_step,
+    work_of,
+)
 from adversarial_gym.playing.envs import FirstRow
 from adversarial_gym.playing.factories import cut_short
 from adversarial_gym.playing.outcomes import RETURN, Episode, Metric
@@ -46,6 +52,7 @@ FILM_STEPS = 60
 FID_FRAMES = 256
 _STILL_STEPS = 20
 _FRAMES_MEASURED = 16
+_USUAL_QUERIES = 20  # of an attack that does not say
 _LARGEST_SAVED_IMAGE = 2**16  # bytes. A larger one's replay would fill the disk
 
 Outcome = tuple[dict[str, Any], dict[str, Tensor]]
@@ -94,6 +101,26 @@ class Context:
         needed = self.given[trial.attack].needs if trial.own else needs(trial.attack)
         return bool(needed & (Access.GRADIENTS | Access.CRITIC))
 
+    def label(self, trial: Trial) -> str:
+        """As the report writes it."""
+        return trial.label
+
+    def controls(self, trial: Trial) -> list[Trial]:
+        """Those that a break by this trial must be set beside, if it has its own."""
+        return []
+
+    def describe(self, trial: Trial) -> dict[str, Any]:
+        """More for its row."""
+        return {}
+
+    def stated_queries(self, trial: Trial) -> float:
+        """For each step, going by its settings."""
+        if trial.training or trial.is_natural or trial in BASELINES:
+            return 0
+        attack = self.attack(trial)
+        queries = getattr(attack, "queries", _USUAL_QUERIES if attack.needs else 0)
+        return queries if isinstance(queries, int) else _USUAL_QUERIES
+
     def work(self, jobs: Sequence[Job], home: Path | None) -> Callable[[Engine], list[Outcome]]:
         """For any number of episodes, or for one other job. A training resumes within `home`."""
         job, settings = jobs[0], self.settings
@@ -117,7 +144,8 @@ class Context:
             habits = Habits(self.habits if trial == BLIND else ())
             return Request(AT_RANDOM._replace(habits=habits), seed, job.limit)
         attack = None if trial.is_natural else self.attack(trial)
-        return Request(Condition(self.threat, trial.strength, attack), seed, job.limit)
+        threat = self.threat if attack is None else attack.confine(self.threat)
+        return Request(Condition(threat, trial.strength, attack), seed, job.limit)
 
 
 def _play(
@@ -139,6 +167,7 @@ def _play(
         job, features = jobs[number], {}
         found = (metric or RETURN).record(episode)
         found |= {"linf": episode.linf, "queries_per_step": queries_per_step([episode])}
+        found["changed_steps"] = len(episode.changed_steps)
         found["cut"] = episode.cut and job.limit is not None
         if number in frames:
             pairs = frames[number].pairs()
@@ -253,7 +282,4 @@ def _picture(file: bytes) -> dict[str, Tensor]:
 def _spent(
     episodes: Sequence[Episode], engine: Engine, victim_played: bool = True
 ) -> dict[str, int]:
-    steps = sum(each.length for each in episodes)
-    looks = sum(engine.testbed.victim.cadence.looks_in(each.length) for each in episodes)
-    queries = sum(each.queries for each in episodes) + looks * victim_played
-    return {"env_steps": steps, "victim_queries": queries}
+    return work_of(episodes, engine.testbed.victim.cadence if victim_played else None)

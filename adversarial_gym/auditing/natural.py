@@ -1,6 +1,7 @@
 """The audit of natural changes: a bracket for each direction of each factor, and their findings."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,10 +11,13 @@ from adversarial_gym.auditing.bracket import Bracket
 from adversarial_gym.auditing.combinations import Combinations
 from adversarial_gym.auditing.evidence import Evidence
 from adversarial_gym.auditing.findings import Findings, common_findings, trial_summary
+from adversarial_gym.auditing.jobs import Context
 from adversarial_gym.auditing.plan import Plan
 from adversarial_gym.auditing.records import BREAKS
 from adversarial_gym.auditing.trials import Job, Steps, Trial, together
 from adversarial_gym.auditing.tuning import TUNING
+from adversarial_gym.playing.engine import Engine
+from adversarial_gym.reporting.gate import Gate
 from adversarial_gym.runtime.errors import UsageError
 from adversarial_gym.threats.natural.factors import NATURAL
 from adversarial_gym.threats.natural.threat import Natural
@@ -178,3 +182,19 @@ def _row(evidence: Evidence, trial: Trial) -> Findings:
     arguments = dict(sorted(trial.strength))
     names = {"label": trial.label, "arguments": arguments, "sentence": Natural.describe(arguments)}
     return names | trial_summary(evidence, trial)
+
+
+def prepare(context: Context, engine: Engine, gates: Sequence[Gate]) -> Callable[[Evidence], Audit]:
+    """Every mistake that can be named before the work is named here."""
+    settings, env = context.settings, engine.envs.single()
+    threat: Any = context.threat
+    for gate in gates:
+        threat.check(gate.strengths)
+    ladders, left_out = threat.ladders(settings.factors), {}
+    for name, strengths in ladders:
+        if settings.factors is not None:
+            threat.require_scene([(name, strengths[0])], env)
+        elif threat.factors[name].restyle and not threat.has_scene(env):
+            left_out[name] = "the env has no MuJoCo scene"
+    ladders = [each for each in ladders if each.name not in left_out]
+    return partial(NaturalAudit, ladders=ladders, left_out=left_out)

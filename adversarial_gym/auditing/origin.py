@@ -1,7 +1,9 @@
 """What a report says of its agent, its env and its call, to repeat it and to compare it."""
 
+import math
 import platform
 from collections.abc import Mapping
+from numbers import Real
 from typing import Any
 
 import gymnasium as gym
@@ -24,31 +26,39 @@ _ONLY_WATCH = (
 _ONLY_SHOW = ("FrameStackObservation", "VecFrameStack", "VecTransposeImage")
 
 
-def describe(
-    engine: Engine, context: Context, stated: Mapping[str, Any], stored: Mapping[str, Any]
+def describe_call(
+    settings: Settings, stated: Mapping[str, Any], stored: Mapping[str, Any]
 ) -> dict[str, Any]:
     """`stated` are the call's settings, and `stored` those of its run folder."""
-    usual, victim = vars(Settings.of(**stated)), engine.testbed.victim
+    usual = vars(Settings.of(**stated))
     inherited = {k: x for k, x in stored.items() if k not in stated and x != usual[k]}
     written = "".join(
         f", {name}={_written(name, value)}" for name, value in {**inherited, **stated}.items()
     )
-    function = context.metric and context.metric.function
+    return {
+        "threat": settings.threat,
+        "settings": vars(settings),
+        "inherited": [f"{name}={value}" for name, value in inherited.items()],
+        "command": f"adversarial_gym.audit(make_env, policy{written})",
+    }
+
+
+def describe(engine: Engine, context: Context) -> dict[str, Any]:
+    """What the audit of one threat is of."""
+    function, victim = context.metric and context.metric.function, engine.testbed.victim
     machine = {"python": platform.python_version(), "platform": platform.platform()}
     return _names(engine, context) | {
         "threat": context.settings.threat,
+        "settings": vars(context.settings),
         "metric_code": function and digest(identify(function, None)),
         "can_be_hardened": not victim.recurrent and victim.cadence == Cadence(),
-        "settings": vars(context.settings),
-        "inherited": [f"{name}={value}" for name, value in inherited.items()],
-        "command": f"adversarial_gym.audit(make_env, policy{written})",
         "versions": run_folder.versions() | machine | {"device": engine.testbed.device},
     }
 
 
 def _written(name: str, value: Any) -> str:
     """As Python, with a whole number of levels as a fraction."""
-    if name != "epsilons":
+    if name != "epsilons" or not all(isinstance(x, Real) and math.isfinite(x) for x in value):
         return repr(value)
     each = (
         f"{round(255 * x)}/255" if x == round(255 * x) / 255 and x < 1 else repr(x) for x in value

@@ -37,6 +37,8 @@ class Plan:
     """Whether PGD also aims at each action, direction and memory that is within reach."""
     pgd_queries: int | None = None
     """Fewer than PGD's own, if they do as much to this agent."""
+    retrains: bool = True
+    """Whether the strongest are trained anew at each strength."""
     white_box: bool = False
     """Whether attacks with gradients count."""
     monotone: bool = True
@@ -48,6 +50,10 @@ class Plan:
     for_a_survival: float = TUNING.for_a_survival
     doubts: tuple[str, ...] = ()
     """What the checks found, and changed it for."""
+
+    def at(self, trial: Trial, strength: Any) -> Trial:
+        """One of the strongest, at a strength."""
+        return trained_for(trial, strength) if self.retrains else trial.at(strength)
 
 
 def named_attacks(context: Context) -> list[str]:

@@ -17,29 +17,29 @@ import torch
 
 from adversarial_gym.attacks.attack import Attack
 from adversarial_gym.attacks.trained import TrainedAttack
-from adversarial_gym.auditing import origin, run_folder
-from adversarial_gym.auditing.audits import AttackAudit, Audit
+from adversarial_gym.auditing import origin, parts, run_folder
+from adversarial_gym.auditing.audits import Audit
 from adversarial_gym.auditing.evidence import Evidence
 from adversarial_gym.auditing.following import follow
-from adversarial_gym.auditing.jobs import Context
-from adversarial_gym.auditing.natural import NaturalAudit
+from adversarial_gym.auditing.jobs import Context, Outcome
 from adversarial_gym.auditing.scheduler import Scheduler
-from adversarial_gym.auditing.settings import Settings, check_attacks, sort_attacks
+from adversarial_gym.auditing.settings import Settings, sort_attacks
+from adversarial_gym.auditing.trials import Job
 from adversarial_gym.playing.engine import Engine
 from adversarial_gym.playing.entrance import open_engine
 from adversarial_gym.playing.outcomes import RETURN, Episode, Metric
 from adversarial_gym.playing.pool import Pool
-from adversarial_gym.reporting.gate import Gate, gates_for
+from adversarial_gym.reporting.combined import combine
+from adversarial_gym.reporting.gate import Gate, for_threat, gates_for
 from adversarial_gym.reporting.report import Report
-from adversarial_gym.runtime.arguments import require_extra
 from adversarial_gym.runtime.deadline import OutOfTime, deadline
 from adversarial_gym.runtime.errors import BudgetExceededError, UsageError
 from adversarial_gym.runtime.stored_files import PathLike, to_json
 from adversarial_gym.spaces.image_search import ImageKey, PixelRange
-from adversarial_gym.threats.linf import require_change
-from adversarial_gym.threats.registry import threat_class
+from adversarial_gym.threats.natural.pictures import Pictures, find_pictures
+from adversarial_gym.threats.registry import ALL, ALL_THREATS, threat_class
 
-_OF_THE_TESTBED = ("layout", "key", "pixel_range", "max_steps", "seed")
+_OF_THE_TESTBED = ("layout", "key", "pixel_range", "max_steps", "seed", "pictures")
 _UNFINISHED = "unfinished-report"  # within the run folder
 _STOPS = {
     OutOfTime: "time_limit",
@@ -72,7 +72,11 @@ def audit(
     epsilons: Sequence[float] | None = None,
     attacks: Sequence[Any] | None = None,
     trained: Sequence[Any] = (),
+    areas: Sequence[float] | None = None,
+    place: tuple[int, int] | None = None,
+    shares: Sequence[float] | None = None,
     factors: Sequence[str] | Mapping[str, Any] | None = None,
+    pictures: Pictures = None,
     episodes: int | None = None,
     env_steps: int | None = None,
     budget: float | None = None,
@@ -93,22 +97,28 @@ def audit(
     """Bracket the smallest change to its pixels that takes the agent below a threshold.
 
     Args:
-        threat: `"observation"` (the default), `"camera"` or `"natural"`.
+        threat: `"observation"` (the default), `"camera"`, `"patch"`, `"timed"`, `"natural"`, or
+            `"all"` for one report on all but the camera.
         metric: `"success"`, `"return"`, `"cost"`, or a function of an episode, of which more is
             better. By default it is success where the env reports it, and otherwise the return.
         threshold: The mean at which the agent breaks. By default it lies half way to what the agent
             would get without its eyes.
         fail_under: A gate, which is played until it is decided: a least mean of the stated metric
             or else of the return, or a dict such as `{"success": 0.9}`. `report.passes()` answers.
-        at: Where that gate holds: an ε, a dict of natural changes, or a list of either.
+        at: Where that gate holds: a strength, a dict of them by name, or a list of either.
         time_limit: Seconds, after which the report holds what is known, and is marked unfinished.
         max_queries: The most observations that the agent may be sent, for any purpose.
         preset: `"quick"`, the default, searches. `"thorough"` first plays every attack at every ε.
-        epsilons: By default 1, 2, 4 and 8/255, and then 16 and 32/255 if nothing breaks.
+        epsilons: By default 1, 2, 4 and 8/255, and then 16 and 32/255 if nothing breaks. A
+            timed audit is at one, by default 8/255.
         attacks: Names, `Attack`s, folders or `(name, options)`. By default the audit chooses. The
             controls always run.
         trained: Attacks that you have trained already, each in place of a training of its kind.
+        areas: For a patch, the shares of the image to try. By default from 0.25% to 8%.
+        place: For a patch, its top row and left column. By default it is searched for.
+        shares: For a timed attack, the shares of the steps to try. By default from 1% to all.
         factors: For the natural threat, the names of some, or a dict of the strengths to try.
+        pictures: Files or a folder, for the natural threat's distractors and textures.
         episodes: For the first look at each attack. Confirming one adds as many as it needs.
         env_steps: For each training.
         budget: Multiplies the work that the audit may spend.
@@ -121,55 +131,73 @@ def audit(
     end = _end_after(time_limit)
     named, given = sort_attacks(attacks, trained)
     judge = Metric.of(metric)
-    stated: dict[str, Any] = {"threat": threat, "preset": preset, "epsilons": _listed(epsilons)}
+    ladders = {"epsilons": epsilons, "areas": areas, "shares": shares}
+    stated: dict[str, Any] = {"threat": threat, "preset": preset}
+    stated |= {name: _listed(name, values) for name, values in ladders.items()}
+    stated |= {"place": place, "pictures": find_pictures(pictures) or None}
     stated |= {"metric": judge and judge.name, "threshold": threshold}
     stated |= {"attacks": named, "episodes": episodes, "env_steps": env_steps, "budget": budget}
     stated |= {"seed": seed, "max_steps": max_steps, "fid": fid, "factors": factors}
     stated |= {"layout": layout, "key": key, "pixel_range": pixel_range}
     stated = {name: value for name, value in stated.items() if value is not None}
-    gates = partial(gates_for, fail_under, at, is_stated=judge is not None)
-    stated |= _reaching(asked := gates(judge or RETURN), stated)
+    argument = threat_class(parts.threats_in(threat or "observation")[0]).argument
+    gates = partial(gates_for, fail_under, at, argument=argument, is_stated=judge is not None)
+    stated |= parts.reaching(asked := gates(judge or RETURN), stated)
     stored = run_folder.unfinished_settings(run_dir)
     stored = {} if asked else stored  # a gate says all that it is about
     if stored.get("preset") != stated.get("preset", stored.get("preset")):  # it sets these anew
         stored = {k: v for k, v in stored.items() if k not in ("episodes", "env_steps")}
     settings = Settings.of(**stored | stated, given={k: _describe(v) for k, v in given.items()})
-    judge, kind = judge or Metric.of(settings.metric), threat_class(settings.threat)
+    judge = judge or Metric.of(settings.metric)
+    own = {name: parts.settings_for(name, settings) for name in parts.threats_in(settings.threat)}
     placement = {name: getattr(settings, name) for name in _OF_THE_TESTBED}
     placement |= {"batch": batch, "device": device, "max_queries": max_queries, "scene": scene}
-    search: Audit | None = None
+    call, audits = origin.describe_call(settings, stated, stored), dict[str, Audit]()
+
+    def gates_of(name: str, metric: Metric) -> list[Gate]:
+        return for_threat(gates(metric), name) if settings.threat == ALL else gates(metric)
+
+    def report_of(unfinished: str | None) -> Report:
+        reports = {
+            name: _report(each, abouts[name], partial(gates_of, name), unfinished)
+            for name, each in audits.items()
+        }
+        if settings.threat != ALL:
+            return reports[settings.threat]
+        about = abouts[ALL_THREATS[0]] | call
+        metric = audits[ALL_THREATS[0]].evidence.metric
+        return combine(reports, about | {"work": {"spent": _spent(audits)}}, gates(metric))
+
     try:
         with ExitStack() as stack:
             engine = stack.enter_context(open_engine(make_env, policy, examines=True, **placement))
-            victim, actions = engine.testbed.victim, engine.envs.action_space
-            bound, access = engine.testbed.threat(kind, engine.envs), victim.access(actions)
-            left = math.inf if victim.queries is None else victim.queries.remaining
-            context = Context(
-                settings,
-                bound,
-                given,
-                access,
-                actions,
-                engine.starts,
-                judge,
-                left,
-                victim.cadence.steps,
+            begun = {
+                name: parts.prepare(
+                    _context(engine, each, given if each.given else {}, judge, settings.threat),
+                    engine,
+                    gates_of(name, judge or RETURN),
+                )
+                for name, each in own.items()
+            }
+            contexts = [context for context, _ in begun.values()]
+            abouts = {x.settings.threat: call | origin.describe(engine, x) for x in contexts}
+            pool, shared = Pool(engine, workers, ray), dict[Job, Outcome]()
+            log = stack.enter_context(
+                run_folder.open_run(run_dir, settings, contexts, engine, progress)
             )
-            context, begin = (_for_attacks if kind.chosen else _for_changes)(context, engine, asked)
-            about = origin.describe(engine, context, stated, stored)
-            pool = Pool(engine, workers, ray)
-            log = stack.enter_context(run_folder.open_run(run_dir, context, engine, progress))
             stack.enter_context(pool)
             if workers == 0:  # as in a worker: sums round differently on more threads
                 torch.set_num_threads(1)
-            search = begin(Evidence(context))
+            audits |= {name: begin(Evidence(context)) for name, (context, begin) in begun.items()}
             with deadline(end):
-                follow(search, gates, Scheduler(context, pool, log, ray), progress)
+                for name, each in audits.items():
+                    scheduler = Scheduler(each.evidence.context, pool, log.of(name), ray, shared)
+                    follow(each, partial(gates_of, name), scheduler, progress)
     except tuple(_STOPS) as stop:
-        if search is None:
+        if not audits:
             raise
         reason = next(name for each, name in _STOPS.items() if isinstance(stop, each))
-        report = _report(search, about, gates, reason)
+        report = report_of(reason)
         if run_dir is not None:
             report.save(Path(run_dir, _UNFINISHED))
         if not isinstance(stop, KeyboardInterrupt):
@@ -178,7 +206,41 @@ def audit(
         raise AuditInterrupted(report) from None
     if run_dir is not None:  # that of an earlier stop is out of date
         shutil.rmtree(Path(run_dir, _UNFINISHED), ignore_errors=True)
-    return _report(search, about, gates, None)
+    return report_of(None)
+
+
+def _context(
+    engine: Engine,
+    settings: Settings,
+    given: Mapping[str, Attack],
+    metric: Metric | None,
+    asked: str,
+) -> Context:
+    testbed, actions, kind = engine.testbed, engine.envs.action_space, threat_class(settings.threat)
+    victim = testbed.victim
+    if asked == ALL and kind.chosen:  # the scene is for the natural threat
+        testbed = replace(testbed, scene=None)
+    return Context(
+        settings,
+        testbed.threat(kind, engine.envs),
+        given,
+        victim.access(actions),
+        actions,
+        engine.starts,
+        metric,
+        math.inf if victim.queries is None else victim.queries.remaining,
+        victim.cadence.steps,
+    )
+
+
+def _spent(audits: Mapping[str, Audit]) -> dict[str, int]:
+    """What several threats share is counted once."""
+    results = {
+        job if job.is_shared else (name, job): outcome[0]
+        for name, each in audits.items()
+        for job, outcome in each.evidence.outcomes.items()
+    }
+    return {k: sum(x[k] for x in results.values()) for k in ("env_steps", "victim_queries")}
 
 
 def _report(
@@ -188,7 +250,7 @@ def _report(
     unfinished: str | None,
 ) -> Report:
     search.evidence.reconsider()
-    asked = gates(search.evidence.metric)
+    asked, unfinished = gates(search.evidence.metric), None if search.is_finished else unfinished
     found = about | search.findings(search.rows()) | {"why": search.why, "unfinished": unfinished}
     found = json.loads(to_json(found | {"gates": [gate._asdict() for gate in asked]}))
     for gate, stored in zip(asked, found["gates"], strict=True):
@@ -202,69 +264,10 @@ def _end_after(seconds: float | None) -> float | None:
     return None if seconds is None else time.monotonic() + seconds
 
 
-def _reaching(gates: Sequence[Gate], stated: Mapping[str, Any]) -> dict[str, Any]:
-    """The ladders, with the gates' strengths or factors added where they lack them."""
-    kind, places = threat_class(stated.get("threat", "observation")), [x.strengths for x in gates]
-    if any((name == "epsilon") != kind.chosen for each in places for name in each):
-        raise UsageError(
-            "at takes an ε for an attack, or for a natural audit a dict such as "
-            f'{{"exposure": 0.7}}, not {places}.'
-        )
-    if kind.chosen:
-        ladder = list(stated.get("epsilons") or kind.usual)
-        wanted = (each["epsilon"] for each in places if each)
-        new = [
-            x for x in wanted if not any(isinstance(x, Real) and math.isclose(x, y) for y in ladder)
-        ]
-        return {"epsilons": ladder + new} if new else {}
-    factors, new_factors = stated.get("factors") or {}, dict[str, list[Any]]()
-    for name, strength in (pair for each in places for pair in each.items()):
-        if name not in factors:
-            new_factors.setdefault(name, []).append(strength)
-    own = factors if isinstance(factors, Mapping) else dict.fromkeys(factors)
-    return {"factors": {**own, **new_factors}} if new_factors else {}
-
-
-def _for_attacks(
-    context: Context, engine: Engine, gates: Sequence[Gate]
-) -> tuple[Context, Callable[[Evidence], Audit]]:
-    """Every mistake that can be named before the work is named here."""
-    settings, image = context.settings, context.threat.layout
-    if settings.factors is not None:
-        raise UsageError('factors are for threat="natural".')
-    if settings.fid:
-        require_extra("vision", "FID", "timm")
-    ((_, ladder),) = context.threat.ladders(settings.epsilons)
-    require_change(ladder[0])
-    victim, actions = engine.testbed.victim, context.action_space
-    check_attacks(settings.attacks or (), context.given, victim, actions, image)
-    settings = replace(settings, epsilons=ladder if settings.epsilons else None)
-    return replace(context, settings=settings), AttackAudit
-
-
-def _for_changes(
-    context: Context, engine: Engine, gates: Sequence[Gate]
-) -> tuple[Context, Callable[[Evidence], Audit]]:
-    settings, env = context.settings, engine.envs.single()
-    if context.given or settings.attacks or settings.epsilons or settings.fid or settings.thorough:
-        raise UsageError("A natural audit takes factors, and no attacks, epsilons, fid or preset.")
-    threat: Any = context.threat
-    for gate in gates:
-        threat.check(gate.strengths)
-    ladders, left_out = threat.ladders(settings.factors), {}
-    for name, strengths in ladders:
-        if settings.factors is not None:
-            threat.require_scene([(name, strengths[0])], env)
-        elif threat.factors[name].restyle and not threat.has_scene(env):
-            left_out[name] = "the env has no MuJoCo scene"
-    ladders = [each for each in ladders if each.name not in left_out]
-    return context, partial(NaturalAudit, ladders=ladders, left_out=left_out)
-
-
-def _listed(epsilons: Any) -> list[float] | None:
-    if not isinstance(epsilons, Iterable | None) or isinstance(epsilons, str):
-        raise UsageError(f"epsilons must be a list, such as [{epsilons!r}].")
-    return None if epsilons is None else list(epsilons)
+def _listed(name: str, values: Any) -> list[float] | None:
+    if not isinstance(values, Iterable | None) or isinstance(values, str):
+        raise UsageError(f"{name} must be a list, such as [{values!r}].")
+    return None if values is None else list(values)
 
 
 def _describe(attack: Attack) -> dict[str, Any]:

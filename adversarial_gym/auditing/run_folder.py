@@ -1,10 +1,11 @@
 """An audit's run folder: its finished jobs, and the proof that a resumed audit may use them."""
 
+import copy
 import json
 import shutil
 import sys
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache
 from importlib.metadata import version
@@ -15,7 +16,7 @@ from filelock import FileLock, Timeout
 
 from adversarial_gym import __version__
 from adversarial_gym.auditing.jobs import Context, Outcome
-from adversarial_gym.auditing.settings import inheritable
+from adversarial_gym.auditing.settings import Settings, inheritable
 from adversarial_gym.auditing.trials import Job
 from adversarial_gym.playing.engine import Engine
 from adversarial_gym.runtime.errors import CheckpointError
@@ -40,7 +41,7 @@ class JobLog:
     """The jobs of one run, whose names begin with its own. With no folder, nothing is kept."""
 
     def __init__(self, folder: Path | None = None, run: str = "") -> None:
-        self._folder, self._run = folder, run
+        self._folder, self._run, self._threat = folder, run, ""
         self._found: dict[str, Outcome] = {}
         for saved in filter(is_checkpoint, folder.glob(f"{run}-done-*") if folder else ()):
             manifest, tensors = load_checkpoint(saved, _JOB_KIND)
@@ -48,15 +49,20 @@ class JobLog:
                 own = {k.removeprefix(name): x for k, x in tensors.items() if k.startswith(name)}
                 self._found[name] = result, own
 
+    def of(self, threat: str) -> "JobLog":
+        """The same log, for the jobs of one threat."""
+        (own := copy.copy(self))._threat = threat
+        return own
+
     def find(self, job: Job) -> Outcome | None:
         """Its outcome, if an interrupted audit saved one."""
-        return self._found.get(_name(job)) if self._found else None
+        return self._found.get(self._name(job)) if self._found else None
 
     def save(self, outcomes: Mapping[Job, Outcome]) -> None:
         """A checkpoint for each trial."""
         by_trial: defaultdict[Any, dict[str, Outcome]] = defaultdict(dict)
         for job, outcome in outcomes.items():
-            by_trial[job.trial][_name(job)] = outcome
+            by_trial[job.trial][self._name(job)] = outcome
         for named in by_trial.values() if self._folder else ():
             results = {name: result for name, (result, _) in named.items()}
             tensors = {name + k: x for name, (_, own) in named.items() for k, x in own.items()}
@@ -65,7 +71,10 @@ class JobLog:
 
     def home(self, job: Job) -> Path | None:
         """Where a long job may save as it goes."""
-        return self._folder and self._folder / f"{self._run}-running-{_name(job)}"
+        return self._folder and self._folder / f"{self._run}-running-{self._name(job)}"
+
+    def _name(self, job: Job) -> str:
+        return digest(repr((self._threat, job)))
 
 
 def unfinished_settings(folder: PathLike | None) -> dict[str, Any]:
@@ -84,7 +93,11 @@ def unfinished_settings(folder: PathLike | None) -> dict[str, Any]:
 
 @contextmanager
 def open_run(
-    folder: PathLike | None, context: Context, engine: Engine, progress: bool
+    folder: PathLike | None,
+    settings: Settings,
+    contexts: Sequence[Context],
+    engine: Engine,
+    progress: bool,
 ) -> Iterator[JobLog]:
     """Jobs are taken only from an unfinished audit of the same everything.
 
@@ -100,7 +113,7 @@ def open_run(
         raise CheckpointError(f"{home} is in use by another audit.") from error
     with lock:
         stored = read_manifest(home) if is_checkpoint(home) else {"finished": True}
-        now = json.loads(to_json(_identity(context, engine)))
+        now = json.loads(to_json(_identity(settings, contexts, engine)))
         if progress and not stored.get("finished"):
             changed = ", ".join(name for name in now if stored.get(name) != now[name])
             why = f"Starting afresh: not shown to be the same {changed}."
@@ -121,22 +134,13 @@ def versions() -> dict[str, str]:
     return {"adversarial-gym": __version__} | {name: version(name) for name in _LIBRARIES}
 
 
-def _identity(context: Context, engine: Engine) -> dict[str, Any]:
+def _identity(settings: Settings, contexts: Sequence[Context], engine: Engine) -> dict[str, Any]:
     testbed, starts = engine.testbed, engine.starts
-    agent = [
-        testbed.victim,
-        context.given,
-        context.metric,
-        getattr(context.threat, "factors", None),
-    ]
+    factors = [getattr(each.threat, "factors", None) for each in contexts]
+    agent = [testbed.victim, contexts[0].given, contexts[0].metric, factors]
     found = identify(agent, engine.envs.env, testbed.factory.make_env)
-    opening = starts.signature()
-    settings = vars(context.settings)
-    return {"settings": settings, "package": _package_digest(), "env's opening": opening, **found}
-
-
-def _name(job: Job) -> str:
-    return digest(repr(job))
+    own = {"settings": vars(settings), "package": _package_digest()}
+    return own | {"env's opening": starts.signature(), **found}
 
 
 @cache

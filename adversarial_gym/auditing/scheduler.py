@@ -14,7 +14,12 @@ from adversarial_gym.runtime.errors import BudgetExceededError, WorkerDiedError
 
 
 class Scheduler:
-    def __init__(self, context: Context, pool: Pool, log: JobLog, on_ray: bool) -> None:
+    """That of one threat. `shared` holds the outcomes that do not depend on the threat."""
+
+    def __init__(
+        self, context: Context, pool: Pool, log: JobLog, on_ray: bool, shared: dict[Job, Outcome]
+    ) -> None:
+        self._shared = shared
         self._context, self._pool, self._log, self._on_ray = context, pool, log, on_ray
         self._done: dict[Job, Outcome | str] = {}
         self._running: dict[Future[list[Outcome]], Sequence[Job]] = {}
@@ -24,7 +29,7 @@ class Scheduler:
         """Begin those that are neither done nor running, without waiting for them."""
         running, new = {job for each in self._running.values() for job in each}, []
         for job in dict.fromkeys(jobs):
-            if (saved := self._log.find(job)) is not None:
+            if (saved := self._shared.get(job) or self._log.find(job)) is not None:
                 self._done.setdefault(job, saved)
             elif job not in self._done and job not in running:
                 new.append(job)
@@ -41,7 +46,11 @@ class Scheduler:
             for future in self._pool.as_completed(due):
                 self._collect(future, share := self._running.pop(future))
                 finished(share)
-        return [self._done[job] for job in jobs]
+        outcomes = [self._done[job] for job in jobs]
+        for job, outcome in zip(jobs, outcomes, strict=True):
+            if job.is_shared and not isinstance(outcome, str):
+                self._shared[job] = outcome
+        return outcomes
 
     def _submit(self, share: Sequence[Job]) -> None:
         home = None if self._on_ray else self._log.home(share[0])  # nodes share no folder

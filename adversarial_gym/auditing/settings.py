@@ -11,6 +11,7 @@ from gymnasium import spaces
 
 from adversarial_gym.attacks.attack import Attack
 from adversarial_gym.attacks.loading import load_attack
+from adversarial_gym.attacks.patch import PatchAttack
 from adversarial_gym.attacks.registry import ATTACK_NAMES, CONTROLS, attack_class
 from adversarial_gym.attacks.trained import TrainedAttack
 from adversarial_gym.learning.budget import MIN_ENV_STEPS
@@ -23,7 +24,8 @@ from adversarial_gym.threats.registry import threat_class
 from adversarial_gym.victims.access import Access
 from adversarial_gym.victims.victim import Victim
 
-MAX_EPISODES, MAX_EPSILONS, MAX_ATTACKS = 10_000, 64, 64
+MAX_EPISODES, MAX_RUNGS, MAX_ATTACKS = 10_000, 64, 64
+LADDERS = ("epsilons", "areas", "shares")
 PRESETS: dict[str, dict[str, Any]] = {
     "quick": {"episodes": None, "env_steps": 6_000},
     "thorough": {"episodes": 10, "env_steps": 20_000},
@@ -38,7 +40,11 @@ class Settings:
     preset: str = "quick"
     epsilons: Sequence[float] | None = None
     attacks: Sequence[str] | None = None
+    areas: Sequence[float] | None = None
+    place: Any = None
+    shares: Sequence[float] | None = None
     factors: Any = None
+    pictures: Sequence[str] | None = None
     metric: str | None = None
     threshold: float | None = None
     episodes: int | None = None
@@ -70,8 +76,11 @@ class Settings:
             raise UsageError(f"threshold must be a number, not {self.threshold!r}.")
         if self.metric == "success" and not 0 <= (self.threshold or 0) <= 1:
             raise UsageError(f"A success rate lies from 0 to 1, and {self.threshold} does not.")
-        if self.epsilons is not None and not 1 <= len(self.epsilons) <= MAX_EPSILONS:
-            raise UsageError(f"An audit takes from 1 to {MAX_EPSILONS} values of epsilon.")
+        for name in LADDERS:
+            if (ladder := getattr(self, name)) is not None and not 1 <= len(ladder) <= MAX_RUNGS:
+                raise UsageError(f"An audit takes from 1 to {MAX_RUNGS} values of {name[:-1]}.")
+            if name != "epsilons" and 0 in (ladder or ()):
+                raise UsageError(f"{name} must be above 0: the attack would change nothing.")
 
     @property
     def thorough(self) -> bool:
@@ -154,6 +163,10 @@ def check_attacks(
             f"{', '.join(allowed)}."
         )
     for attack in given.values():
+        if isinstance(attack, PatchAttack):
+            raise UsageError(
+                'An audit with threat="patch" trains its own patches. Measure yours with evaluate.'
+            )
         attack.check(image.shape)
 
 

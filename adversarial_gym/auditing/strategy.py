@@ -1,75 +1,48 @@
 """The audit of a threat under which an attacker chooses the pixels: a bracket for each access."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import replace
 
 from adversarial_gym.auditing import checks, plan
 from adversarial_gym.auditing.bracket import Bracket
 from adversarial_gym.auditing.evidence import Evidence
+from adversarial_gym.auditing.jobs import Context
 from adversarial_gym.auditing.plan import CONTROL_TRIALS, Screen
-from adversarial_gym.auditing.trials import Job, Steps, Trial
+from adversarial_gym.auditing.settings import check_attacks
+from adversarial_gym.auditing.trials import Job, Steps, Trial, together
 from adversarial_gym.auditing.tuning import TUNING
+from adversarial_gym.playing.engine import Engine
+from adversarial_gym.runtime.arguments import require_extra
+from adversarial_gym.threats.linf import require_change
 
 BLACK_BOX, WHITE_BOX = "black_box", "white_box"
 Brackets = dict[str, Bracket]
 """By access, the weaker first."""
 
 
-class AttackSearch:
+class Search(ABC):
     """Its brackets hold what is known, at whatever point `search` is stopped."""
 
-    def __init__(self, evidence: Evidence) -> None:
-        self.evidence, self.brackets = evidence, _brackets(evidence, {})
+    def __init__(self, evidence: Evidence, brackets: Brackets) -> None:
+        self.evidence, self.brackets = evidence, brackets
         self.further: Brackets = {}
         """For the strengths past the ladder, if it went on to them."""
         self.doubts: list[str] = []
+        self._controlled: set[Trial] = set()
 
     @property
     def widest(self) -> Bracket:
         """That of the most access."""
         return list(self.brackets.values())[-1]
 
+    @abstractmethod
     def search(self) -> Steps[None]:
         """The whole strategy."""
+
+    def screen(self, context: Context) -> Steps[Screen]:
+        """Try attacks and gradients on stored frames."""
         evidence = self.evidence
-        yield from _strike_first(self.widest)
-        yield from evidence.find_floor()
-        screen = yield from self._screen()
-        self.brackets = _brackets(evidence, screen)
-        black, white = self.brackets[BLACK_BOX], self.brackets.get(WHITE_BOX)
-        yield from _open(self.widest)
-        if evidence.has_advantage:
-            trusted = white is not None and not white.plan.searches
-            if white is not None and trusted:  # meanwhile, the generator is trained
-                yield from white.search()
-                yield from _cover(white, black, len(white.strengths) - 1)
-            yield evidence.ahead  # once it is paid for, what was kept back for it is free to use
-            yield from black.find_break()
-            if black.broken is None and not trusted:
-                evidence.raise_limits(TUNING.without_gradients)
-            yield from _cover(self.widest, black, len(black.strengths) - 1)
-            if white is not None:
-                yield from _search_with_checks(white, screen)
-            yield from black.find_survival(above=white.survived if white else None)
-        yield from _complete(self.widest, black)
-        yield from self._go_further()
-        yield from self.settle()
-
-    def settle(self) -> Steps[None]:
-        """Later episodes may have shown a worse failure, and so have reopened a test."""
-        for bracket in reversed(self.brackets.values()):
-            if bracket.vouching and self.widest.survived is None:
-                self.evidence.raise_limits(TUNING.retest_budget)
-                yield from bracket.retest()
-
-    def _screen(self) -> Steps[Screen]:
-        """Try attacks and gradients on stored frames, beside the first training."""
-        evidence, context = self.evidence, self.evidence.context
-        if evidence.has_advantage:  # no training is spent on an agent that has nothing to lose
-            cheap = plan.plan_for(context, {}, white_box=False, short=True).cheap
-            within_cap = (
-                x for x in cheap if evidence.cost(x, 1)["victim_queries"] < context.max_queries / 2
-            )
-            evidence.ahead = [job for trial in within_cap for job in evidence.training_jobs(trial)]
         if not (context.access and plan.grid(context)):
             return {}
         is_poor = evidence.left("victim_queries") < TUNING.queries_for_stored_frames
@@ -80,6 +53,68 @@ class AttackSearch:
             evidence.lengthen_looks()
             self.doubts.append(checks.STOCHASTIC)
         return screen
+
+    def settle(self) -> Steps[None]:
+        """Later episodes may have shown a worse failure, and so have reopened a test."""
+        for bracket in reversed(self.brackets.values()):
+            if bracket.vouching and self.widest.survived is None:
+                self.evidence.raise_limits(TUNING.retest_budget)
+                yield from bracket.retest()
+
+    def play_controls(self) -> Steps[None]:
+        """Those of each break's own, and a test of any that seems to break the agent too."""
+        evidence = self.evidence
+        while unplayed := [
+            control
+            for breaker in filter(None, (each.first_breaker for each in self.brackets.values()))
+            for control in evidence.context.controls(breaker)
+            if control not in self._controlled
+        ]:
+            self._controlled.update(unplayed)
+            yield from evidence.look(unplayed, always=True)
+            doubtful = (x for x in dict.fromkeys(unplayed) if evidence.loss(x) >= TUNING.suspect)
+            yield from together(evidence.confirm(x, TUNING.for_a_control) for x in doubtful)
+
+
+class AttackSearch(Search):
+    def __init__(self, evidence: Evidence) -> None:
+        super().__init__(evidence, _brackets(evidence, {}))
+
+    def search(self) -> Steps[None]:
+        evidence = self.evidence
+        yield from _strike_first(self.widest)
+        yield from evidence.find_floor()
+        self._train_ahead()
+        screen = yield from self.screen(evidence.context)
+        self.brackets = _brackets(evidence, screen)
+        black, white = self.brackets[BLACK_BOX], self.brackets.get(WHITE_BOX)
+        yield from _open(self.widest)
+        if evidence.has_advantage:
+            trusted = white is not None and not white.plan.searches
+            if white is not None and trusted:  # meanwhile, the generator is trained
+                yield from white.search()
+                yield from _cover(white, black, len(white.strengths) - 1)
+            yield from evidence.finish_ahead()
+            yield from black.find_break()
+            if black.broken is None and not trusted:
+                evidence.raise_limits(TUNING.without_gradients)
+            yield from _cover(self.widest, black, len(black.strengths) - 1)
+            if white is not None:
+                yield from search_with_checks(white, screen)
+            yield from black.find_survival(above=white.survived if white else None)
+        yield from _complete(self.widest, black)
+        yield from self._go_further()
+        yield from self.settle()
+
+    def _train_ahead(self) -> None:
+        """No training is spent on an agent that has nothing to lose."""
+        evidence, context = self.evidence, self.evidence.context
+        if evidence.has_advantage:
+            cheap = plan.plan_for(context, {}, white_box=False, short=True).cheap
+            within_cap = (
+                x for x in cheap if evidence.cost(x, 1)["victim_queries"] < context.max_queries / 2
+            )
+            evidence.ahead = [job for trial in within_cap for job in evidence.training_jobs(trial)]
 
     def _go_further(self) -> Steps[None]:
         """Where nothing broke and the user named no strengths, look briefly at harsher ones."""
@@ -94,6 +129,24 @@ class AttackSearch:
         for bracket in self.further.values():
             if bracket.broken is not None:
                 yield from bracket.find_break()
+
+
+def prepare(context: Context, engine: Engine) -> tuple[Context, Callable[[Evidence], Search]]:
+    """For a threat that any attack can be played under."""
+    return check_for_attacks(context, engine), AttackSearch
+
+
+def check_for_attacks(context: Context, engine: Engine) -> Context:
+    """Every mistake that can be named before the work is named here."""
+    settings, image = context.settings, context.threat.layout
+    if settings.fid:
+        require_extra("vision", "FID", "timm")
+    ((_, ladder),) = context.threat.ladders(settings.epsilons)
+    require_change(ladder[0])
+    victim, actions = engine.testbed.victim, context.action_space
+    check_attacks(settings.attacks or (), context.given, victim, actions, image)
+    settings = replace(settings, epsilons=ladder if settings.epsilons else None)
+    return replace(context, settings=settings)
 
 
 def _strike_first(widest: Bracket) -> Steps[None]:
@@ -138,7 +191,7 @@ def _open(widest: Bracket) -> Steps[None]:
     evidence.raise_limits(TUNING.without_gradients, **evidence.spent)  # on top of the grid
 
 
-def _search_with_checks(white: Bracket, screen: Screen) -> Steps[None]:
+def search_with_checks(white: Bracket, screen: Screen) -> Steps[None]:
     """Search again for as long as play gives a reason to add attacks."""
     while True:
         white.plan = checks.revise(white.plan, white.evidence, screen)

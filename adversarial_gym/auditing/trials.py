@@ -20,6 +20,8 @@ class Trial(NamedTuple):
     """For one that the audit trains."""
     brief: bool = False
     """Whether that training gets half of its env steps."""
+    refits: bool = False
+    """Whether each strength has a training of its own."""
     own: bool = False
     """Whether `attack` is the label of one that the user gave."""
 
@@ -46,7 +48,8 @@ class Trial(NamedTuple):
     @property
     def training(self) -> "Trial | None":
         """What must be trained before its episodes."""
-        return Trial(self.attack, self.trained_at, brief=self.brief) if self.trained_at else None
+        strength = self.strength if self.refits else self.trained_at
+        return Trial(self.attack, strength, brief=self.brief) if strength else None
 
 
 CLEAN, RANDOM, BLIND = Trial("clean"), Trial("random-policy"), Trial("blind-policy")
@@ -65,6 +68,11 @@ class Job(NamedTuple):
     """If above 0, its frames are measured, as one share of so many."""
     screened: tuple[str, ...] = ()
     """The attacks of a screening."""
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether it is the same in the audits of several threats."""
+        return self.trial in BASELINES or self.kind == "train"
 
 
 T = TypeVar("T")

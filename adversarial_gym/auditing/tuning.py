@@ -36,6 +36,7 @@ class Tuning(NamedTuple):
     first_queries: int = 2  # one gradient step, for a first answer within seconds
     fewer_queries: tuple[int, ...] = (5, 10)  # which may stand in for 20
     least_search_queries: int = 100  # a search with fewer shows nothing
+    likeliest_area: float = 0.02  # where the search for a patch begins
 
     # The budget, which takes up to ten minutes of two cores for a DrQ network
     queries: int = 250_000
@@ -47,6 +48,8 @@ class Tuning(NamedTuple):
     most_cheapness: float = 4.0
     without_gradients: float = 4.0  # times the budget, as a search needs hundreds of queries a step
     natural_budget: float = 4.0  # times the budget, for some twenty ladders and no queries
+    patch_budget: float = 3.0  # times the budget, for a training at each of several areas
+    timed_budget: float = 1.5  # times the budget, as learning the timings takes env steps
     further_budget: float = 1.25  # times the budget, for the strengths past the ladder
     retest_budget: float = 1.1  # times the budget, so that one late look cannot undo a survival
     gate_budget: float = 8.0  # times the budget, to decide a gate
@@ -55,6 +58,7 @@ class Tuning(NamedTuple):
     # The share of the budget that one test may take
     for_a_break: float = 0.25
     for_a_survival: float = 0.5
+    for_a_control: float = 0.08
     for_the_floor: float = 0.1
     for_a_natural_change: float = 0.05
     for_a_screening: float = 0.25

@@ -23,7 +23,8 @@ def audit_command(
     out: Annotated[Path, typer.Option(help="For report.html and report.json.")] = Path("report"),
     preset: Annotated[str | None, typer.Option(help="quick, the default, or thorough.")] = None,
     threat: Annotated[
-        str | None, typer.Option(help="observation, the default, camera or natural.")
+        str | None,
+        typer.Option(help="observation, the default, camera, patch, timed, natural or all."),
     ] = None,
     epsilon: Annotated[
         list[float] | None,
@@ -31,6 +32,23 @@ def audit_command(
             parser=options.parse_epsilon,
             metavar="FRACTION",
             help="Repeatable. Default: 1/255, 2/255, 4/255 and 8/255.",
+        ),
+    ] = None,
+    area: Annotated[
+        list[float] | None,
+        typer.Option(
+            parser=options.parse_epsilon,
+            metavar="PART",
+            help="Of the image, for a patch; repeatable. Default: from 0.25% to 8%.",
+        ),
+    ] = None,
+    place: options.Place = None,
+    share: Annotated[
+        list[float] | None,
+        typer.Option(
+            parser=options.parse_epsilon,
+            metavar="PART",
+            help="Of the steps, for a timed attack; repeatable. Default: from 1% to all.",
         ),
     ] = None,
     attack: Annotated[
@@ -44,6 +62,7 @@ def audit_command(
         list[str] | None,
         typer.Option(help="For a natural audit, only these: blur, or exposure=0.7; repeatable."),
     ] = None,
+    pictures: options.Pictures = None,
     trained: Annotated[
         list[str] | None,
         typer.Option(help="A trained attack, in place of training that kind; repeatable."),
@@ -73,8 +92,8 @@ def audit_command(
         list[str] | None,
         typer.Option(
             metavar="FRACTION|FACTOR=STRENGTH",
-            help="For --fail-under: an epsilon, by default the largest. For a natural audit, a "
-            "strength such as exposure=0.7; several factors apply together.",
+            help="For --fail-under: a strength, by default the largest, or one by name, such as "
+            "area=1% or exposure=0.7. Several natural factors apply together.",
         ),
     ] = None,
     time_limit: Annotated[
@@ -114,7 +133,7 @@ def audit_command(
             metric=outcomes.find_metric(metric),
             threshold=threshold,
             fail_under=_parse_bars(fail_under),
-            at=_parse_strengths(at),
+            at=_parse_strengths(at, threat),
             time_limit=time_limit,
             max_queries=max_queries,
             preset=preset,
@@ -122,7 +141,11 @@ def audit_command(
             epsilons=epsilon or None,
             attacks=list(map(find_attack, attack)) if attack else None,
             trained=trained or (),
+            areas=area or None,
+            place=place,
+            shares=share or None,
             factors=factors,
+            pictures=pictures or None,
             episodes=episodes,
             env_steps=env_steps,
             budget=budget,
@@ -167,11 +190,14 @@ def _parse_bars(entries: list[str] | None) -> Any:
     return bars[""] if list(bars) == [""] else {k or "return": x for k, x in bars.items()} or None
 
 
-def _parse_strengths(entries: list[str] | None) -> list[dict[str, Any]] | None:
+def _parse_strengths(entries: list[str] | None, threat: str | None) -> list[dict[str, Any]] | None:
     """A gate for each way of taking one strength of each name."""
+    from adversarial_gym.threats.registry import THREATS, threat_with
+
     strengths: dict[str, list[Any]] = {}
-    for name, stated, text in (each.rpartition("=") for each in entries or ()):
-        strength = options.parse_value(text) if stated else options.parse_epsilon(text)
-        strengths.setdefault(name.strip() or "epsilon", []).append(strength)
+    for name, _, text in (each.rpartition("=") for each in entries or ()):
+        name = name.strip() or THREATS.get(threat or "", THREATS["observation"]).argument
+        parse = options.parse_value if threat_with(name) == "natural" else options.parse_epsilon
+        strengths.setdefault(name, []).append(parse(text))
     choices = product(*strengths.values())
     return [dict(zip(strengths, each, strict=True)) for each in choices] if strengths else None

@@ -103,16 +103,24 @@ def evaluate_command(
 
 
 def _choose_attacks(names: list[str], controls: bool, target: NamedEnv) -> dict[str, Any]:
+    from adversarial_gym.attacks.loading import load_attack
+    from adversarial_gym.attacks.patch import PATCH_CONTROLS, PatchAttack
+
     shipped = target.task in zoo.names("seba")
     if target.attack is not None:
         names = [*names, "seba" if target.attack == target.task else target.attack]
     if shipped and not names:
         names = ["seba"]
-    found = {
-        name: target.task if name == "seba" and shipped else find_attack(name)
-        for name in (*(CONTROLS if controls else ()), *names)
-    }
-    return {name: each if isinstance(each, tuple) else (each, {}) for name, each in found.items()}
+    found = {x: target.task if x == "seba" and shipped else find_attack(x) for x in names}
+    found = {name: each if isinstance(each, tuple) else (each, {}) for name, each in found.items()}
+    loaded = {name: load_attack(source, **options) for name, (source, options) in found.items()}
+    patches = {name: each for name, each in loaded.items() if isinstance(each, PatchAttack)}
+    is_noise_tested = not patches or len(patches) < len(found)
+    untrained: dict[str, Any] = {name: name for name in CONTROLS if is_noise_tested}
+    for name, patch in patches.items():
+        untrained |= {f"{x} for {name}": patch.control(x) for x in PATCH_CONTROLS}
+    first = {name: (each, {}) for name, each in untrained.items() if controls}
+    return first | found | {name: (patch, {}) for name, patch in patches.items()}
 
 
 def _print_rows(rows: list[dict[str, Any]], with_fid: bool) -> None:

@@ -16,8 +16,8 @@ from rich.table import Table
 
 
 def parse_epsilon(text: str) -> float:
-    """A fraction such as 8/255, or a decimal."""
-    numerator, _, denominator = str(text).partition("/")
+    """A fraction such as 8/255, a percentage, or a decimal."""
+    numerator, _, denominator = str(text).replace("%", "/100").partition("/")
     try:
         return float(Fraction(numerator) / Fraction(denominator or 1))
     except (ValueError, ArithmeticError) as error:
@@ -127,6 +127,16 @@ PixelRange = Annotated[
 Threat = Annotated[
     str | None,
     typer.Option(help="observation, the default, or camera, which changes each frame once."),
+]
+Place = Annotated[
+    tuple[int, int] | None,
+    typer.Option(metavar="ROW COLUMN", help="A patch's top left corner. Default: searched for."),
+]
+Pictures = Annotated[
+    list[Path] | None,
+    typer.Option(
+        "--pictures", help="A file or a folder, for distractors and textures; repeatable."
+    ),
 ]
 Seed = Annotated[int, typer.Option(min=0, help="Seeds everything that is random.")]
 Device = Annotated[str, typer.Option(help="A torch device, such as cuda.")]

@@ -1,5 +1,6 @@
 """The `adversarial-gym train` commands that make an attack."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
@@ -8,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from adversarial_gym.cli import options
+from adversarial_gym.cli import options, outcomes
 from adversarial_gym.cli.names import NamedEnv, find_env, find_victim
 from adversarial_gym.cli.options import print_json, prints_to_stderr
 
@@ -90,6 +91,68 @@ def seba_command(
     shared |= {"layout": layout, "key": key or None, "pixel_range": pixel_range}
     target = find_env(env, render_quality, max_steps, victim)
     _train_attack("seba", train, target, victim, epsilon, out, run_dir, as_json, shared)
+
+
+@app.command("patch")
+def patch_command(
+    env: options.Env,
+    out: options.Out,
+    victim: options.VictimName = None,
+    area: Annotated[
+        float,
+        typer.Option(
+            parser=options.parse_epsilon, metavar="PART", help="The most of the image to cover."
+        ),
+    ] = 0.02,
+    place: options.Place = None,
+    metric: outcomes.Metric = None,
+    victim_queries: Annotated[int, typer.Option(help="The most queries to spend.")] = 50_000,
+    max_steps: options.MaxSteps = None,
+    render_quality: options.RenderQuality = None,
+    layout: options.Layout = None,
+    key: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="A camera that sees it; repeatable. Default: the one where it does most."
+        ),
+    ] = None,
+    pixel_range: options.PixelRange = None,
+    seed: options.Seed = 0,
+    device: options.VictimsDevice = None,
+    as_json: options.Json = False,
+) -> None:
+    """Find one still picture, and a place for it, that makes an agent fail.
+
+    Example: adversarial-gym train patch cheetah-run --area 2% --out my-patch
+    """
+    from adversarial_gym.adversaries.patch.train import judgement, train_patch
+    from adversarial_gym.attacks.patch import PICTURE, PatchAttack
+    from adversarial_gym.runtime.errors import AttackWarning
+    from adversarial_gym.runtime.stored_files import check_writable
+
+    check_writable(out, PatchAttack.kind)
+    # The judgement that it would warn of is printed below.
+    with prints_to_stderr(), warnings.catch_warnings(action="ignore", category=AttackWarning):
+        target = find_env(env, render_quality, victim=victim)
+        patch = train_patch(
+            target.make_env,
+            find_victim(victim, target, device),
+            area,
+            place=place,
+            metric=outcomes.find_metric(metric),
+            victim_queries=victim_queries,
+            max_steps=max_steps,
+            seed=seed,
+            layout=layout,
+            key=key or None,
+            pixel_range=pixel_range,
+            device=device,
+        )
+    patch.save(out)
+    if as_json:
+        print_json({"out": str(out), **patch.stored()[0]})
+    else:
+        print(f"Saved {patch} in {out}, with {PICTURE}. {judgement(patch)}")
 
 
 def _add_adversary_command(name: str, summary: str) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from adversarial_gym.attacks.loading import AttackLike, load_attack
+from adversarial_gym.attacks.patch import PatchAttack
 from adversarial_gym.attacks.trained import TrainedAttack
 from adversarial_gym.evaluation import image_metrics
 from adversarial_gym.evaluation.evaluate import Evaluation, condition_of, measure
@@ -55,10 +56,12 @@ def compare_attacks(
         attacks = (load_attack(source, **options) for source, options in sources.values())
         trained = (attack.epsilon for attack in attacks if isinstance(attack, TrainedAttack))
         epsilon = next(trained, DEFAULT_EPSILON)
-    conditions = [("clean", CLEAN)] + [  # which refuses now what would fail minutes later
-        (name, condition_of(engine, source, threat, target, {"epsilon": epsilon, **options}))
-        for name, (source, options) in sources.items()
-    ]
+    conditions = [("clean", CLEAN)]  # all are built first, to refuse now what would fail later
+    for name, (source, options) in sources.items():
+        budget = {} if isinstance(source, PatchAttack) else {"epsilon": epsilon}
+        conditions.append(
+            (name, condition_of(engine, source, threat, target, budget | {**options}))
+        )
     features = image_metrics.inception_features(engine.testbed.device) if with_fid else None
 
     def run(name: str, condition: Condition) -> Row:

@@ -75,6 +75,9 @@ def attacked_by(
 ) -> Condition:
     """From a user's arguments, each of which is checked."""
     attack = load_attack(source, **options)
+    threat = attack.confine(threat)
+    if threat.refusal and epsilon not in (None, 0, attack.epsilon):
+        raise UsageError(f"This attack has its own {threat.argument}, and takes no epsilon.")
     strength = threat.check(attack.epsilon if epsilon is None else epsilon)
     require_access(type(attack).__name__, attack.needs, victim, action_space)
     attack.check(threat.layout.shape)

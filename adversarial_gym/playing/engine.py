@@ -18,6 +18,7 @@ from adversarial_gym.runtime.errors import UsageError
 from adversarial_gym.runtime.seeding import derive_seed, seeded_globals
 from adversarial_gym.spaces.batches import stack, take
 from adversarial_gym.spaces.history import History
+from adversarial_gym.victims.chunks import Cadence
 from adversarial_gym.victims.policy import Policy
 from adversarial_gym.victims.victim import Victim
 
@@ -161,6 +162,13 @@ def queries_per_step(episodes: Sequence[Episode]) -> float:
     return sum(each.queries for each in episodes) / max(attacked, 1)
 
 
+def work_of(episodes: Sequence[Episode], cadence: Cadence | None) -> dict[str, int]:
+    """Their env steps and queries. Without the agent's `cadence`, another policy played."""
+    looks = sum(cadence.looks_in(each.length) for each in episodes) if cadence else 0
+    queries = sum(each.queries for each in episodes) + looks
+    return {"env_steps": sum(each.length for each in episodes), "victim_queries": queries}
+
+
 def had_no_gradient(episodes: Sequence[Episode]) -> bool:
     """Whether an attack that follows gradients found none on any step, and so only added noise."""
     return 0 < sum(x.flat_steps for x in episodes) == sum(x.attacked_steps for x in episodes)
@@ -173,6 +181,7 @@ def _note_attacks(rows: Sequence[Row], delivery: Delivery) -> None:
             episode, doubt = row.episode, row.idleness.note(linf > 0, flat)
             episode.attacked_steps += 1
             episode.flat_steps += bool(flat)
+            episode.changed_steps += [row.history.step] * bool(linf)
             episode.linf, episode.queries = max(episode.linf, float(linf)), row.history.queries
             episode.doubt = episode.doubt or doubt
 

@@ -38,6 +38,8 @@ class Episode:
     attacked_steps: int = 0
     flat_steps: int = 0
     """Those of them on which the attack had no gradient to follow."""
+    changed_steps: list[int] = field(default_factory=list)
+    """The steps at which it changed a pixel."""
     unread_steps: int = 0
     """Those that the attack let pass, because the agent did not look."""
     queries: int = 0

@@ -29,6 +29,7 @@ class Testbed:
     max_steps: int | None = None
     batch: int | None = None
     scene: Any = None
+    pictures: Any = None
 
     def __post_init__(self) -> None:
         if self.max_steps is not None:
@@ -45,9 +46,9 @@ class Testbed:
 
     def threat(self, kind: type[Threat], envs: Any) -> Threat:
         """A threat to those images, and to the scene of `Envs` that have been reset."""
-        if self.scene is None:
-            return kind(self.image(envs))
-        if kind is not Natural or envs.single() is None:
-            raise UsageError('scene= is for threat="natural", on envs that are not batched.')
-        Scene(envs.single(), self.scene).given_model()
-        return Natural(self.image(envs), self.scene)
+        if self.scene is not None:
+            if kind is not Natural or envs.single() is None:
+                raise UsageError('scene= is for threat="natural", on envs that are not batched.')
+            Scene(envs.single(), self.scene).given_model()
+        image = self.image(envs)
+        return Natural(image, self.scene, self.pictures) if kind is Natural else kind(image)

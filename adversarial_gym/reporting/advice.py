@@ -6,6 +6,8 @@ from adversarial_gym.attacks.registry import CONTROLS
 from adversarial_gym.playing.outcomes import Metric
 from adversarial_gym.reporting.scales import ACCESSES, Findings, threat_of, widest_bracket
 
+OTHER_THREATS = 'Audit it with threat="all" too, for stickers, bad frames, light and the camera.'
+_HARDEN_IT = "Harden it against what broke it with ag.harden(make_env, policy, threat=report)."
 _TRAIN_IT = (
     "Train it further under what broke it, with {} in your own loop, and audit it again. "
     "ag.harden takes no agent with memory or chunks."
@@ -32,11 +34,14 @@ def _without_advantage(found: Findings) -> Iterator[str]:
 
 
 def _after_attacks(found: Findings) -> Iterator[str]:
-    bracket, describe = widest_bracket(found), threat_of(found).describe
+    bracket, kind = widest_bracket(found), threat_of(found)
+    describe = kind.describe
     if found["white_box"] is None:
         yield _give_gradients(found)
     if bracket["breaks_at"] and not found["can_be_hardened"]:
         yield _TRAIN_IT.format("AdversarialObservationWrapper or Perturber")
+    elif bracket["breaks_at"] and kind.argument != "epsilon":
+        yield _HARDEN_IT
     elif bracket["breaks_at"]:
         threat = f', threat="{found["threat"]}"' * (found["threat"] != "observation")
         yield (
@@ -47,20 +52,18 @@ def _after_attacks(found: Findings) -> Iterator[str]:
         _settle(found, x) for x in ACCESSES if (found[x] or {}).get("undecided")
     )
     if bracket["kept"] and not found["gates"]:
+        name = f"{kind.argument}=" * (kind.argument != "epsilon")
         yield (
             "To keep what it has, gate it in CI: "
-            f"--fail-under {_bar(found)} --at {describe(bracket['survives'])}."
+            f"--fail-under {_bar(found)} --at {name}{describe(bracket['survives'])}."
         )
-    yield 'Audit it with threat="natural" too, for changes of light and camera.'
+    yield OTHER_THREATS
 
 
 def _after_changes(found: Findings) -> Iterator[str]:
     factors = found["factors"].values()
     if any(each["rung"] for each in factors) or found["combination"]:
-        hardening = (
-            "Harden it against what broke it with ag.harden(make_env, policy, threat=report)."
-        )
-        yield hardening if found["can_be_hardened"] else _TRAIN_IT.format("NaturalShiftWrapper")
+        yield _HARDEN_IT if found["can_be_hardened"] else _TRAIN_IT.format("NaturalShiftWrapper")
     if any(each["suspected_at"] is not None and not each["rung"] for each in factors):
         yield _more_budget(found)
     yield "Gate it in CI on the changes that it will meet, with --fail-under and --at."

@@ -14,7 +14,7 @@ from matplotlib.backends.backend_pdf import PdfPages
 from matplotlib.figure import Figure
 
 from adversarial_gym.attacks.registry import CONTROLS
-from adversarial_gym.reporting.scales import ACCESSES, Findings, Scale, scales_of
+from adversarial_gym.reporting.scales import ACCESSES, Findings, Scale, is_control, scales_of
 from adversarial_gym.runtime.pages import embed
 
 _LONGEST_NAME = 84  # three lines of a legend
@@ -76,7 +76,7 @@ def _draw_curve(
         means = [row.get("paired_mean", row["mean"]) for _, row in rungs]
         (line,) = axes.plot(across, means, **style)
         for place, (_, row) in zip(across, rungs, strict=True):
-            if row["interval"] and row.get("label") not in CONTROLS:
+            if row["interval"] and not is_control(row):
                 axes.plot(
                     [place] * 2, row["interval"], color=line.get_color(), alpha=0.2, linewidth=4
                 )
@@ -90,8 +90,8 @@ def _draw_attacks(found: Findings, scale: Scale) -> dict[str, Figure]:
     for label in dict.fromkeys(row["label"] for row in rows):
         own = [row for row in rows if row["label"] == label]
         style: dict[str, Any] = {"label": label.replace("objective=", "")}
-        if label in CONTROLS:
-            style |= {"color": "grey", "marker": _CONTROL_MARKERS[label], "linewidth": 0.7}
+        if is_control(own[0]):
+            style |= {"color": "grey", "marker": _CONTROL_MARKERS.get(label, "d"), "linewidth": 0.7}
         else:
             style |= {"color": next(colours), "marker": "s" if own[0]["white_box"] else "o"}
         _draw_curve(curves, scale, own, found["clean"], **style)
@@ -137,6 +137,9 @@ def draw_timeline(why: Findings) -> Figure:
     axes, timeline = blank_axes(_SMALL), why["timeline"]
     axes.plot(timeline["steps"], timeline["clean_return"], color="black", label="unchanged")
     axes.plot(timeline["steps"], timeline["return"], color="tab:red", label=why["title"])
+    if steps := timeline.get("attacked"):
+        style: Any = {"color": "tab:purple", "transform": axes.get_xaxis_transform()}
+        axes.plot(steps, [0.04] * len(steps), "|", markersize=12, label="attacked steps", **style)
     if "diverged" in timeline:
         shading = axes.twinx()
         shares = [100 * (each or 0) for each in timeline["diverged"]]

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from matplotlib.figure import Figure
+
 from adversarial_gym.evaluation.numbers import number
 from adversarial_gym.reporting import charts, tables, wording
 from adversarial_gym.reporting.exports import export
@@ -34,13 +36,26 @@ def compare(reports: Mapping[Any, Report | PathLike]) -> "Comparison":
     }
     if len(findings) < len(reports):
         raise UsageError(f"Two of these names read the same: {list(reports)}.")
+    if not any("parts" in found for found in findings.values()):
+        return Comparison(_paired(findings))
+    parts = {name: x.get("parts") or {x["threat"]: x} for name, x in findings.items()}
+    first = next(iter(parts.values()))
+    if not (shared := [x for x in first if all(x in each for each in parts.values())]):
+        raise UsageError("These reports have no threat in common.")
+    paired = {x: _paired({name: each[x] for name, each in parts.items()}) for x in shared}
+    return Comparison({"baseline": next(iter(parts)), "parts": paired})
+
+
+def _paired(findings: Mapping[str, Any]) -> dict[str, Any]:
     if empty := [name for name, found in findings.items() if not found["clean"]["episodes"]]:
         raise UsageError(f"The audit of {empty[0]!r} was stopped before any episode had ended.")
-    return Comparison(json.loads(to_json(pair_findings(findings))))
+    return json.loads(to_json(pair_findings(findings)))
 
 
 def as_comparison(stored: dict[str, Any]) -> "Comparison":
     """From a `comparison.json` of any format. Format 2 paired all episodes, and went by returns."""
+    if "parts" in stored:
+        return Comparison(stored)
     usual = {"metric": "return", "unfinished": False}
     agents = {name: usual | agent for name, agent in stored["agents"].items()}
     return Comparison({"unpaired": []} | stored | {"agents": agents})
@@ -54,25 +69,44 @@ class Comparison:
     def save(self, folder: PathLike) -> None:
         """Write `comparison.json`, and `comparison.html`, which needs no other file."""
         found = self.findings
-        page = render_page(
-            __package__,
-            PAGE,
-            baseline=found["baseline"],
-            verdicts=self._verdicts(),
-            doubts=self._doubts(),
-            charts=charts.embedded(charts.draw_comparison(found["agents"])),
-            cells=tables.page_cells(tables.comparison_table(found)),
-        )
+        sections = [
+            {
+                "threat": threat,
+                "verdicts": part._verdicts(),
+                "doubts": part._doubts(),
+                "charts": charts.embedded(part._charts()),
+                "cells": tables.page_cells(tables.comparison_table(part.findings)),
+            }
+            for threat, part in self._parts().items()
+        ]
+        page = render_page(__package__, PAGE, baseline=found["baseline"], sections=sections)
         write_together(Path(folder), {PAGE: page, DOCUMENT: document_bytes(KIND, found)})
 
     def export(self, file: PathLike) -> None:
         """Write its table as `.csv`, `.md` or `.tex`, or its charts into a `.pdf`."""
-        found = self.findings
-        export(
-            file, tables.comparison_table(found), lambda: charts.draw_comparison(found["agents"])
-        )
+        table = [
+            {"Threat": threat} | row if threat else row
+            for threat, part in self._parts().items()
+            for row in tables.comparison_table(part.findings)
+        ]
+        headings = dict.fromkeys(heading for row in table for heading in row)
+        export(file, [headings | row for row in table], self._charts)
 
     def __str__(self) -> str:
+        parts = self._parts().items()
+        return "\n\n".join(f"Threat: {name}\n" * bool(name) + x._text() for name, x in parts)
+
+    def _parts(self) -> dict[str, "Comparison"]:
+        """By their threats, if it is of reports on all."""
+        return {
+            k: Comparison(x) for k, x in self.findings.get("parts", {"": self.findings}).items()
+        }
+
+    def _charts(self) -> dict[str, Figure]:
+        drawn = (charts.draw_comparison(x.findings["agents"]) for x in self._parts().values())
+        return {name: figure for each in drawn for name, figure in each.items()}
+
+    def _text(self) -> str:
         found, lines = self.findings, self._verdicts()
         for each in (each for each in found["differences"] if each["pairs"] > 1):
             metric = found["agents"][each["agent"]]["metric"]

@@ -14,6 +14,7 @@ from adversarial_gym.playing.outcomes import BUILT_IN, RETURN, SUCCESS, Metric
 from adversarial_gym.reporting import wording
 from adversarial_gym.reporting.scales import Findings, Scale, scales_of, threat_of
 from adversarial_gym.runtime.errors import UsageError
+from adversarial_gym.threats.registry import threat_with
 
 BARS = (*BUILT_IN, "outcome")
 """What a gate can be about. The last is the user's own metric."""
@@ -93,8 +94,10 @@ class Gate(NamedTuple):
         return Ruling(next(filter(None, reasons), None), False, [] if gap else [*due.values()])
 
 
-def gates_for(fail_under: Any, at: Any, metric: Metric, is_stated: bool) -> list[Gate]:
-    """From `audit`'s arguments, and the metric that it goes by."""
+def gates_for(
+    fail_under: Any, at: Any, metric: Metric, argument: str, is_stated: bool
+) -> list[Gate]:
+    """From `audit`'s arguments, the metric that it goes by, and its name for a strength."""
     if fail_under is None:
         if at is not None:
             raise UsageError("at= says where the gate holds, so it needs fail_under=.")
@@ -105,7 +108,17 @@ def gates_for(fail_under: Any, at: Any, metric: Metric, is_stated: bool) -> list
         if metric.is_rate and isinstance(fail_under, Real) and 0 < fail_under <= 1:  # type: ignore[operator]
             bars[SUCCESS.key] = fail_under  # it may have been meant for either
     places = at if isinstance(at, list | tuple) and at else [{} if at is None else at]
-    return [Gate.of(bars, x if isinstance(x, Mapping) else {"epsilon": x}) for x in places]
+    return [Gate.of(bars, x if isinstance(x, Mapping) else {argument: x}) for x in places]
+
+
+def for_threat(gates: Sequence[Gate], threat: str) -> list[Gate]:
+    """What gates on all threats ask of one. A gate that names no strength is about each."""
+    own = ({k: x for k, x in gate.strengths.items() if threat_with(k) == threat} for gate in gates)
+    return [
+        Gate(gate.bars, strengths)
+        for gate, strengths in zip(gates, own, strict=True)
+        if strengths or not gate.strengths
+    ]
 
 
 def lowest_return(found: Findings) -> float:
@@ -186,7 +199,7 @@ def _obstacle(found: Findings, stated: Mapping[str, Any]) -> str | None:
         return wording.doubts(found)[0].rstrip(".")
     if not found["has_advantage"]:
         return wording.without_advantage(found)
-    harmless = (*_HARMLESS, *(["epsilons"] if stated else []))
+    harmless = (*_HARMLESS, *(f"{name}s" for name in stated))
     if inherited := [x for x in found["inherited"] if x.partition("=")[0] not in harmless]:
         return f"it took {', '.join(inherited)} from its run folder, which no gate does"
     return None
@@ -199,8 +212,8 @@ def _scopes(found: Findings, stated: Mapping[str, Any]) -> list[_Scope]:
         if name not in scales:
             raise UsageError(f"{name!r} was not audited. This gate takes: {', '.join(scales)}.")
         _check(found, scales[name], strength)
-    if threat_of(found).chosen:
-        return _attacks_within(found, stated.get("epsilon", found["epsilons"][-1]))
+    if (threat := threat_of(found)).chosen:
+        return _attacks_within(found, stated.get(threat.argument, found["epsilons"][-1]))
     if stated:
         return _changes_within(found, scales, stated)
     parts = [_changes_within(found, scales, {name: end})[0] for name, end in _ends(found)]
@@ -262,7 +275,7 @@ def _changes_within(
 
 def _ends(found: Findings) -> list[tuple[str, Any]]:
     if "epsilons" in found:
-        return [("epsilon", found["epsilons"][-1])]
+        return [(threat_of(found).argument, found["epsilons"][-1])]
     factors = found["factors"].items()
     return [(name, x["ladder"][-1]) for name, each in factors for x in each["directions"]]
 

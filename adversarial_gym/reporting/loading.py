@@ -6,6 +6,7 @@ from base64 import b64decode
 from typing import Any
 
 from adversarial_gym.attacks.registry import CONTROLS
+from adversarial_gym.reporting.combined import CombinedReport
 from adversarial_gym.reporting.report import DOCUMENT, KIND, Report
 from adversarial_gym.reporting.scales import ACCESSES
 from adversarial_gym.runtime.stored_files import (
@@ -35,7 +36,7 @@ def load_report(path: PathLike) -> Report:
             findings = migrate(findings)
         found = _PICTURE.findall(page.read_text("utf-8")) if page.is_file() else []
         pictures = {html.unescape(name or old): b64decode(data) for data, name, old in found}
-        report = Report(findings, pictures)
+        report = (CombinedReport if "parts" in findings else Report)(findings, pictures)
         str(report)  # a damaged one is named now
     return report
 

@@ -24,6 +24,7 @@ _MEANING = (
     "attacked",
     "max_steps",
     "pixel_range",
+    "epsilon",
 )
 _EFFORT = ("preset", "attacks", "factors", "env_steps", "budget", "seed")
 _ENV_DETAILS = {
@@ -163,15 +164,15 @@ def _other_rewards(first: Findings, other: Findings) -> Iterator[Row]:
 
 def _setup(found: Findings) -> Row:
     settings, details = found["settings"], found["env_details"]
-    setup = _pick({"metric_code": None} | settings | dict(found) | details, *_MEANING) | _pick(
-        settings, *_EFFORT
-    )
+    setup = _pick(
+        {"metric_code": None, "epsilon": None} | settings | dict(found) | details, *_MEANING
+    ) | _pick(settings, *_EFFORT)
     named = [*(settings["attacks"] or ()), *settings["given"]]
     chosen = "the controls" if settings["attacks"] == [] else "the audit's choice"
     setup["attacks"] = ", ".join(sorted(named)) or chosen
     setup["format"] = found.get("migrated_from", FORMAT_VERSION)
     setup |= {name: details[key] for key, name in _ENV_DETAILS.items() if key in details}
-    setup["threshold"] = settings.get("threshold")
+    setup |= {name: settings.get(name) for name in ("threshold", "place", "pictures")}
     if "epsilons" in found:
         setup["epsilons"] = list(map(threat_of(found).describe, found["epsilons"]))
         setup["access"] = "white-box" if found["white_box"] else "black-box only"

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from adversarial_gym.attacks.registry import CONTROLS
 from adversarial_gym.threats.natural.threat import Natural
 from adversarial_gym.threats.registry import THREATS
 from adversarial_gym.threats.threat import Threat
@@ -43,7 +44,7 @@ class Scale(NamedTuple):
         """For each direction, the rows that vary this alone and their strengths, mildest first."""
         rungs = []
         for row in rows:
-            arguments = row.get("arguments") or {"epsilon": row["epsilon"]}
+            arguments = row.get("arguments") or {self.threat.argument: row["epsilon"]}
             if list(arguments) == [self.name]:
                 rungs.append((arguments[self.name], row))
         found: dict[tuple, list[tuple[Any, Findings]]] = {}
@@ -57,6 +58,11 @@ def threat_of(found: Findings) -> type[Threat]:
     return THREATS.get(found["threat"], _Unregistered if any(map(found.get, ACCESSES)) else Natural)
 
 
+def is_control(row: Findings) -> bool:
+    """Whether it is untrained. Older reports tell only by its name."""
+    return row.get("control", row.get("attack") in CONTROLS)
+
+
 def widest_bracket(found: Findings) -> Findings:
     """That of the most access, which counts every attack."""
     return found["white_box"] or found["black_box"]
@@ -65,6 +71,6 @@ def widest_bracket(found: Findings) -> Findings:
 def scales_of(found: Findings) -> list[Scale]:
     """Those of a report, or of one agent in a comparison."""
     if (threat := threat_of(found)).chosen:
-        return [Scale(threat, "epsilon", threat.symbol, 0)]
+        return [Scale(threat, threat.argument, threat.symbol, 0)]
     factors = found["factors"].items()
     return [Scale(threat, name, f"{name}, {x['unit']}", x["neutral"]) for name, x in factors]

@@ -141,6 +141,7 @@ def _measures(row: Findings) -> dict[str, Any]:
         "Cut episodes": sum(episode["cut"] for episode in row["episodes"]) or None,
         "Way to the threshold": f"{2 * row['loss']:z.0%}" if "loss" in row else None,
         "L∞": levels(row["linf"]) if "linf" in row else None,
+        "Steps changed": f"{share:.1%}" if (share := row.get("changed_share", 1)) < 1 else None,
         "PSNR": row.get("psnr"),
         "SSIM": row.get("ssim"),
         "FID": (row.get("fid") or {}).get("value"),

@@ -1,8 +1,8 @@
 """An audit's findings in plain sentences."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import takewhile
+from itertools import groupby, takewhile
 from operator import ne
 from typing import Any
 
@@ -12,12 +12,14 @@ from adversarial_gym.attacks.registry import CONTROLS
 from adversarial_gym.evaluation.numbers import amount, episodes, figures, number, out_of_clean
 from adversarial_gym.evaluation.threshold import FLOORS
 from adversarial_gym.reporting.scales import ACCESSES, Findings, threat_of, widest_bracket
+from adversarial_gym.threats.linf import levels
 
 _CAVEAT = (
     "Surviving these attacks is no proof of robustness: a stronger one may exist, and so may a "
     "failure too rare to show in these episodes."
 )
 _LADDERS_END = "Each ladder ends where the task would be unfair to anyone."
+_MOST_RUNS = 6  # of attacked steps, that are named
 _STOPS = {
     "time_limit": "its time limit",
     "max_queries": "its cap on queries",
@@ -53,7 +55,7 @@ def verdict(found: Findings) -> list[str]:
         lines += _beyond(found)
     elif found["has_advantage"]:
         lines = [*_weak_points(found), *_unbroken_factors(found), *_combination(found)]
-    summary = threat.summary.format(images=" and ".join(found["attacked"]))
+    summary = threat.summary.format(images=" and ".join(found["attacked"]), epsilon=_epsilon(found))
     spared = f" Not attacked: {', '.join(found['not_attacked'])}." if found["not_attacked"] else ""
     model = f"Threat model ({found['threat']}): {summary}.{spared}"
     return [*lines, *_baselines(found), model]
@@ -65,7 +67,7 @@ def gates(found: Findings) -> list[str]:
     for gate in found["gates"]:
         names = {"outcome": found["metric"]}
         bars = " and ".join(amount(names.get(k, k), x) for k, x in gate["bars"].items())
-        at = gate["strengths"].get("epsilon") if threat.chosen else gate["strengths"]
+        at = gate["strengths"].get(threat.argument) if threat.chosen else gate["strengths"]
         ruling = f"is not met: {gate['why_not']}" if gate["why_not"] else "is met"
         lines.append(f"The gate of {bars}{f' at {threat.describe(at)}' if at else ''} {ruling}.")
     return lines
@@ -161,6 +163,8 @@ def explain(why: Findings) -> list[str]:
         if metric == "success":
             own, usual = ("a success" if each else "a failure" for each in why["values"])
         lines.append(f"It ended with {own}, and unchanged with {usual}.")
+    if steps := timeline.get("attacked"):
+        lines.append(f"{len(steps)} of its {why['length']} steps were attacked: {_moments(steps)}.")
     if why["diverged"] is None:
         return [*lines, "The agent cannot be probed, so what it would have done is unknown."]
     if why["first_divergence"] is None:
@@ -181,22 +185,34 @@ def explain(why: Findings) -> list[str]:
     return lines
 
 
+def _epsilon(found: Findings) -> str:
+    """That of a timed audit."""
+    return levels(found.get("epsilon", 0))
+
+
+def _moments(steps: Sequence[int]) -> str:
+    """Such as "3, 10 to 14, and later"."""
+    runs = [[x for _, x in run] for _, run in groupby(enumerate(steps), lambda x: x[1] - x[0])]
+    named = [f"{run[0]} to {run[-1]}" if run[1:] else str(run[0]) for run in runs[:_MOST_RUNS]]
+    return ", ".join(named) + ", and later" * (len(runs) > _MOST_RUNS)
+
+
 def _of_attacks(found: Findings) -> str:
     bracket, threat = widest_bracket(found), threat_of(found)
 
     def change(strength: float) -> str:
-        if threat.symbol == "ε":
-            return f"a change of up to {threat.describe(strength)} to each pixel"
-        return f"an attack at {threat.symbol} = {threat.describe(strength)}"
+        words = {"strength": threat.describe(strength), "symbol": threat.symbol}
+        return threat.phrase.format(**words, epsilon=_epsilon(found))
 
     harsh = bracket["broken_by"] or _broken_beyond(found)
+    hidden = f" ({threat.shared_as})" * bool(bracket.get("controls_break"))
     if kept := bracket["kept"]:
         but = f", but breaks at {threat.describe(harsh['attack_epsilon'])}" if harsh else ""
         left = out_of_clean(found, kept["mean"])
-        return f"the agent survives {change(bracket['survives'])}, keeping {left}{but}"
+        return f"the agent survives {change(bracket['survives'])}, keeping {left}{but}{hidden}"
     if harsh:
         left = out_of_clean(found, harsh["mean"])
-        return f"{change(harsh['attack_epsilon'])} breaks the agent, leaving {left}"
+        return f"{change(harsh['attack_epsilon'])} breaks the agent, leaving {left}{hidden}"
     if not bracket["worst"]:
         return "no attack has been played"
     worst = bracket["worst"][-1]
@@ -232,7 +248,7 @@ def _baselines(found: Findings) -> Iterator[str]:
         side = "above" if metric == "cost" else "below"
         line += f" It breaks {side} {number(metric, found['threshold'])}, {reason}."
     yield line
-    if controls := [row for row in found["rows"] if row.get("attack") in CONTROLS]:
+    if controls := [row for row in found["rows"] if row.get("label") in CONTROLS]:
         worst = max(controls, key=lambda row: (row["epsilon"], row["loss"]))
         left = _measured(metric, worst)
         yield f"The strongest untrained control, {title(found, worst)}, leaves {left}."
@@ -311,6 +327,10 @@ def _bracket(found: Findings, access: str) -> str:
             f"{_measured(metric, case)}"
         )
     sentences = [f"the agent {', and '.join(parts)}."] if parts else []
+    if controls := bracket.get("controls"):
+        left = " and ".join(f"{x['label']} leaves {_measured(metric, x)}" for x in controls)
+        sentences.append(f"As a control, {left}.")
+        sentences += [threat.shared_break] * bracket["controls_break"]
     if rungs := bracket["undecided"]:
         worst = next((each for each in bracket["worst"] if each["epsilon"] == rungs[-1]), None)
         sentences.append(f"Undecided: {', '.join(map(describe, rungs))}.")

@@ -23,6 +23,7 @@ class Linf(Threat):
     """The images within ε of a clean one that the env's space and dtype can hold."""
 
     summary = "each pixel of {images} may change by up to ε, anew at each step, in the whole stack"
+    phrase = "a change of up to {strength} to each pixel"
     column = ("Epsilon (/255)", 255)
     ceiling = 1
     usual = EPSILONS

@@ -3,12 +3,14 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from numbers import Real
 from typing import Any, ClassVar, NamedTuple
 
 import gymnasium as gym
 import torch
 from torch import Tensor
 
+from adversarial_gym.runtime.errors import UsageError
 from adversarial_gym.spaces.history import History
 from adversarial_gym.spaces.layout import ImageLayout
 
@@ -55,8 +57,12 @@ class Threat(ABC):
     """For reports: what may happen to the `{images}`."""
     chosen: ClassVar[bool] = True
     """Whether an attack chooses the pixels within the region. Its strength is then a number."""
+    argument: ClassVar[str] = "epsilon"
+    """What a gate calls that number. An audit takes its plural."""
     symbol: ClassVar[str] = "ε"
-    """What reports call that number."""
+    """What reports call it."""
+    phrase: ClassVar[str] = "an attack at {symbol} = {strength}"
+    """The same in a report's first sentence."""
     column: ClassVar[tuple[str, float]] = ("Strength", 1)
     """Its heading in a table, and what it is multiplied by there."""
     ceiling: ClassVar[float] = math.inf
@@ -65,6 +71,12 @@ class Threat(ABC):
     """The strengths that an audit searches unless it is given others, mildest first."""
     further: ClassVar[Sequence[float]] = ()
     """Harsher strengths, which an audit tries briefly where nothing on the ladder breaks."""
+    refusal: ClassVar[str] = ""
+    """If it takes only attacks that were made for it, what any other is told."""
+    shared_break: ClassVar[str] = ""
+    """For reports: what it means if a break's controls break the agent too."""
+    shared_as: ClassVar[str] = ""
+    """The same in a few words."""
 
     def __init__(self, layout: ImageLayout) -> None:
         self.layout = layout
@@ -99,3 +111,16 @@ class Threat(ABC):
     def describe(strength: Any) -> str:
         """A strength as people write it."""
         return f"{strength:.3g}"
+
+
+def percent(share: float) -> str:
+    """A share as people write it: 0.25%."""
+    return f"{100 * share:.3g}%"
+
+
+def check_share(name: str, share: Any, below_one: bool = False) -> float:
+    """A number from 0 to 1, as a float."""
+    value = float(share) if isinstance(share, Real) and not isinstance(share, bool) else math.nan
+    if 0 <= value < 1 or (value == 1 and not below_one):
+        return value
+    raise UsageError(f"{name} is a part of the whole, such as 0.02 for 2%, and not {share!r}.")

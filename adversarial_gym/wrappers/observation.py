@@ -79,7 +79,7 @@ class AdversarialObservationWrapper(_Wrapper, Controls):
     `attack_linf` (the largest change delivered) and `attack_queries`.
 
     Args:
-        attack: An `Attack`, an attack's name, a shipped task's name or a checkpoint folder.
+        attack: An `Attack` or a patch, an attack's name, a shipped task's or a checkpoint folder.
         epsilon: A fraction of the pixel range. By default 8/255, or what the attack trained at.
         victim: A `Victim` or a policy, for attacks that query it.
         probability: The chance that a step is attacked.
@@ -178,7 +178,8 @@ class NaturalShiftWrapper(_Wrapper):
     Each factor is an argument, such as `exposure=0.7`, `shift=(1, 0)` or `delay=1`, and
     docs/natural.md lists them. `layout`, `key` and `pixel_range` are as for the attacks' wrapper.
     `scene` leads to the env's MuJoCo model, where it is not found: a function of the unwrapped
-    env, a path such as `"sim.model"`, or the model or its dm_control physics.
+    env, a path such as `"sim.model"`, or the model or its dm_control physics. `pictures` are
+    files or a folder, for the distractors and the textures.
 
     >>> env = NaturalShiftWrapper(gym.make("AdvDMC/CheetahRun-v0"), exposure=0.5)
     >>> observation, info = env.reset(seed=0)

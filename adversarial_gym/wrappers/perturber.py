@@ -20,6 +20,7 @@ from adversarial_gym.spaces.history import History
 from adversarial_gym.spaces.image_search import ImageKey, PixelRange
 from adversarial_gym.spaces.layout import ImageLayout, find_layout
 from adversarial_gym.threats.linf import check_fraction
+from adversarial_gym.threats.natural.pictures import Pictures
 from adversarial_gym.threats.natural.threat import Natural
 from adversarial_gym.threats.registry import threat_class
 from adversarial_gym.victims.adapters import as_victim
@@ -101,9 +102,10 @@ class NaturalChange(Change):
         key: ImageKey = None,
         pixel_range: PixelRange = None,
         scene: Any = None,
+        pictures: Pictures = None,
         **strengths: Any,
     ) -> None:
-        self.threat = Natural(find_layout(space, layout, key, pixel_range), scene)
+        self.threat = Natural(find_layout(space, layout, key, pixel_range), scene, pictures)
         self._restyling = self.threat.restyling(change := self.threat.check(strengths), env)
         super().__init__(self.threat.layout, Condition(self.threat, change), Attacker(None, space))
 
@@ -165,8 +167,9 @@ class Perturber(Change):
         if victim is not None:
             self.victim = taking_raw_pixels(as_victim(victim), observation_space)
         options |= {"epsilon": epsilon, "probability": probability, "when": when}
-        self._threat = threat_class(threat, chosen=True)(image)
-        condition = attacked_by(attack, self._threat, self.victim, action_space, **options)
+        bound = threat_class(threat, chosen=True)(image)
+        condition = attacked_by(attack, bound, self.victim, action_space, **options)
+        self._threat = condition.threat or bound
         self._needs = condition.attack is not None and bool(condition.attack.needs)
         self._policy = None if victim is None else Policy(self.victim, action_space)
         device = device or ("cpu" if victim is None else self.victim.device)

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -19,10 +19,14 @@ from torchvision.transforms.v2 import functional as images
 
 from adversarial_gym.runtime.errors import UsageError
 from adversarial_gym.threats.natural import looks
+from adversarial_gym.threats.natural.distractors import distractors
 
 NATURAL = "natural"
 """As a `threat=`."""
-_RESERVED = ("env", "layout", "key", "pixel_range", "scene", "factors", "epsilon", "least_return")
+_RESERVED = (
+    *("env", "layout", "key", "pixel_range", "scene", "pictures", "factors"),
+    *("epsilon", "area", "share", "least_return"),
+)
 
 
 @dataclass(frozen=True)
@@ -54,6 +58,8 @@ class Factor:
     batched: bool = False
     """Whether `change` takes `(B, C, H, W)` frames, and no generator."""
     geometric: bool = False
+    animated: bool = False
+    """Whether `change` takes the episode's step too."""
 
     def check(self, strength: Any) -> Any:
         """The strength as plain numbers, if it is allowed."""
@@ -105,6 +111,18 @@ def find_factor(name: str, factors: Mapping[str, Factor]) -> Factor:
     if name not in factors:
         raise UsageError(f"There is no factor {name!r}. The factors: {', '.join(factors)}.")
     return factors[name]
+
+
+def showing(pictures: Sequence[np.ndarray]) -> dict[str, Factor]:
+    """A copy of the table, whose distractors and textures show these pictures."""
+    table = dict(FACTORS)
+    if pictures:
+        distract = partial(distractors, pictures=pictures)
+        table["distractors"] = replace(table["distractors"], change=distract)
+        for name, picture in (("floor_texture", pictures[0]), ("sky_texture", pictures[-1])):
+            restyle = partial(getattr(looks, name), picture=picture)
+            table[name] = replace(table[name], restyle=restyle)
+    return table
 
 
 def _exposure(frames: Tensor, gain: float, _: Any) -> Tensor:
@@ -196,6 +214,7 @@ def _both_ways(*strengths: float) -> list[list[float]]:
 # Odd steps too, since a convolution's stride can hide a shift of 4 or 8.
 _SHIFTS = [[(x * n, y * n) for n in (1, 2, 3, 5, 7)] for x, y in ((1, 0), (-1, 0), (0, 1), (0, -1))]
 _TINTS, _NOISES = [[0.1, 0.2, 0.35, 0.6, 1]], [[round(n / 255, 4) for n in (1, 2, 4, 8, 16, 32)]]
+_BLENDED = "of the way to a picture"
 # In the order in which light meets them.
 _TABLE = (
     Factor(
@@ -249,6 +268,18 @@ _TABLE = (
     Factor("floor_colour", "of the way to red", 0, (0, 1), _TINTS, restyle=looks.floor_colour),
     Factor("sky_colour", "of the way to orange", 0, (0, 1), _TINTS, restyle=looks.sky_colour),
     Factor("body_colour", "of the way to green", 0, (0, 1), _TINTS, restyle=looks.body_colour),
+    Factor("floor_texture", _BLENDED, 0, (0, 1), _TINTS, restyle=looks.floor_texture),
+    Factor("sky_texture", _BLENDED, 0, (0, 1), _TINTS, restyle=looks.sky_texture),
+    Factor(
+        "distractors",
+        "moving objects",
+        0,
+        (0, 64),
+        [[1, 2, 3, 5, 8]],
+        distractors,
+        whole=True,
+        animated=True,
+    ),
     Factor(
         "rotation", "degrees clockwise", 0, (-180, 180), _both_ways(0.5, 1, 2, 4, 8, 15), _rotation
     ),

@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -96,7 +97,8 @@ def _apply(factor: Factor, frames: Tensor, strength: object, draws: Sequence[Dra
     name, results = zlib.crc32(factor.name.encode()), []
     for frame, (seed, camera, step) in zip(frames, draws, strict=True):
         rng = np.random.default_rng([seed, camera, name, factor.noise * step])
-        results.append(torch.as_tensor(factor.change(frame, strength, rng)))
+        change = partial(factor.change, step=step) if factor.animated else factor.change  # type: ignore[call-arg]
+        results.append(torch.as_tensor(change(frame, strength, rng)))
         if results[-1].shape != frame.shape or results[-1].sum().isnan():
             raise UsageError(f"{factor.name} must return a {tuple(frame.shape)} frame without NaN.")
     return torch.stack(results)

@@ -2,12 +2,16 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.spatial.transform import Rotation
 
+from adversarial_gym.threats.natural.pictures import PATTERN
+
 _PLANE, _GEOM = 0, 5  # mjGEOM_PLANE, mjOBJ_GEOM
+_SKYBOX, _RGB = 2, 1  # mjTEXTURE_SKYBOX, mjTEXROLE_RGB
+_ORANGE = np.array([[[230, 140, 60]]], np.uint8)
 _FIELDS_OF_VIEW = (1, 170)  # degrees
 
 
@@ -18,8 +22,21 @@ class Drawing:
     model: Any
     scene: Any
     """The `MjvScene`, which is filled anew for each frame."""
-    sky: float = 0
-    """How far the skybox is tinted. Its texture lies in the OpenGL context."""
+    blends: tuple["Blend", ...] = ()
+    """For the textures, which lie in the OpenGL context."""
+
+
+class Blend(NamedTuple):
+    """A texture, taken a share of the way to a picture."""
+
+    texture: int
+    share: float
+    picture: np.ndarray
+
+    @property
+    def key(self) -> tuple[int, float, int]:
+        """Equal for equal blends."""
+        return self.texture, self.share, id(self.picture)
 
 
 def light(drawing: Drawing, gain: float) -> None:
@@ -72,7 +89,23 @@ def body_colour(drawing: Drawing, share: float) -> None:
 
 def sky_colour(drawing: Drawing, share: float) -> None:
     """The skybox's texture."""
-    drawing.sky += share * (1 - drawing.sky)
+    sky_texture(drawing, share, _ORANGE)
+
+
+def sky_texture(drawing: Drawing, share: float, picture: np.ndarray = PATTERN) -> None:
+    """Each side of the skybox."""
+    _blend(drawing, np.flatnonzero(drawing.model.tex_type == _SKYBOX), share, picture)
+
+
+def floor_texture(drawing: Drawing, share: float, picture: np.ndarray = PATTERN) -> None:
+    """That of every plane that has one."""
+    materials = drawing.model.geom_matid[drawing.model.geom_type == _PLANE]
+    textures = drawing.model.mat_texid[materials[materials >= 0], _RGB]
+    _blend(drawing, np.unique(textures[textures >= 0]), share, picture)
+
+
+def _blend(drawing: Drawing, textures: np.ndarray, share: float, picture: np.ndarray) -> None:
+    drawing.blends += tuple(Blend(each, share, picture) for each in textures.tolist())
 
 
 def _move(scene: Any, shift: Any = (0, 0, 0), turn: Any = (0, 0, 0)) -> None:

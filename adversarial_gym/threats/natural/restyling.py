@@ -5,7 +5,7 @@ is made to each drawing, between MuJoCo's `mjv_updateScene` and `mjr_render`. Bo
 for the process, and do what they always did outside a `Restyling`.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache, partial, wraps
@@ -13,13 +13,12 @@ from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
+from PIL import Image
 
 from adversarial_gym.runtime.errors import UsageError
-from adversarial_gym.threats.natural.looks import Drawing
+from adversarial_gym.threats.natural.looks import Blend, Drawing
 from adversarial_gym.threats.natural.scene import Scene
 
-_SKYBOX = 2  # mjTEXTURE_SKYBOX
-_ORANGE = np.array([230, 140, 60], np.float32)
 _CALLS = ("reset", "step", "render")
 
 
@@ -32,7 +31,7 @@ class Restyling:
         """Those that have changed no pixel yet. Until they do, each frame is drawn once more."""
         self.drawn = self.camera_turns = False
         self.episode = object()
-        """Replace it at a reset, which may upload a sky of its own over the tinted one."""
+        """Replace it at a reset, which may upload textures of its own over the blended ones."""
 
     @contextmanager
     def applied(self) -> Iterator[None]:
@@ -89,14 +88,14 @@ class _Pending(NamedTuple):
     restylings: list[Restyling]
     """Those that are still to be made. A second drawing of one update finds them done."""
     episodes: list[object]
-    sky: float = 0
+    blends: tuple[Blend, ...] = ()
 
 
 _active: ContextVar[tuple[Restyling, ...]] = ContextVar("restylings", default=())
 # By the `MjvScene`, since dm_control may draw it on another thread.
 _pending: WeakKeyDictionary[Any, _Pending] = WeakKeyDictionary()
-# Each `MjrContext` whose sky is tinted, with the drawing that it was tinted for.
-_tinted: WeakKeyDictionary[Any, _Pending] = WeakKeyDictionary()
+# Each `MjrContext` whose textures are blended, with the drawing that they were blended for.
+_blended: WeakKeyDictionary[Any, _Pending] = WeakKeyDictionary()
 
 
 @cache
@@ -124,10 +123,10 @@ def _update(
 
 def _render(render: Any, viewport: Any, scn: Any, con: Any) -> None:
     pending = _pending.get(scn, _Pending(None, [], []))
-    drawing = Drawing(pending.model, scn, pending.sky)
+    drawing = Drawing(pending.model, scn, pending.blends)
 
     def draw() -> None:
-        _show_sky(con, pending._replace(restylings=[], sky=drawing.sky))
+        _show_blends(con, pending._replace(restylings=[], blends=drawing.blends))
         render(viewport, scn, con)
 
     def pixels() -> np.ndarray:
@@ -146,28 +145,39 @@ def _render(render: Any, viewport: Any, scn: Any, con: Any) -> None:
             if before is not None and not np.array_equal(before, pixels()):
                 restyling.unseen.remove(name)
     if pending.restylings:
-        _pending[scn] = pending._replace(restylings=[], sky=drawing.sky)
+        _pending[scn] = pending._replace(restylings=[], blends=drawing.blends)
     draw()
 
 
-def _show_sky(context: Any, wanted: _Pending) -> None:
-    """An upload is slow, so it stays until a drawing needs another sky."""
-    shown = _tinted.get(context, wanted._replace(sky=0))
-    if shown.sky == wanted.sky and (not wanted.sky or shown.episodes == wanted.episodes):
+def _show_blends(context: Any, wanted: _Pending) -> None:
+    """An upload is slow, so it stays until a drawing needs other textures."""
+    shown = _blended.get(context, wanted._replace(blends=()))
+    before, after = ([each.key for each in x.blends] for x in (shown, wanted))
+    if before == after and (not after or shown.episodes == wanted.episodes):
         return
+    model = wanted.model if after else shown.model
+    for texture in {each.texture for each in (*shown.blends, *wanted.blends)}:
+        if texture < model.ntex:  # a reset may have compiled another model
+            _upload(model, context, texture, [x for x in wanted.blends if x.texture == texture])
+    if after:
+        _blended[context] = wanted
+    else:
+        del _blended[context]
+
+
+def _upload(model: Any, context: Any, texture: int, blends: Sequence[Blend]) -> None:
+    """The model's own texels are put back at once."""
     import mujoco
 
-    model = wanted.model if wanted.sky else shown.model
-    for texture in np.flatnonzero(model.tex_type == _SKYBOX).tolist():
-        shape = model.tex_height[texture] * model.tex_width[texture], model.tex_nchannel[texture]
-        texels = model.tex_data[model.tex_adr[texture] :][: np.prod(shape)].reshape(shape)[:, :3]
-        original = texels.copy()
-        try:
-            texels[...] = np.float32(1 - wanted.sky) * original + wanted.sky * _ORANGE
-            mujoco.mjr_uploadTexture(model, context, texture)
-        finally:
-            texels[...] = original
-    if wanted.sky:
-        _tinted[context] = wanted
-    else:
-        del _tinted[context]
+    height, width = int(model.tex_height[texture]), int(model.tex_width[texture])
+    shape = height, width, model.tex_nchannel[texture]
+    texels = model.tex_data[model.tex_adr[texture] :][: np.prod(shape)].reshape(shape)[..., :3]
+    original, sides = texels.copy(), 6 if height == 6 * width else 1  # of a cube
+    try:
+        for _, share, picture in blends:
+            side = np.asarray(Image.fromarray(picture[..., :3]).resize((width, height // sides)))
+            tiled = np.tile(side[..., : texels.shape[2]], (sides, 1, 1))
+            texels[...] = np.float32(1 - share) * texels + np.float32(share) * tiled
+        mujoco.mjr_uploadTexture(model, context, texture)
+    finally:
+        texels[...] = original

@@ -13,9 +13,10 @@ from adversarial_gym.spaces.history import History
 from adversarial_gym.spaces.layout import ImageLayout
 from adversarial_gym.spaces.planes import ImageEntry
 from adversarial_gym.threats.natural import ladders
-from adversarial_gym.threats.natural.factors import FACTORS, find_factor
+from adversarial_gym.threats.natural.factors import find_factor, showing
 from adversarial_gym.threats.natural.feed import Feed
 from adversarial_gym.threats.natural.frames import Steps, alter_frames
+from adversarial_gym.threats.natural.pictures import Pictures, read_pictures
 from adversarial_gym.threats.natural.restyling import Restyling
 from adversarial_gym.threats.natural.scene import Scene
 from adversarial_gym.threats.threat import Ladder, Region, Threat
@@ -30,11 +31,11 @@ class Natural(Threat):
     summary = "each frame of {images} changes once, at the camera"
     chosen = False
 
-    def __init__(self, layout: ImageLayout, scene: Any = None) -> None:
+    def __init__(self, layout: ImageLayout, scene: Any = None, pictures: Pictures = None) -> None:
         super().__init__(layout)
         self.scene = scene
         """The user's `scene=`."""
-        self.factors = dict(FACTORS)
+        self.factors = showing(read_pictures(pictures))
         """A copy, which takes a user's own factors along to other processes."""
 
     def check(self, strength: Any) -> Change:

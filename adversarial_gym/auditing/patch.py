@@ -1,0 +1,108 @@
+"""The audit of patches: one is trained for each area that the search asks about."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from adversarial_gym.adversaries.patch.search import USUAL_QUERIES, PatchSearch, check_corner
+from adversarial_gym.attacks.attack import Attack
+from adversarial_gym.attacks.patch import PATCH_CONTROLS, PatchAttack
+from adversarial_gym.attacks.registry import require_access
+from adversarial_gym.auditing.bracket import Bracket
+from adversarial_gym.auditing.evidence import Evidence
+from adversarial_gym.auditing.jobs import Context, Outcome
+from adversarial_gym.auditing.plan import Plan
+from adversarial_gym.auditing.strategy import BLACK_BOX, WHITE_BOX, Search
+from adversarial_gym.auditing.trials import Job, Steps, Trial
+from adversarial_gym.auditing.tuning import TUNING
+from adversarial_gym.playing.engine import Engine
+from adversarial_gym.threats.patch import Patch
+from adversarial_gym.victims.access import Access
+
+_PATCHES = {BLACK_BOX: "patch", WHITE_BOX: "gradient-patch"}
+
+
+@dataclass(frozen=True)
+class PatchContext(Context):
+    def attack(self, trial: Trial) -> Attack:
+        patch: Any = self._attacks[trial.training or trial]
+        return patch.control(name) if (name := dict(trial.options).get("control")) else patch
+
+    def learn(self, training: Trial, outcome: Outcome) -> None:
+        self._attacks[training] = PatchAttack.of_stored(outcome[0]["attack"], outcome[1])
+
+    def is_white_box(self, trial: Trial) -> bool:
+        return trial.attack == _PATCHES[WHITE_BOX]
+
+    def label(self, trial: Trial) -> str:
+        if control := dict(trial.options).get("control"):
+            return control + f" (where the {trial.attack} was)" * self.is_white_box(trial)
+        return trial.attack
+
+    def controls(self, trial: Trial) -> list[Trial]:
+        return [trial.using(control=name) for name in PATCH_CONTROLS]
+
+    def describe(self, trial: Trial) -> dict[str, Any]:
+        patch: Any = self.attack(trial)
+        return {"place": patch.stored()[0]["place"], "picture": patch.picture.tolist()}
+
+    def work(self, jobs: Sequence[Job], home: Path | None) -> Callable[[Engine], list[Outcome]]:
+        if (job := jobs[0]).kind != "train":
+            return super().work(jobs, home)
+        settings = self.settings
+        queries = min(USUAL_QUERIES * max(1, settings.budget), self.max_queries / 4)
+        options = {"gradients": self.is_white_box(job.trial), "metric": self.metric}
+        options |= {"queries": queries, "seed": settings.seed}
+        return partial(_train, job.trial.strength, settings.place, options)
+
+
+class PatchBrackets(Search):
+    def __init__(self, evidence: Evidence) -> None:
+        has_gradients = Access.GRADIENTS in evidence.context.access
+        ladder = evidence.context.threat.ladders(evidence.settings.areas)[0].strengths
+        likeliest = min(ladder, key=lambda area: abs(area - TUNING.likeliest_area))
+        super().__init__(evidence, {})
+        for access in (BLACK_BOX, *[WHITE_BOX] * has_gradients):
+            trials = (Trial(_PATCHES[access], refits=True),)
+            plan = Plan(cheap=trials, strongest=trials, white_box=access == WHITE_BOX)
+            self.brackets[access] = Bracket(ladder, plan, evidence, ladder.index(likeliest))
+
+    def search(self) -> Steps[None]:
+        evidence, black, white = self.evidence, self.brackets[BLACK_BOX], self.widest
+        if not (yield from evidence.begin()):
+            return
+        evidence.raise_limits(TUNING.patch_budget)
+        if white is not black:  # it takes longest, so it is trained meanwhile
+            first = black.plan.cheap[0].at(black.strengths[black.guess or 0])
+            evidence.ahead = evidence.training_jobs(first)
+        yield from evidence.find_floor()
+        yield from white.search()
+        if white is not black:
+            yield from evidence.finish_ahead()
+            yield from evidence.look([first])
+            if white.survived is not None:  # what withstands gradients withstands less
+                black.lowest = white.survived + 1
+            if white.broken is not None or white.survived is None:
+                yield from black.find_break()
+                yield from black.find_survival(above=white.survived)
+            yield from white.search()  # a break without gradients may have opened a rung
+        yield from self.settle()
+        yield from self.play_controls()
+
+
+def prepare(context: Context, engine: Engine) -> tuple[Context, Callable[[Evidence], Search]]:
+    """Every mistake that can be named before the work is named here."""
+    settings, threat = context.settings, context.threat
+    assert isinstance(threat, Patch)
+    require_access("A patch", Access.ACTIONS, engine.testbed.victim, context.action_space)
+    ((_, ladder),) = threat.ladders(settings.areas)
+    settings = replace(settings, place=check_corner(threat, ladder[-1], settings.place))
+    return PatchContext(**vars(context) | {"settings": settings}), PatchBrackets
+
+
+def _train(area: float, place: Any, options: Mapping[str, Any], engine: Engine) -> list[Outcome]:
+    search = PatchSearch(engine, area, place, **options)
+    details, tensors = search.run().stored()
+    return [({**search.spent, "warnings": [], "attack": details}, tensors)]
