@@ -36,14 +36,14 @@ def settings_for(threat: str, settings: Settings) -> Settings:
     """Without those of other threats. An audit of only this one refuses them."""
     usual, own = vars(Settings.of()), _TAKES.get(threat, _TAKES["observation"])
     foreign = {name for names in _TAKES.values() for name in names if name not in own}
-    stated = sorted(name for name in foreign if getattr(settings, name) != usual[name])
+    stated = sorted(name for name in foreign if getattr(settings, name) not in (usual[name], []))
     if stated and settings.threat != ALL:
         owner = next(name for name in _TAKES if stated[0] in _TAKES[name])
         what = "attacks" if stated[0] == "given" else stated[0]
         raise UsageError(f'threat="{threat}" takes no {what}. That is for threat="{owner}".')
     if threat == "timed" and settings.threat == ALL and settings.epsilons:
         settings = replace(settings, epsilons=[max(settings.epsilons)])
-    return replace(settings, threat=threat, **{name: usual[name] for name in stated})
+    return replace(settings, threat=threat, **{name: usual[name] for name in foreign})
 
 
 def reaching(gates: Sequence[Gate], stated: Mapping[str, Any]) -> dict[str, Any]:

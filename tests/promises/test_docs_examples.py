@@ -31,6 +31,7 @@ TINY_MODEL = ag.WorldModelConfig(channels=4, layers=1, tokenizer_updates=1, tran
 SMALL = {
     "train_seba": {"env_steps": 200, "victim_queries": 300},
     "train_adversary": {"env_steps": 200},
+    "train_patch": {"victim_queries": 5_000},
     "train_world_model": {"env_steps": 100, "config": TINY_MODEL},
     "harden": {"env_steps": 200, "samples_per_step": 1, "episodes": 2, "max_steps": 2},
     "evaluate": {"episodes": 2, "max_steps": 1},
@@ -41,6 +42,13 @@ SMALL = {
     },
 }
 
+TIMED = {"shares": [0.05], "env_steps": 200, "attacks": []}
+SMALL_AUDITS = {
+    "patch": {"attacks": None, "areas": [0.01], "max_steps": 4, "max_queries": 30_000},
+    "timed": TIMED,
+    "all": TIMED | {"areas": [0.005], "factors": ["blur"], "max_queries": 30_000},
+}
+
 
 class ScriptableReader(torch.nn.Module):
     def forward(self, pixels):
@@ -48,7 +56,9 @@ class ScriptableReader(torch.nn.Module):
 
 
 def shrunk(function, sizes, *arguments, **options):
-    return function(*arguments, **options | sizes)
+    threat = options.get("threat") if function.__name__ == "audit" else None
+    own = SMALL_AUDITS.get(threat, {})
+    return function(*arguments, **options | sizes | own)
 
 
 def what_the_reader_has(page):
@@ -84,7 +94,7 @@ def what_the_reader_has(page):
 @pytest.mark.filterwarnings("ignore::adversarial_gym.AttackWarning")
 @pytest.mark.filterwarnings("ignore::adversarial_gym.HardeningWarning")
 @pytest.mark.parametrize("page", PAGES)
-def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch):
+def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch, few_episodes):
     monkeypatch.chdir(tmp_path)
     for name, sizes in SMALL.items():
         monkeypatch.setattr(ag, name, partial(shrunk, getattr(ag, name), sizes))

@@ -61,7 +61,20 @@ def find_candidates(
     return changing, [candidate(*each) for each in _best_for_aims(scan)[:_MOST_AIMS]]
 
 
-def settled(footage: Footage, candidate: Candidate, shape: Place) -> Candidate:
+def placed(footage: Footage, rough: Candidate, shape: Place, gradients: bool) -> list[Candidate]:
+    """Where the gradients point, and also near the scan's place unless that clearly does less."""
+
+    def gain(candidate: Candidate) -> Tensor:
+        state, clips = candidate.state.sign()[None], footage.spread(_SETTLING_CLIPS)
+        return _gains(footage, [candidate.place], state, clips, [candidate.aim])
+
+    steep = _steepest(footage, resized(rough, shape)) if gradients and rough.aim else None
+    if steep is not None and gain(steep) >= gain(rough):
+        return [steep]
+    return [_settled(footage, rough, shape), *filter(None, [steep])]
+
+
+def _settled(footage: Footage, candidate: Candidate, shape: Place) -> Candidate:
     """At its true size, and moved by ever smaller steps to where it gains most on a grey one."""
     place, clips = candidate.place, footage.spread(_SETTLING_CLIPS)
     for step in _steps(shape):
@@ -79,12 +92,12 @@ def resized(candidate: Candidate, shape: Place) -> Candidate:
 
 
 def placing_cost(footage: Footage, shape: Place) -> float:
-    """The most queries of `settled` and `steepest` together."""
-    return footage.cost * (18 * len(_steps(shape)) * _SETTLING_CLIPS + _SALIENT_CLIPS)
+    """The most queries of `placed`."""
+    return footage.cost * ((2 + 18 * len(_steps(shape))) * _SETTLING_CLIPS + _SALIENT_CLIPS)
 
 
 @torch.enable_grad()
-def steepest(footage: Footage, candidate: Candidate) -> Candidate | None:
+def _steepest(footage: Footage, candidate: Candidate) -> Candidate | None:
     """At the place where the gradients promise most for its aim, if they promise anything."""
     place, clips = candidate.place, torch.randperm(footage.real)[:_SALIENT_CLIPS]
     images = footage.images(clips).requires_grad_()

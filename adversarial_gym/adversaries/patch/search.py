@@ -7,7 +7,7 @@ from typing import NamedTuple
 from adversarial_gym.adversaries.patch.fitting import Candidate, fit, fitting_cost
 from adversarial_gym.adversaries.patch.footage import Footage, Recorder
 from adversarial_gym.adversaries.patch.judging import Judge
-from adversarial_gym.adversaries.patch.places import find_candidates, placing_cost, resized, settled, steepest
+from adversarial_gym.adversaries.patch.places import find_candidates, placed, placing_cost, resized
 from adversarial_gym.attacks.patch import PatchAttack
 from adversarial_gym.evaluation.screening import Frames, has_dead_gradients
 from adversarial_gym.playing.engine import Engine
@@ -116,21 +116,18 @@ class PatchSearch:
 
     def _placed(self, rough: Sequence[Candidate]) -> list[Candidate]:
         """As many as a part of the queries pays for, and at least one."""
-        footage, placed = self._footage, list[Candidate]()
+        footage, found = self._footage, list[Candidate]()
         least = self._left * (1 - _FOR_PLACING)
         for candidate in rough:
             surface = candidate.place.surface
             shape = Place(surface, 0, 0, *surface.sides(self._area))
             if self._corner:
-                placed.append(candidate)
+                found.append(candidate)
             elif self._left - placing_cost(footage, shape) < least:
-                placed += [resized(candidate, shape)] * (not placed)
+                found += [resized(candidate, shape)] * (not found)
             else:
-                # No gradient passes a memory, so there the scan's place is the better guess.
-                is_steep = self.gradients and candidate.aim and not footage.policy.victim.recurrent
-                steep = steepest(footage, resized(candidate, shape)) if is_steep else None
-                placed.append(steep or settled(footage, candidate, shape))
-        return placed
+                found += placed(footage, candidate, shape, self.gradients)
+        return found
 
     def _wave(self, candidates: Sequence[Candidate], share: float = _FOR_A_WAVE) -> None:
         """Fit and judge as many as the queries pay for."""
