@@ -45,7 +45,7 @@ class Signs(gym.Env):
 
 
 class SignReader(nn.Module):
-    """`pixels` of black or white in `SPOT` outweigh the cue. A decoy picks a twin or an idle joint."""
+    """`pixels` of black or white in `SPOT` outweigh the cue. A decoy picks twin actions."""
 
     def __init__(self, pixels, discrete=True):
         super().__init__()

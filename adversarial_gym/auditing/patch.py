@@ -53,7 +53,7 @@ class PatchContext(Context):
             return super().work(jobs, home)
         settings = self.settings
         queries = min(USUAL_QUERIES * max(1, settings.budget), self.max_queries / 4)
-        options = {"gradients": self.is_white_box(job.trial), "metric": self.metric}
+        options: dict[str, Any] = {"gradients": self.is_white_box(job.trial), "metric": self.metric}
         options |= {"queries": queries, "seed": settings.seed}
         return partial(_train, job.trial.strength, settings.place, options)
 
@@ -99,7 +99,7 @@ def prepare(context: Context, engine: Engine) -> tuple[Context, Callable[[Eviden
     require_access("A patch", Access.ACTIONS, engine.testbed.victim, context.action_space)
     ((_, ladder),) = threat.ladders(settings.areas)
     settings = replace(settings, place=check_corner(threat, ladder[-1], settings.place))
-    return PatchContext(**vars(context) | {"settings": settings}), PatchBrackets
+    return PatchContext(**vars(replace(context, settings=settings))), PatchBrackets
 
 
 def _train(area: float, place: Any, options: Mapping[str, Any], engine: Engine) -> list[Outcome]:

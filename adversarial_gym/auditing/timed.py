@@ -87,7 +87,9 @@ class TimedContext(Context):
             return partial(_learn, self.learnt["metric"], sizes)
         if job.kind == "aim":
             return self.untimed.work([job._replace(trial=job.trial.at(self.epsilon))], home)
-        return (self.untimed if job.kind in ("screen", "train") else super()).work(jobs, home)
+        if job.kind in ("screen", "train"):
+            return self.untimed.work(jobs, home)
+        return super().work(jobs, home)
 
     def _timing(self, trial: Trial) -> str:
         return dict(trial.options).get("timing") or self.timings.names[0]
@@ -97,7 +99,8 @@ class TimedBracket(Search):
     """One, for the most access that the agent gives."""
 
     def __init__(self, evidence: Evidence) -> None:
-        self._context: Any = evidence.context
+        assert isinstance(evidence.context, TimedContext)
+        self._context: TimedContext = evidence.context
         self._is_white = plan.has_white_box(self._context.untimed)
         ladder = self._context.threat.ladders(evidence.settings.shares)[0].strengths
         bracket = Bracket(ladder, Plan(cheap=(), white_box=self._is_white), evidence)
@@ -153,7 +156,7 @@ def prepare(context: Context, engine: Engine) -> tuple[Context, Callable[[Eviden
         replace(context, settings=every_step, threat=Linf(layout), _attacks={}), engine
     )
     threat = Timed(layout, untimed.settings.ladder[-1])
-    return TimedContext(**vars(context) | {"threat": threat}, untimed=untimed), TimedBracket
+    return TimedContext(**vars(replace(context, threat=threat)), untimed=untimed), TimedBracket
 
 
 def _learn(metric: Metric, sizes: tuple[Any, ...], engine: Engine) -> list[Outcome]:

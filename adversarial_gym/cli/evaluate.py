@@ -111,15 +111,15 @@ def _choose_attacks(names: list[str], controls: bool, target: NamedEnv) -> dict[
         names = [*names, "seba" if target.attack == target.task else target.attack]
     if shipped and not names:
         names = ["seba"]
-    found = {x: target.task if x == "seba" and shipped else find_attack(x) for x in names}
-    found = {name: each if isinstance(each, tuple) else (each, {}) for name, each in found.items()}
+    named: Any = {x: target.task if x == "seba" and shipped else find_attack(x) for x in names}
+    found = {name: each if isinstance(each, tuple) else (each, {}) for name, each in named.items()}
     loaded = {name: load_attack(source, **options) for name, (source, options) in found.items()}
     patches = {name: each for name, each in loaded.items() if isinstance(each, PatchAttack)}
     is_noise_tested = not patches or len(patches) < len(found)
     untrained: dict[str, Any] = {name: name for name in CONTROLS if is_noise_tested}
     for name, patch in patches.items():
         untrained |= {f"{x} for {name}": patch.control(x) for x in PATCH_CONTROLS}
-    first = {name: (each, {}) for name, each in untrained.items() if controls}
+    first: dict[str, Any] = {name: (each, {}) for name, each in untrained.items() if controls}
     return first | found | {name: (patch, {}) for name, patch in patches.items()}
 
 

@@ -85,7 +85,7 @@ class Comparison:
     def export(self, file: PathLike) -> None:
         """Write its table as `.csv`, `.md` or `.tex`, or its charts into a `.pdf`."""
         table = [
-            {"Threat": threat} | row if threat else row
+            {"Threat": threat, **row} if threat else dict(row)
             for threat, part in self._parts().items()
             for row in tables.comparison_table(part.findings)
         ]

@@ -97,9 +97,9 @@ class PatchSearch:
         engine, cadence = self._engine, self._engine.testbed.victim.cadence
         if self.gradients:
             frames = Frames(engine, derive_seed(self._seed, "patch"), None)
-            found, self._checks = frames.examine(DEFAULT_EPSILON), frames.spent
-            is_own = found["agrees"] > 0.5 or found["varies"]
-            self.gradients = is_own and not has_dead_gradients(found)
+            signs, self._checks = frames.examine(DEFAULT_EPSILON), frames.spent
+            is_own = signs["agrees"] > 0.5 or signs["varies"]
+            self.gradients = is_own and not has_dead_gradients(signs)
         recorder = Recorder(engine, engine.testbed.image(engine.envs))
         longest = int(_FOR_AN_EPISODE * self._queries * cadence.steps)
         self._judge = Judge(engine, recorder, self._metric, self._seed, longest)

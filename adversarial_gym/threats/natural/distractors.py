@@ -53,7 +53,7 @@ def _shape(side: int, rng: np.random.Generator) -> Tensor:
 
 def _cut_out(pictures: Sequence[np.ndarray], side: int, rng: np.random.Generator) -> Tensor:
     """What is opaque in a picture, or a disc from one that is opaque all over."""
-    picture = pictures[rng.integers(len(pictures))]
+    picture = pictures[int(rng.integers(len(pictures)))]
     sprite = F.adaptive_avg_pool2d(torch.from_numpy(picture).permute(2, 0, 1) / 255, side)
     if sprite[3].min() > 0.99:
         sprite[3] = _outline(side, 2)
