@@ -16,6 +16,7 @@ from .envs.imagined import WorldModelVectorEnv as WorldModelVectorEnv
 from .envs.registration import make_atari as make_atari
 from .envs.registration import make_dmc as make_dmc
 from .evaluation.evaluate import evaluate as evaluate
+from .hardening.callback import RobustnessCallback as RobustnessCallback
 from .hardening.run import harden as harden
 from .recipes.storage import load_victim as load_victim
 from .reporting.comparison import compare as compare

@@ -14,7 +14,6 @@ from adversarial_gym.auditing.settings import Settings
 from adversarial_gym.playing.engine import Engine
 from adversarial_gym.spaces.image_search import image_paths, path_name
 from adversarial_gym.spaces.whole_games import View, layers
-from adversarial_gym.victims.chunks import Cadence
 from adversarial_gym.victims.inspection.identity import identify
 from adversarial_gym.victims.inspection.object_graph import digest
 
@@ -45,13 +44,12 @@ def describe_call(
 
 def describe(engine: Engine, context: Context) -> dict[str, Any]:
     """What the audit of one threat is of."""
-    function, victim = context.metric and context.metric.function, engine.testbed.victim
+    function = context.metric and context.metric.function
     machine = {"python": platform.python_version(), "platform": platform.platform()}
     return _names(engine, context) | {
         "threat": context.settings.threat,
         "settings": vars(context.settings),
         "metric_code": function and digest(identify(function, None)),
-        "can_be_hardened": not victim.recurrent and victim.cadence == Cadence(),
         "versions": run_folder.versions() | machine | {"device": engine.testbed.device},
     }
 

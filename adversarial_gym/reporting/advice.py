@@ -8,10 +8,6 @@ from adversarial_gym.reporting.scales import ACCESSES, Findings, threat_of, wide
 
 OTHER_THREATS = 'Audit it with threat="all" too, for stickers, bad frames, light and the camera.'
 _HARDEN_IT = "Harden it against what broke it with ag.harden(make_env, policy, threat=report)."
-_TRAIN_IT = (
-    "Train it further under what broke it, with {} in your own loop, and audit it again. "
-    "ag.harden takes no agent with memory or chunks."
-)
 
 
 def next_steps(found: Findings) -> list[str]:
@@ -38,9 +34,7 @@ def _after_attacks(found: Findings) -> Iterator[str]:
     describe = kind.describe
     if found["white_box"] is None:
         yield _give_gradients(found)
-    if bracket["breaks_at"] and not found["can_be_hardened"]:
-        yield _TRAIN_IT.format("AdversarialObservationWrapper or Perturber")
-    elif bracket["breaks_at"] and kind.argument != "epsilon":
+    if bracket["breaks_at"] and kind.argument != "epsilon":
         yield _HARDEN_IT
     elif bracket["breaks_at"]:
         threat = f', threat="{found["threat"]}"' * (found["threat"] != "observation")
@@ -63,7 +57,7 @@ def _after_attacks(found: Findings) -> Iterator[str]:
 def _after_changes(found: Findings) -> Iterator[str]:
     factors = found["factors"].values()
     if any(each["rung"] for each in factors) or found["combination"]:
-        yield _HARDEN_IT if found["can_be_hardened"] else _TRAIN_IT.format("NaturalShiftWrapper")
+        yield _HARDEN_IT
     if any(each["suspected_at"] is not None and not each["rung"] for each in factors):
         yield _more_budget(found)
     yield "Gate it in CI on the changes that it will meet, with --fail-under and --at."

@@ -52,7 +52,6 @@ def _from_format_2(old: Findings) -> Findings:
         tested = [row for row in tested if row["confirmed"] == "survives"]
         bracket["kept"] = _kept(min(tested, key=lambda row: row["paired_mean"])) if tested else None
     judged: Findings = {"metric": "return", "floor": "random", "blind": None, "tests": None}
-    judged["can_be_hardened"] = True
     return {"migrated_from": 2, "paired": True, "unfinished": None, "gates": []} | judged | old
 
 
