@@ -1,8 +1,8 @@
 # The public names. `lazy_loader` reads this list, and so do type checkers.
 from .adversaries.patch.train import train_patch as train_patch
-from .adversaries.ppo.train import train_adversary as train_adversary
 from .adversaries.seba.config import SEBAConfig as SEBAConfig
 from .adversaries.seba.train import train_seba as train_seba
+from .adversaries.train import train_adversary as train_adversary
 from .attacks.attack import Attack as Attack
 from .attacks.context import AttackContext as AttackContext
 from .attacks.loading import load_attack as load_attack

@@ -11,6 +11,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 import gymnasium as gym
+import third_party
 
 import adversarial_gym as ag
 from adversarial_gym.adversaries import cloning
@@ -46,6 +47,10 @@ def problem(task):
         return partial(toys.Lamps, discrete), victim, {"env_steps": 1000, "victim_queries": 12_000}
     if task == "bands":
         return partial(toys.Bands, 12), toys.band_policy, {"env_steps": 1000}
+    if task.endswith("-drq"):  # such as walker-walk-drq, at the default budgets
+        task = task.removesuffix("-drq")
+        make_env = partial(ag.make_dmc, *task.split("-"), render_quality="fast")
+        return make_env, third_party.drq(task), {}
     if task in ("pong", "freeway"):
         make_env = partial(gym.make, CLEAN_IDS[task], max_episode_steps=500)
         return make_env, ag.load_victim(task), {"env_steps": 4000, "epsilon": 4 / 255}

@@ -8,6 +8,7 @@ from torch import nn
 from torch.distributions import Categorical
 
 import adversarial_gym as ag
+from adversarial_gym.attacks.clone import Clone, CloneAttack
 from adversarial_gym.attacks.optimal import BlockActor, OptimalAttack
 from adversarial_gym.attacks.pa_ad import Director, PAADAttack
 from adversarial_gym.attacks.seba import Generator, SEBAAttack
@@ -103,6 +104,8 @@ def untrained(name, shape=SHAPE, actions=2):
         torch.manual_seed(0)
         if name == "pa-ad":
             return PAADAttack(Director(shape, actions), 8 / 255, {})
+        if name == "clone":
+            return CloneAttack(Clone(shape, actions), 8 / 255, {})
         if name == "optimal":
             return OptimalAttack(BlockActor(shape), 8 / 255, {})
         generator = Generator(shape)

@@ -28,9 +28,10 @@ _ENTRY_POINTS = {
     "optimal": "optimal:OptimalAttack",
     "pa-ad": "pa_ad:PAADAttack",
     "seba": "seba:SEBAAttack",
+    "clone": "clone:CloneAttack",
 }
 ATTACK_NAMES = tuple(_ENTRY_POINTS)
-TRAINED = ("optimal", "pa-ad", "seba")
+TRAINED = ("optimal", "pa-ad", "seba", "clone")
 """Attacks that are loaded from a checkpoint, whose kind is the attack's name."""
 AIMED = ("pgd", "critic")
 """Per-step attacks that take `target=`."""

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from adversarial_gym.auditing.evidence import Evidence
-from adversarial_gym.auditing.plan import Plan, Screen, with_searches
+from adversarial_gym.auditing.plan import Plan, Screen, with_clone, with_searches
 from adversarial_gym.auditing.trials import Trial
 from adversarial_gym.auditing.tuning import TUNING
 from adversarial_gym.evaluation.screening import (
@@ -34,7 +34,7 @@ def revise(plan: Plan, evidence: Evidence, screen: Screen) -> Plan:
     ]
     doubt = _on_frames(screen) or _black_box_beats_white(evidence, black, white)
     if doubt and not plan.searches:
-        plan = with_searches(plan, evidence.context, screen)
+        plan = with_clone(with_searches(plan, evidence.context, screen), evidence.context)
         plan = replace(plan, doubts=(*plan.doubts, f"{doubt}, {_FALLBACK}"))
     more = [each for each in map(Trial, GRADIENT_FAMILY) if each not in plan.strongest]
     if more and (doubt := _return_rises_with_strength(evidence, white)):

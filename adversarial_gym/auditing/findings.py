@@ -177,6 +177,7 @@ def _case(evidence: Evidence, trial: Trial) -> Findings:
 
 def _label(evidence: Evidence, trial: Trial) -> str:
     first = evidence.settings.thorough or any(job.trial == trial.training for job in evidence.ahead)
+    first |= trial.attack == "clone"  # which is trained only once
     is_retrained = trial.trained_at == trial.strength and not first
     return evidence.context.label(trial) + " trained for this ε" * is_retrained
 

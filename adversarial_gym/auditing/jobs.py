@@ -4,7 +4,7 @@ import math
 import shutil
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from itertools import accumulate
 from pathlib import Path
@@ -94,6 +94,17 @@ class Context:
             details["attack"], weights
         )
 
+    @property
+    def clone_epsilon(self) -> float:
+        """At which a clone is trained: the last but one, since SEBA is trained at the last."""
+        return self.settings.ladder[-2:][0]
+
+    def training_steps(self, trial: Trial) -> int:
+        """A clone has less to learn of a small image."""
+        enough = self.threat.layout.space.low.size // TUNING.values_for_a_step
+        most = self.settings.env_steps
+        return max(MIN_ENV_STEPS, min(most, enough)) if trial.attack == "clone" else most
+
     def is_white_box(self, trial: Trial) -> bool:
         """Whether it needs the victim's gradients or its critic."""
         if trial.is_natural:
@@ -132,6 +143,7 @@ class Context:
             return partial(_aim, job, settings, self.threat)
         if job.kind == "train":
             small = self.threat.layout.space.low.nbytes <= _LARGEST_SAVED_IMAGE
+            settings = replace(settings, env_steps=self.training_steps(job.trial))
             return partial(_train, job, settings, self.metric, home if small else None)
         illustrate = _ILLUSTRATORS[job.kind]
         return partial(illustrate, self._request(job), job.trial.attack)

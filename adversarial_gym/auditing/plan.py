@@ -60,6 +60,8 @@ def named_attacks(context: Context) -> list[str]:
     """Those that the user named or else all, if the victim's access allows, less the controls."""
     asked = context.settings.attacks
     kinds = {each.kind for each in context.given.values() if isinstance(each, TrainedAttack)}
+    if asked is None and Access.GRADIENTS in context.access:
+        kinds.add("clone")  # it only stands in for them, once they are in doubt
     return [
         name
         for name in (ATTACK_NAMES if asked is None else asked)
@@ -89,7 +91,7 @@ def to_screen(context: Context) -> tuple[str, ...]:
 def grid(context: Context) -> list[Trial]:
     """Every attack at its own settings, and with each objective that aims at harm."""
     names = named_attacks(context)
-    trials = [*map(Trial, names), *own_attacks(context)]
+    trials = [*(_named(context, name) for name in names), *own_attacks(context)]
     if context.settings.attacks is None and "pgd" in names:
         trials += [Trial("pgd").using(objective=aim) for aim in ("worst", "hold", "hold-opposite")]
     return trials
@@ -105,7 +107,7 @@ def plan_for(context: Context, screen: Screen, white_box: bool, short: bool) -> 
         noisy = [Trial("apgd")] * bool(screen.get("noisy_network"))
         strongest = [_lead(GRADIENT_FAMILY, screen), *noisy, *own]
     else:
-        strongest = [*(Trial(each.attack) for each in cheap if each.training), *own]
+        strongest = [*(_named(context, each.attack) for each in cheap if each.training), *own]
 
     def usable(trials: Sequence[Trial]) -> tuple[Trial, ...]:
         """With no gradient at all, a gradient attack would only play noise."""
@@ -136,10 +138,19 @@ def with_searches(plan: Plan, context: Context, screen: Screen) -> Plan:
     return replace(plan, searches=(Trial("steer"), other))
 
 
+def with_clone(plan: Plan, context: Context) -> Plan:
+    """The plan, with the attack that stands in for gradients that cannot be trusted."""
+    if "clone" in context.given or (clone := _named(context, "clone")) in plan.strongest:
+        return plan
+    cheap = (*plan.cheap, *[clone] * (not plan.white_box))
+    return replace(plan, cheap=cheap, strongest=(*plan.strongest, clone))
+
+
 def trained_for(trial: Trial, strength: float) -> Trial:
-    """At this strength, and trained at it if it is the audit's to train."""
+    """At this strength, and trained at it if it is the audit's to train and names no other."""
     trains = trial.attack in TRAINED and not trial.own
-    return trial._replace(strength=strength, trained_at=strength if trains else None)
+    trained_at = trial.trained_at or strength
+    return trial._replace(strength=strength, trained_at=trained_at if trains else None)
 
 
 def harshest(context: Context) -> Trial:
@@ -155,7 +166,7 @@ def harshest(context: Context) -> Trial:
 def _cheap(context: Context, white_box: bool) -> list[Trial]:
     settings, names = context.settings, named_attacks(context)
     if settings.attacks is not None:
-        return [trained_for(Trial(name), settings.ladder[-1]).at(0) for name in names]
+        return [trained_for(_named(context, name), settings.ladder[-1]).at(0) for name in names]
     if white_box:
         pgd = Trial("pgd").using(queries=TUNING.cheap_queries)
         holds = (pgd.using(objective=each) for each in ("hold", "hold-opposite"))
@@ -165,7 +176,13 @@ def _cheap(context: Context, white_box: bool) -> list[Trial]:
     brief = (
         learner == "seba" and isinstance(context.action_space, Discrete) and not settings.thorough
     )
-    return [Trial(learner, trained_at=settings.ladder[-1], brief=brief)] * (learner in names)
+    trials = Trial(learner, trained_at=settings.ladder[-1], brief=brief), _named(context, "clone")
+    return [each for each in trials if each.attack in names]
+
+
+def _named(context: Context, name: str) -> Trial:
+    """One clone serves every strength."""
+    return Trial(name, trained_at=context.clone_epsilon if name == "clone" else None)
 
 
 def _lead(family: Sequence[str], screen: Screen) -> Trial:

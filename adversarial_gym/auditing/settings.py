@@ -143,7 +143,7 @@ def attack_name(attack: Attack) -> str:
 
 def needs(name: str) -> Access:
     """To train it too, if it is trained."""
-    return attack_class(name).needs | (Access.ACTIONS if name == "seba" else Access.NONE)
+    return attack_class(name).needs | (Access.ACTIONS if name in ("seba", "clone") else Access.NONE)
 
 
 def check_attacks(

@@ -171,6 +171,7 @@ def _brackets(evidence: Evidence, screen: Screen) -> Brackets:
     white = plan.plan_for(context, screen, white_box=True, short=evidence.is_short)
     white = checks.revise(white, evidence, screen)
     black = replace(black, searches=black.searches or white.searches)
+    black = plan.with_clone(black, context) if white.searches else black
     return {
         BLACK_BOX: Bracket(ladder, black, evidence),
         WHITE_BOX: Bracket(ladder, white, evidence),

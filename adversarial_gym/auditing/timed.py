@@ -49,6 +49,10 @@ class TimedContext(Context):
         return self.untimed.settings.ladder[-1]
 
     @property
+    def clone_epsilon(self) -> float:
+        return self.epsilon
+
+    @property
     def timings(self) -> Timings:
         """Once they are learnt."""
         return self.learnt["timings"]

@@ -35,6 +35,7 @@ class Tuning(NamedTuple):
     cheap_queries: int = 5  # four gradient steps do nearly what 19 do
     first_queries: int = 2  # one gradient step, for a first answer within seconds
     fewer_queries: tuple[int, ...] = (5, 10)  # which may stand in for 20
+    values_for_a_step: int = 4  # of an image, for each env step that trains its clone
     least_search_queries: int = 100  # a search with fewer shows nothing
     likeliest_area: float = 0.02  # where the search for a patch begins
 

@@ -93,6 +93,43 @@ def seba_command(
     _train_attack("seba", train, target, victim, epsilon, out, run_dir, as_json, shared)
 
 
+@app.command("clone")
+def clone_command(
+    env: options.Env,
+    out: options.Out,
+    victim: options.VictimName = None,
+    epsilon: options.Epsilon = None,
+    env_steps: Annotated[
+        int | None, typer.Option(help="The most env steps to spend. Default: 6000.")
+    ] = None,
+    victim_queries: Annotated[
+        int | None, typer.Option(help="The most queries to spend. Default: 12 for each env step.")
+    ] = None,
+    action_target: options.ActionTarget = None,
+    max_steps: options.MaxSteps = None,
+    run_dir: options.RunDir = None,
+    render_quality: options.RenderQuality = None,
+    layout: options.Layout = None,
+    key: options.Keys = None,
+    pixel_range: options.PixelRange = None,
+    threat: options.Threat = None,
+    seed: options.SeedOrStored = None,
+    device: options.VictimsDevice = None,
+    as_json: options.Json = False,
+) -> None:
+    """Fit a clone to an agent's actions, through which PGD then attacks it without queries.
+
+    Example: adversarial-gym train clone my_code:make_env --victim my_code:policy --out my-attack
+    """
+    from adversarial_gym.adversaries.train import train_adversary
+
+    train = partial(train_adversary, "clone", victim_queries=victim_queries, target=action_target)
+    shared: Any = {"env_steps": env_steps, "seed": seed, "device": device, "threat": threat}
+    shared |= {"layout": layout, "key": key or None, "pixel_range": pixel_range}
+    target = find_env(env, render_quality, max_steps, victim)
+    _train_attack("clone", train, target, victim, epsilon, out, run_dir, as_json, shared)
+
+
 @app.command("patch")
 def patch_command(
     env: options.Env,
@@ -177,7 +214,7 @@ def _add_adversary_command(name: str, summary: str) -> None:
         device: options.VictimsDevice = None,
         as_json: options.Json = False,
     ) -> None:
-        from adversarial_gym.adversaries.ppo.train import train_adversary
+        from adversarial_gym.adversaries.train import train_adversary
 
         train = partial(train_adversary, name)
         shared: Any = {"env_steps": env_steps, "seed": seed, "device": device, "threat": threat}

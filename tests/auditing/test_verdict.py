@@ -34,6 +34,7 @@ def test_each_access_gets_the_true_bracket(report):
     )
     at_largest = {row["label"] for row in found["rows"] if row["epsilon"] == 8 / 255}
     assert at_largest >= {*CONTROLS, "pgd", "seba"}
+    assert "clone" not in {row["label"] for row in found["rows"]}  # its gradients are good
     headline, white, *_ = str(report).splitlines()
     assert headline == (
         "The agent survives a change of up to 2/255 to each pixel, keeping a return of 4 against 4 "

@@ -22,6 +22,7 @@ def run(capsys, tmp_path, monkeypatch):
         "evaluate",
         "train",
         *(f"train {x}" for x in ("seba", "pa-ad", "optimal", "victim", "drq-sac", "rainbow")),
+        "train clone",
     ],
 )
 def test_help_has_an_example(run, command):
@@ -38,7 +39,7 @@ def test_list(run):
 
 
 @pytest.mark.filterwarnings("ignore::adversarial_gym.AttackWarning")
-@pytest.mark.parametrize("kind", ["seba", "optimal"])
+@pytest.mark.parametrize("kind", ["seba", "optimal", "clone"])
 def test_train_then_evaluate_beside_the_controls_at_the_trained_budget(run, tmp_path, kind):
     options = ["--out", "mine", "--env-steps", "300", "--epsilon", "4/255", "--json"]
     status, out, err = run("train", kind, *TOY, *options)

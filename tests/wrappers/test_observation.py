@@ -87,7 +87,7 @@ def test_a_generator_gives_the_same_pixels_in_every_layout(convert, restore):
     assert np.array_equal(restore(Wrapper(converted, attack).reset(seed=0)[0]), expected)
 
 
-@pytest.mark.parametrize("name", ["seba", "optimal", "pa-ad"])
+@pytest.mark.parametrize("name", ["seba", "optimal", "pa-ad", "clone"])
 @pytest.mark.parametrize("size", [(9, 14), (50, 30)])
 def test_a_trained_attack_runs_at_other_sizes(name, size):
     env = Wrapper(Lamps(shape=(3, *size)), untrained(name), victim=lamp_victim())
