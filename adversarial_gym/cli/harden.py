@@ -18,16 +18,25 @@ def harden_command(
     out: options.Out,
     victim: options.VictimName = None,
     epsilon: options.Epsilon = None,
+    area: Annotated[
+        float | None,
+        typer.Option(
+            parser=options.parse_epsilon,
+            metavar="FRACTION",
+            help="For a patch, its share of the image. Default: 2%.",
+        ),
+    ] = None,
     threat: Annotated[
         str | None,
         typer.Option(
-            help="observation, the default, camera, natural, or a natural audit's report."
+            help="observation, the default, camera, timed, patch, natural, all, or a report."
         ),
     ] = None,
     factor: Annotated[
         list[str] | None,
         typer.Option(help="For natural changes, only these: blur, or exposure=0.7; repeatable."),
     ] = None,
+    pictures: options.Pictures = None,
     env_steps: Annotated[
         int | None, typer.Option(help="The most for the training, which stops when it is done.")
     ] = None,
@@ -88,8 +97,10 @@ def harden_command(
             source.make_env,
             agent,
             epsilon=epsilon,
+            area=area,
             threat=threat,
             factors=options.parse_factors(factor or []),
+            pictures=pictures or None,
             env_steps=env_steps,
             samples_per_step=samples_per_step,
             network=network,

@@ -2,19 +2,22 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from itertools import cycle, islice
 from statistics import fmean, stdev
 from typing import Any
 
-from adversarial_gym.hardening.changes import Demand
-from adversarial_gym.hardening.matches import cut_for
+from adversarial_gym.hardening.demands import Demand
+from adversarial_gym.hardening.matches import cut_for, under_a_fresh_patch
 from adversarial_gym.playing.conditions import AT_RANDOM, CLEAN, Condition, attacked_by
 from adversarial_gym.playing.engine import Engine, Request
 from adversarial_gym.playing.outcomes import Episode, Metric, usual_metric
 from adversarial_gym.runtime.seeding import derive_seed
+from adversarial_gym.threats.patch import Patch
 from adversarial_gym.victims.victim import Victim
 
 _QUERIES = 4
+_QUERIES_FOR_A_PATCH = 15_000
 _OBJECTIVES = ("change", "hold")
 _EPISODES_BETWEEN = 6  # of training for each seed, which plays twice: a check costs a third more
 _FEWEST_SEEDS, _MOST_SEEDS = 2, 32
@@ -46,7 +49,7 @@ class Checks:
         state, engine = self.state, self._engine.playing(student)
         baseline = state["baseline"] = state["baseline"] or self._baseline(episodes)
         count, cut = len(baseline["agent"]), baseline["cut"]
-        changed = list(islice(cycle(self._conditions(student)), count))
+        changed = list(islice(cycle(self._conditions(engine)), count))
         played = self._play(engine, [*[CLEAN] * count, *changed], count, cut)
         metric = self._metric or Metric(baseline["metric"])
         scores = [metric.score(metric.record(each)) for each in played]
@@ -104,14 +107,19 @@ class Checks:
         found = {"agent": scores[:count], "random": fmean(scores[count:])}
         return found | {"metric": metric.name, "cut": cut}
 
-    def _conditions(self, student: Victim) -> list[Condition]:
-        conditions, actions = [], self._engine.envs.action_space
+    def _conditions(self, engine: Engine) -> list[Condition]:
+        conditions, student, actions = [], engine.testbed.victim, engine.envs.action_space
         for threat, strength in self._demands:
             if not threat.chosen:
                 conditions.append(Condition(threat, threat.check(strength)))
-            for objective in _OBJECTIVES if threat.chosen else ():
-                options = {"epsilon": strength, "queries": _QUERIES, "objective": objective}
-                conditions.append(attacked_by("pgd", threat, student, actions, **options))
+            elif isinstance(threat, Patch):
+                search = {"queries": _QUERIES_FOR_A_PATCH, "seed": self._first_seed}
+                conditions.append(
+                    under_a_fresh_patch(engine, strength, True, self._metric, **search)
+                )
+            else:
+                pgd = partial(attacked_by, "pgd", threat, student, actions, epsilon=strength)
+                conditions += [pgd(queries=_QUERIES, objective=each) for each in _OBJECTIVES]
         return conditions
 
     def _play(

@@ -96,7 +96,7 @@ class Learner(nn.Module, ABC):
 
         inputs = read(self.changes.layout.to_images(planes.flatten(0, 2)))
         if strength > 0 and len(planes[rows]):
-            low, high = self.changes.draw(planes[rows].flatten(0, 2), strength, rng)
+            low, high = self.changes.draw(planes[rows].flatten(1, 2), strength, rng)
             if high is None:
                 inputs[rows] = read(low)
             else:

@@ -7,6 +7,7 @@ from functools import partial
 from statistics import fmean
 from typing import Any
 
+from adversarial_gym.adversaries.patch.search import PatchSearch
 from adversarial_gym.evaluation.statistics import (
     ABOVE,
     BELOW,
@@ -29,6 +30,7 @@ from adversarial_gym.playing.outcomes import (
     without_repeats,
 )
 from adversarial_gym.playing.pool import Pool
+from adversarial_gym.threats.patch import Patch
 from adversarial_gym.victims.victim import Victim
 
 _CUT_RATIO, _SHORTEST_CUT = 10, 5_000  # a student that is stuck must not hold up the proof
@@ -170,6 +172,17 @@ class Matches:
 def cut_for(length: int) -> int:
     """The steps after which a student's episode is cut, by the length of the agent's."""
     return max(_CUT_RATIO * length, _SHORTEST_CUT)
+
+
+def under_a_fresh_patch(
+    engine: Engine, area: float, gradients: bool, metric: Metric | None, queries: int, seed: int
+) -> Condition:
+    """One whose place and picture are searched for against the engine's agent as it is now."""
+    search = PatchSearch(
+        engine, area, None, gradients=gradients, metric=metric, queries=queries, seed=seed
+    )
+    patch = search.run()
+    return Condition(patch.confine(Patch(engine.testbed.image(engine.envs))), area, patch)
 
 
 def _play(student: Victim | None, requests: Sequence[Request], engine: Engine) -> list[Episode]:

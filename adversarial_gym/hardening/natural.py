@@ -25,8 +25,6 @@ _OPENING_STEPS = 10
 
 def changes_of_report(findings: Mapping[str, Any]) -> list[Change]:
     """Each ladder's break, confirmed or suspected, and the combination."""
-    if "factors" not in findings:
-        raise UsageError("That is the report of an audit of attacks. Pass epsilon= instead.")
     changes: list[Change] = [
         {name: strength}
         for name, found in findings["factors"].items()
@@ -34,10 +32,7 @@ def changes_of_report(findings: Mapping[str, Any]) -> list[Change]:
         if (strength := way["suspected_at"] if way["rung"] is None else way["breaks_at"])
         is not None
     ]
-    changes += [findings["combination"]["arguments"]] if findings["combination"] else []
-    if not changes:
-        raise UsageError("That audit found no break to harden against. Name some with factors=.")
-    return changes
+    return changes + ([findings["combination"]["arguments"]] if findings["combination"] else [])
 
 
 def resolve_changes(

@@ -43,6 +43,7 @@ _INSTEAD = "Or leave network= out, for a new one."
 
 class OwnNetwork(Learner):
     batch_size, ramp = 32, (0.0, 0.4)
+    updates: Tensor
 
     def __init__(self, problem: AttackProblem, changes: Changes, example: Any) -> None:
         """`example` is an observation."""
@@ -185,7 +186,7 @@ class OwnNetwork(Learner):
         self._draws = plain and not torch.allclose(answer(), answer(), atol=1e-5)
         sloped = _reached(answer(), [images, *weights])
         used = [each for each in weights if any(each is x for x in sloped)]
-        if not any(each is images for each in sloped) and not self._agent.recurrent:
+        if not any(each is images for each in sloped):
             # A frozen encoder often runs under `no_grad`, which would hide it from the attack.
             self._copy.network = policy.victim.network = partial(_through, self._copy.network)
         trained = [each for each in used if self._flags[each]] or used
@@ -199,7 +200,7 @@ class OwnNetwork(Learner):
 
     def _refuse_other_weights(self, acting: set[int], answering: set[int]) -> None:
         """Training would then change nothing, or the proof would be of other weights."""
-        modules = self._copy.module, module_of(self._agent)
+        modules: Any = self._copy.module, module_of(self._agent)
         own, original = (_storages(each.parameters()) for each in modules)
         if original & (acting | answering) or not own & acting & answering:
             raise UsageError(
@@ -231,7 +232,7 @@ def _sizes(module: nn.Module) -> dict[Tensor, float]:
 
     A layer of zeros has that of torch's own initialisation.
     """
-    sizes = {}
+    sizes: dict[Tensor, float] = {}
     for layer in module.modules():
         if own := list(layer.parameters(recurse=False)):
             largest = max(own, key=torch.numel).detach().float()
@@ -263,7 +264,7 @@ def _reached(outputs: Tensor, leaves: Sequence[Tensor]) -> list[Tensor]:
     return [each for each, x in zip(leaves, gradients, strict=True) if x is not None]
 
 
-def _through(network: Callable[[Any], Any], batch: Any) -> Any:
+def _through(network: Any, batch: Any) -> Any:
     with evaluating(network), KeepingGradients(thorough=True):
         return network(batch)
 

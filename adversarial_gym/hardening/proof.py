@@ -7,13 +7,14 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
+from adversarial_gym.adversaries.patch.search import USUAL_QUERIES
 from adversarial_gym.evaluation.numbers import amount, episodes, number
 from adversarial_gym.evaluation.reach import as_options, find_aims
 from adversarial_gym.evaluation.screening import has_dead_gradients, has_masked_gradients, screen
 from adversarial_gym.evaluation.statistics import ABOVE, BELOW, LEAST_EPISODES, least_episodes
 from adversarial_gym.evaluation.threshold import FLOORS
-from adversarial_gym.hardening.changes import Demand
-from adversarial_gym.hardening.matches import ORIGINAL, RANDOM, Match, Matches
+from adversarial_gym.hardening.demands import Demand
+from adversarial_gym.hardening.matches import ORIGINAL, RANDOM, Match, Matches, under_a_fresh_patch
 from adversarial_gym.playing.conditions import CLEAN, Condition, attacked_by
 from adversarial_gym.playing.outcomes import Metric
 from adversarial_gym.playing.pool import Pool
@@ -21,6 +22,7 @@ from adversarial_gym.runtime.errors import AttackWarning
 from adversarial_gym.runtime.progress import progress_bar
 from adversarial_gym.runtime.stored_files import to_json
 from adversarial_gym.threats.linf import DEFAULT_EPSILON
+from adversarial_gym.threats.patch import Patch
 from adversarial_gym.victims.access import Access
 from adversarial_gym.victims.victim import Victim
 
@@ -83,8 +85,7 @@ def prove(
     with progress_bar("proof", 1, progress) as report:
         matches = Matches(pool, metric, report)
         judge = _Judge(pool, matches, student, demands, first_look)
-        rows = [judge.clean()]
-        rows += [(judge.attacked if x.threat.chosen else judge.changed)(x) for x in demands]
+        rows = [judge.clean(), *map(judge.under, demands)]
     for doubt in sorted({x.doubt for each in matches.played.values() for x in each if x.doubt}):
         warnings.warn(doubt, AttackWarning, stacklevel=5)
     found = [rows, matches.summary(RANDOM), judge.failures(), matches.metric.name, matches.floor]
@@ -116,7 +117,33 @@ class _Judge:
         self._confirm("Clean", student := (self._student, CLEAN), _SKILL)
         return self._row("Clean", ORIGINAL, student)
 
-    def attacked(self, demand: Demand) -> Row:
+    def under(self, demand: Demand) -> Row:
+        if isinstance(demand.threat, Patch):
+            return self._patched(demand.strength)
+        return self._attacked(demand) if demand.threat.chosen else self._changed(demand)
+
+    def _patched(self, area: float) -> Row:
+        """Each agent meets patches that were made for it, and the student both kinds."""
+        title, engine = f"Under a patch over {Patch.describe(area)}", self._engine
+
+        def fresh(student: Victim | None, gradients: bool) -> tuple[str, Match]:
+            own = engine.playing(student or engine.testbed.victim)
+            found = under_a_fresh_patch(
+                own, area, gradients, self._matches.metric, USUAL_QUERIES, 0
+            )
+            return "gradient-patch" if gradients else "patch", (student, found)
+
+        patches = dict(fresh(self._student, gradients) for gradients in (True, False))
+        self._matches.play(dict.fromkeys(patches.values(), self._look))
+        for match in sorted(patches.values(), key=self._matches.share):
+            self._confirm(title, match, _STANDING)
+        if engine.testbed.victim.access(engine.envs.action_space):
+            label, match = fresh(None, self._original_has_gradients)
+        else:  # it cannot be probed
+            label, match = "the student's patch", (None, patches["patch"][1])
+        return self._worst_row(title, {label: match}, patches)
+
+    def _attacked(self, demand: Demand) -> Row:
         """The original gets PGD too if it has gradients, and otherwise only untrained controls."""
         title, matches = f"Attacked at {demand.threat.describe(demand.strength)}", self._matches
         attacks = self._attacks(self._student, demand)
@@ -141,12 +168,9 @@ class _Judge:
             self._confirm(title, square, _STANDING)
             is_notable = matches.share(pgd) - matches.share(square) > _NOTABLE
             self._masked |= is_notable and matches.is_worse(square, pgd)
-        original, student = self._worst(self._attacks(None, demand)), self._worst(attacks)
-        row = self._row(title, original[1], student[1])
-        row["original"]["attack"], row["student"]["attack"] = original[0], student[0]
-        return row
+        return self._worst_row(title, self._attacks(None, demand), attacks)
 
-    def changed(self, demand: Demand) -> Row:
+    def _changed(self, demand: Demand) -> Row:
         title, (original, student) = (
             f"Under {demand.threat.describe(demand.strength)}",
             self._needed(demand),
@@ -177,7 +201,7 @@ class _Judge:
                 failures.append(
                     f"{title.lower()}: the student keeps less than half {way}. Start a new run "
                     "with more env_steps. If the change hides what the task needs, no student can "
-                    "stand it: lower epsilon, or name milder factors."
+                    "stand it: lower epsilon or area, or name milder factors."
                 )
         if self._masked:
             failures.append(
@@ -195,6 +219,13 @@ class _Judge:
         summary = self._matches.summary
         return {"condition": title, "original": summary(original), "student": summary(student)}
 
+    def _worst_row(self, title: str, *attacks: Mapping[str, Match]) -> Row:
+        """Of the original's attacks, and of the student's."""
+        original, student = map(self._worst, attacks)
+        row = self._row(title, original[1], student[1])
+        row["original"]["attack"], row["student"]["attack"] = original[0], student[0]
+        return row
+
     def _worst(self, attacks: Mapping[str, Match]) -> tuple[str, Match]:
         """Once one has broken the agent, the others could add nothing."""
         shares = {}
@@ -206,6 +237,8 @@ class _Judge:
         return (label := min(shares, key=shares.__getitem__)), attacks[label]
 
     def _needed(self, demand: Demand) -> list[Match]:
+        if isinstance(demand.threat, Patch):
+            return []
         if not demand.threat.chosen:
             condition = Condition(demand.threat, demand.threat.check(demand.strength))
             return [(None, condition), (self._student, condition)]

@@ -1,7 +1,6 @@
 """`harden`: from an env factory and an agent to a student that has proved itself."""
 
 import json
-import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
@@ -12,11 +11,11 @@ import gymnasium as gym
 import torch
 
 from adversarial_gym.adversaries.problem import AttackProblem
-from adversarial_gym.hardening import natural
-from adversarial_gym.hardening.changes import Changes, Demand
+from adversarial_gym.hardening.changes import Changes
 from adversarial_gym.hardening.checks import Checks
 from adversarial_gym.hardening.convolutions import NETWORKS, network_for
 from adversarial_gym.hardening.dagger import HardeningTrainer, refuse_large_images
+from adversarial_gym.hardening.demands import check_threat, read_threat, resolve_demands
 from adversarial_gym.hardening.learner import Learner
 from adversarial_gym.hardening.new_network import NewNetwork
 from adversarial_gym.hardening.own_network import OWN, OwnNetwork
@@ -34,17 +33,16 @@ from adversarial_gym.playing.outcomes import Episode, Metric
 from adversarial_gym.playing.pool import Pool
 from adversarial_gym.runtime.arguments import require_choice, require_count
 from adversarial_gym.runtime.devices import evaluating
-from adversarial_gym.runtime.errors import HardeningWarning, UsageError
+from adversarial_gym.runtime.errors import HardeningWarning
 from adversarial_gym.runtime.seeding import derive_seed, seeded_globals
-from adversarial_gym.runtime.stored_files import PathLike, find_document, read_document, to_json
+from adversarial_gym.runtime.stored_files import PathLike, to_json
 from adversarial_gym.spaces.actions import action_codec
 from adversarial_gym.spaces.descriptions import describe_space
 from adversarial_gym.spaces.image_search import ImageKey, PixelRange
 from adversarial_gym.spaces.layout import ImageLayout
-from adversarial_gym.threats.linf import Linf, require_change
-from adversarial_gym.threats.natural.factors import NATURAL
+from adversarial_gym.threats.linf import Linf
+from adversarial_gym.threats.natural.pictures import Pictures, find_pictures
 from adversarial_gym.threats.natural.threat import Natural
-from adversarial_gym.threats.registry import THREATS
 from adversarial_gym.victims.adapters import as_victim
 from adversarial_gym.victims.adapters.sb3.files import files_of, with_weights
 from adversarial_gym.victims.adapters.sb3.policies import TrainingEnv
@@ -54,7 +52,7 @@ from adversarial_gym.victims.victim import Victim
 
 KIND = "hardening"
 _USUAL = {"threat": "observation", "seed": 0}
-_UNSET = ("epsilon", "changes", "max_steps", "layout", "key", "pixel_range")
+_UNSET = ("epsilon", "area", "changes", "pictures", "max_steps", "layout", "key", "pixel_range")
 _SIZES = ("network", "env_steps", "samples_per_step")
 _PLANNED_STEPS = {"shallow": 50_000, "deep": 200_000, OWN: 20_000}  # of the first plan, at least
 _PLANS = 4  # by default, training goes on for up to so many times that
@@ -70,8 +68,10 @@ def harden(
     policy: Any,
     *,
     epsilon: float | None = None,
+    area: float | None = None,
     threat: Any = None,
     factors: Sequence[str] | Mapping[str, Any] | None = None,
+    pictures: Pictures = None,
     metric: str | Callable[[Episode], float] | None = None,
     env_steps: int | None = None,
     samples_per_step: int | None = None,
@@ -94,10 +94,12 @@ def harden(
     The agent is only asked, and never altered. Read the student's `proof`: a failure also warns.
 
     Args:
-        epsilon: By default 8/255.
-        threat: `"observation"` (the default), `"camera"`, `"natural"`, or the report of a natural
-            audit or its path, for the changes that broke the agent there.
+        epsilon: For an attack, by default 8/255.
+        area: For a patch, as a share of the image. By default 0.02.
+        threat: `"observation"` (the default), `"camera"`, `"timed"`, `"patch"`, `"natural"`,
+            `"all"`, or the report of any audit or its path, for whatever broke the agent there.
         factors: For `"natural"`, the names of some, or a dict of the strengths to stand.
+        pictures: For distractors and textures, as for `NaturalShiftWrapper`.
         metric: What the proof goes by, as for `audit`.
         env_steps: The most for the training, which stops once it gains no more. By default 200,000,
             800,000 for the deep network, or 80,000 for your own. Checks and the proof take more.
@@ -112,22 +114,23 @@ def harden(
             that it leaves at `None`.
         scene: Where the env's MuJoCo model is, as for `NaturalShiftWrapper`.
     """
-    stated: Any = {"epsilon": epsilon, "env_steps": env_steps, "samples_per_step": samples_per_step}
-    stated |= {"max_steps": max_steps, "seed": seed, "batch": batch, "network": network}
-    stated |= _read_threat(threat)
+    stated: Any = {"epsilon": epsilon, "area": area, "pictures": find_pictures(pictures) or None}
+    stated |= {"env_steps": env_steps, "samples_per_step": samples_per_step, "network": network}
     place: Any = {"layout": layout, "key": key, "pixel_range": pixel_range}
-    settings: Any = _USUAL | dict.fromkeys(_UNSET + _SIZES)
-    settings |= settle(run_dir, KIND, **stated, **place)
+    stated |= {"max_steps": max_steps, "seed": seed, "batch": batch, **place}
+    stated = read_threat(threat) | {k: x for k, x in stated.items() if x is not None}
+    settings: Any = _USUAL | dict.fromkeys(_UNSET + _SIZES) | settle(run_dir, KIND, **stated)
     if settings.pop("spaces", None):  # a resumed run's, which are compared as its folder is opened
         settings.setdefault("planned_steps", settings["env_steps"])
     _check(settings, factors, episodes)
     require_count(0, workers=workers or 0)
-    judge = Metric.of(metric)
+    judge = Metric.of(metric or settings.get("metric"))
     place, victim = {name: settings[name] for name in place}, as_victim(policy)
     options = {"device": device, "max_steps": settings["max_steps"], "batch": settings.get("batch")}
+    options |= {"pictures": settings["pictures"], "scene": scene}
     with (
         evaluating(module_of(victim)),  # its batch norm would learn from what it is asked
-        open_engine(make_env, victim, examines=True, scene=scene, **options, **place) as engine,
+        open_engine(make_env, victim, examines=True, **options, **place) as engine,
     ):
         with seeded_globals(derive_seed(settings["seed"], "student")):
             trainer = _train(engine, settings, factors, place, judge, workers, run_dir, progress)
@@ -153,9 +156,11 @@ def _train(
     """It adds to `settings` what it resolves."""
     testbed, envs, env = engine.testbed, engine.envs, FirstRow(engine.envs)
     refuse_large_images((image := testbed.image(env)).space.low.nbytes)
-    spaces = describe_space(env.observation_space), _actions(env)
+    action_codec(env.action_space)  # which names the kinds that it takes
+    spaces: Any = str(env.observation_space), str(env.action_space)
     settings |= _resolve_sizes(settings, env, image)
-    changes = Changes(_resolve_demands(settings, factors, engine), Natural(image, testbed.scene))
+    changing = Natural(image, testbed.scene, testbed.pictures)
+    changes = Changes(resolve_demands(settings, factors, engine), changing)
     usual = _MOST_ROWS if isinstance(envs, BatchedEnvs) else _ENVS
     settings["batch"] = settings.get("batch") or min(envs.limit, usual)
     problem = AttackProblem(Linf(image), changes.epsilon, engine.policy())
@@ -166,7 +171,8 @@ def _train(
     else:
         cameras, agent = {**place, "key": [each.path for each in image.images]}, testbed.victim
         habits = agent.chunk, agent.cadence.frames, agent.recurrent
-        student = Student(*spaces, cameras, settings["network"], *habits)
+        spaces = describe_space(_without_instruction(engine)), describe_space(env.action_space)
+        student = Student(spaces[0], spaces[1], cameras, settings["network"], *habits)
         learner = NewNetwork(student, changes).to(testbed.device)
     with ExitStack() as opened:
         folder = opened.enter_context(
@@ -204,37 +210,25 @@ def _finish(
     return robust
 
 
-def _read_threat(threat: Any) -> dict[str, Any]:
-    """A name, or a natural audit's report or its path."""
-    findings = getattr(threat, "findings", None)
-    if isinstance(threat, str | os.PathLike) and threat not in THREATS and os.path.exists(threat):
-        findings = read_document(find_document(threat, "report.json"), "audit")
-    if findings is None:
-        return {"threat": threat}
-    return {"threat": NATURAL, "changes": natural.changes_of_report(findings)}
-
-
 def _check(settings: Mapping[str, Any], factors: Any, episodes: int | None) -> None:
-    if settings["threat"] not in THREATS:
-        raise UsageError(
-            f"threat must be one of {tuple(THREATS)}, or the report of a natural audit, not "
-            f"{settings['threat']!r}."
-        )
+    check_threat(settings, factors)
     if settings["network"] is not None:
         require_choice([*NETWORKS, OWN], network=settings["network"])
     for name, least in (("env_steps", MIN_ENV_STEPS), ("samples_per_step", 1)):
         if settings[name] is not None:
             require_count(least, **{name: settings[name]})
     require_count(2, episodes=2 if episodes is None else episodes)
-    if settings["threat"] == NATURAL and settings["epsilon"] is not None:
-        raise UsageError("Natural changes have no epsilon. State strengths with factors=.")
-    if settings["threat"] != NATURAL and factors is not None:
-        raise UsageError('factors are for threat="natural".')
 
 
-def _actions(env: gym.Env) -> dict[str, Any]:
-    action_codec(env.action_space)  # which names the kinds that it takes
-    return describe_space(env.action_space)
+def _without_instruction(engine: Engine) -> gym.Space:
+    """The observations, less the text that was added to them for a LeRobot policy."""
+    space, bare = engine.envs.observation_space, engine.testbed.factory.bare_space
+    if not (isinstance(space, gym.spaces.Dict) and isinstance(bare, gym.spaces.Dict)):
+        return space
+    kept = [
+        (k, x) for k, x in space.items() if k in bare.spaces or not isinstance(x, gym.spaces.Text)
+    ]
+    return gym.spaces.Dict(kept)
 
 
 def _resolve_sizes(settings: Mapping[str, Any], env: gym.Env, image: ImageLayout) -> dict[str, Any]:
@@ -248,18 +242,6 @@ def _resolve_sizes(settings: Mapping[str, Any], env: gym.Env, image: ImageLayout
         zip(_SIZES, (network, steps, settings["samples_per_step"] or samples), strict=True)
     )
     return sizes | {"planned_steps": settings.get("planned_steps", planned)}
-
-
-def _resolve_demands(settings: dict[str, Any], factors: Any, engine: Engine) -> list[Demand]:
-    """It adds their strengths to `settings`."""
-    threat = engine.testbed.threat(THREATS[settings["threat"]], engine.envs)
-    if isinstance(threat, Natural):
-        found = natural.resolve_changes(settings["changes"], factors, threat, engine.envs)
-        settings["changes"] = found
-        return [Demand(threat, change) for change in found]
-    stated = threat.usual[-1] if settings["epsilon"] is None else settings["epsilon"]
-    settings["epsilon"] = require_change(threat.check(stated))
-    return [Demand(threat, settings["epsilon"])]
 
 
 def _sb3_wrapping(engine: Engine, victim: Victim) -> Any:

@@ -201,7 +201,7 @@ class Student(nn.Module):
 
     def look(self, batch: Any, state: Any = None) -> tuple[Tensor, Any]:
         """The outputs for a batch of observations, or of windows of them, and the next memory."""
-        each = map_arrays(lambda x: x.flatten(0, 1), batch) if self.frames else batch
+        each = map_arrays(lambda x: x.reshape(-1, *x.shape[2:]), batch) if self.frames else batch
         noticed, extras = (x.unflatten(0, (-1, 1, self.frames or 1)) for x in self.read(each))
         outputs, state = self.unroll(noticed, extras, state)
         return outputs[:, 0], state

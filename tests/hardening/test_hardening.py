@@ -28,7 +28,8 @@ from toys import (
 
 import adversarial_gym as ag
 from adversarial_gym.cli.main import main
-from adversarial_gym.hardening.changes import Changes, Demand
+from adversarial_gym.hardening.changes import Changes
+from adversarial_gym.hardening.demands import Demand
 from adversarial_gym.hardening.lessons import Lessons
 from adversarial_gym.hardening.new_network import NewNetwork
 from adversarial_gym.hardening.proof import prove
@@ -55,7 +56,9 @@ EPSILON = 8 / 255
 def hardened():
     reader = HintReader()
     before = copy.deepcopy(reader.state_dict())
-    robust = harden(Hinted, ag.victim_from_module(reader, "q-values"), network="shallow")
+    with pytest.MonkeyPatch.context() as patch:  # as in `few_episodes`
+        patch.setattr("adversarial_gym.evaluation.statistics._CHEAP_WORK", 0)
+        robust = harden(Hinted, ag.victim_from_module(reader, "q-values"), network="shallow")
     assert reader.state_dict() == before
     assert reader.gain.grad is None
     return robust
@@ -72,6 +75,7 @@ def test_the_student_stands_what_broke_the_agent(hardened):
         assert played.mean > 9
 
 
+@pytest.mark.usefixtures("few_episodes")
 @pytest.mark.parametrize(
     ("discrete", "network"), [(True, "shallow"), (False, "shallow"), (False, "deep")]
 )
@@ -91,6 +95,7 @@ class Wallpapered(Hinted):
         return image
 
 
+@pytest.mark.usefixtures("few_episodes")
 def test_a_scene_that_varies_gets_the_deep_network(tmp_path):
     harden(Wallpapered, hint_policy).save(tmp_path)
     robust = ag.load_victim(tmp_path)
@@ -195,6 +200,7 @@ def test_masked_gradients_are_a_failure():
     assert "masked" in proof.failures[0]
 
 
+@pytest.mark.usefixtures("few_episodes")
 def test_a_natural_audits_breaks_are_mended(tmp_path):
     def policy(frame):  # goes by a band's own level
         return int(np.abs(frame.mean((0, 2))[::4] - 180).argmin())
@@ -366,9 +372,11 @@ def test_it_resumes_with_its_settings_and_only_for_its_own_agent(tmp_path, monke
     ("make_env", "options", "words"),
     [
         (Lamps, {"epsilon": 8}, "8/255"),
-        (Lamps, {"threat": "fog"}, "or the report of a natural audit"),
+        (Lamps, {"threat": "fog"}, "or the report of an audit"),
         (Lamps, {"threat": "natural", "epsilon": 0.1}, "no epsilon"),
         (Lamps, {"threat": "natural", "factors": ["fog"]}, ", ".join(list(FACTORS)[:2])),
+        (Lamps, {"area": 0.1}, 'takes no area. That is for threat="patch"'),
+        (Lamps, {"threat": "patch", "area": 2}, "0.02 for 2%"),
         (Lamps, {"network": "wide"}, "'shallow', 'deep'"),
         (Lamps, {"factors": ["blur"]}, "natural"),
         (partial(Lamps, shape=(3, 820, 820)), {}, "up to 2 MB"),
@@ -385,6 +393,7 @@ def test_what_it_cannot_handle_is_refused_by_name(make_env, options, words):
 
 
 @unproven
+@pytest.mark.usefixtures("few_episodes")
 def test_memory_that_was_not_declared_gets_a_student_with_memory():
     assert brief(Recall, with_a_global()).recurrent
 

@@ -8,15 +8,18 @@ import numpy as np
 import pytest
 import torch
 from hardening_toys import Reader
+from sb3_contrib import RecurrentPPO
 from stable_baselines3 import DQN, PPO
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 from torch import nn
+from torchrl.modules import QValueActor
 from toys import Hinted, Picture, hint_policy
 
 import adversarial_gym as ag
 from adversarial_gym.cli.main import main
 from adversarial_gym.runtime.seeding import seeded_globals
+from adversarial_gym.victims.adapters import as_victim
 from adversarial_gym.victims.copying import copy_victim
 
 EPSILON = 2 / 255
@@ -160,13 +163,49 @@ def test_the_command_saves_an_sb3_model_with_its_statistics(tmp_path, monkeypatc
     assert play("new/robust.zip").returns == pytest.approx(play(robust).returns)
 
 
+def dqn(_):
+    return DQN("MlpPolicy", Hinted(), buffer_size=1, policy_kwargs={"net_arch": [4]}, seed=0)
+
+
+def recurrent_ppo(_):
+    sizes = {"net_arch": [], "lstm_hidden_size": 4}
+    return RecurrentPPO("MlpLstmPolicy", Hinted(), n_steps=128, policy_kwargs=sizes, seed=0)
+
+
+def torchrl_actor(_):
+    return QValueActor(Reader(), in_keys=["pixels"], action_space="categorical")
+
+
+def exported(_):
+    return ag.victim_from_module(
+        torch.export.export(Reader().eval(), (torch.rand(1, 3, 16, 16),)), "logits"
+    )
+
+
+def scripted(_):
+    return ag.victim_from_module(
+        torch.jit.trace(Reader().eval(), torch.rand(2, 3, 16, 16)), "logits"
+    )
+
+
+def checkpoint(folder):
+    return ag.load_victim(brief(Hinted, hint_policy, network="shallow").save(folder / "student"))
+
+
 @pytest.mark.usefixtures("no_proof")
-def test_a_dqn_keeps_its_class():
-    model = DQN("MlpPolicy", Hinted(), buffer_size=1, policy_kwargs={"net_arch": [4]}, seed=0)
-    robust = brief(Hinted, model)
-    model.policy.load_state_dict(robust.module.state_dict())
-    frame = Hinted().reset(seed=1)[0]
-    assert robust(frame) == model.predict(frame, deterministic=True)[0]
+@pytest.mark.parametrize(
+    "build", [dqn, recurrent_ppo, torchrl_actor, exported, scripted, checkpoint]
+)
+def test_the_weights_load_into_the_agent_which_then_answers_as_the_copy(build, tmp_path):
+    agent, frames = as_victim(build(tmp_path)), torch.rand(1, 3, 16, 16) * 255
+    robust = brief(Hinted, agent)
+    saved = robust.save(tmp_path / "robust")
+    assert not same(agent.module.state_dict(), robust.module.state_dict())
+    if build is checkpoint:
+        agent = ag.load_victim(saved)
+    else:
+        agent.module.load_state_dict(torch.load(saved))
+    assert torch.equal(agent.network(frames), robust.network(frames))
 
 
 @pytest.mark.usefixtures("no_proof")

@@ -11,6 +11,8 @@ import torch
 
 import adversarial_gym as ag
 from adversarial_gym.cli.main import main
+from adversarial_gym.hardening.own_network import OwnNetwork
+from adversarial_gym.hardening.proof import Proof
 from adversarial_gym.runtime.remote import pack, unpack
 from adversarial_gym.victims.adapters.lerobot import victim_from_lerobot
 
@@ -178,6 +180,30 @@ def test_the_command_line_takes_a_training_runs_folder(tmp_path, capsys):
     assert main(["evaluate", "Table-v0", "--victim", str(tmp_path), *options]) == 0
     found = re.search(r'"mean": ([-\d.e]+)', capsys.readouterr().out)
     assert float(found[1]) == pytest.approx(own_loop(Table(), *parts)[:, 0].sum(), abs=1e-3)
+
+
+def test_its_own_network_is_hardened_into_a_folder_that_lerobot_loads(saved, tmp_path, monkeypatch):
+    kind, folder, (policy, *_) = saved
+    empty = Proof([], {"mean": 0, "std": 0, "returns": []}, [])
+    monkeypatch.setattr("adversarial_gym.hardening.run.prove", lambda *_: empty)
+    monkeypatch.setattr(OwnNetwork, "batch_size", 4)
+    monkeypatch.setattr("adversarial_gym.hardening.run.MIN_ENV_STEPS", 1)
+    monkeypatch.setattr("adversarial_gym.hardening.dagger._ROUND_BYTES", 1e5)  # for two rounds
+    sizes = {"env_steps": 16, "samples_per_step": 1, "batch": 2, "max_steps": 4}
+    robust = ag.harden(Table, folder, network="own", progress=False, **sizes)
+    student = ag.harden(Table, folder, network="shallow", progress=False, **sizes)
+    assert student.cadence == robust.cadence
+    robust.save(tmp_path)
+    loaded = get_policy_class(KINDS[kind][0]).from_pretrained(tmp_path)
+    torch.testing.assert_close(loaded.state_dict(), robust.module.state_dict(), rtol=0, atol=0)
+    before = policy.state_dict()
+    moved = [name for name, x in loaded.state_dict().items() if not torch.equal(x, before[name])]
+    assert any("backbone" in name for name in moved)
+    assert not any("running_" in name for name in moved)
+    monkeypatch.setattr(torch, "randn", lambda size, **_: torch.full(tuple(size), 0.3))
+    actions = own_loop(Table(), loaded, *make_pre_post_processors(loaded.config, str(tmp_path)))
+    played = ag.evaluate(Table, robust, episodes=1)
+    assert played.mean == pytest.approx(actions[:, 0].sum(), abs=1e-3)
 
 
 def test_the_recipe_in_the_docs_runs():

@@ -161,7 +161,7 @@ class _ChannelsFirst(torch.autograd.Function):
         return maps.contiguous()
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> Tensor:  # type: ignore[override]
+    def backward(context: Any, gradient: Tensor) -> Tensor:
         return gradient.contiguous(memory_format=torch.channels_last)
 
 
