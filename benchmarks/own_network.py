@@ -6,6 +6,7 @@ The episodes start from seed 100. With `--skip-proof`, they are all that is play
 """
 
 import argparse
+import math
 import time
 from contextlib import nullcontext
 from functools import partial
@@ -22,6 +23,7 @@ ENVS = {
     "pong": partial(ag.make_atari, "pong"),
 }
 FIRST_SEED = 100
+SKIPPED = Proof([], {"mean": math.nan, "std": math.nan, "returns": []}, ["it was skipped."])
 
 
 def main():
@@ -39,9 +41,7 @@ def main():
     args = parser.parse_args()
     make_env, agent, epsilon = ENVS[args.agent], getattr(third_party, args.agent), args.levels / 255
     sizes = {"env_steps": args.env_steps, "samples_per_step": args.samples_per_step, "workers": 0}
-    unproven = patch(
-        "adversarial_gym.hardening.run.prove", return_value=Proof([], {}, ["It was skipped."])
-    )
+    unproven = patch("adversarial_gym.hardening.run.prove", return_value=SKIPPED)
     began = time.process_time()
     with unproven if args.skip_proof else nullcontext():
         robust = ag.harden(
