@@ -1,6 +1,8 @@
 """Real pipeline classes with tiny random weights, and an endpoint that misbehaves."""
 
+import copy
 import json
+import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -13,7 +15,6 @@ from photo_toys import PHOTO
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import adversarial_gym as ag
-from adversarial_gym.edits.back_ends import endpoint
 from adversarial_gym.edits.back_ends.assistant import ChatProposer, ChatVerifier
 from adversarial_gym.edits.back_ends.choice import choose_back_ends
 from adversarial_gym.edits.scenario import Brief, EditError, Trial
@@ -114,7 +115,7 @@ def server(monkeypatch):
 
     A tuple is a status, a JSON body and headers, and a function of the request gives any of them.
     """
-    monkeypatch.setattr(endpoint, "sleep", lambda seconds: http.pauses.append(seconds))
+    monkeypatch.setattr("time.sleep", lambda seconds: http.pauses.append(seconds))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     finished = threading.Event()
 
@@ -122,6 +123,7 @@ def server(monkeypatch):
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             http.requests.append((self.path, self.headers["Authorization"], body))
+            http.headers = dict(self.headers)
             reply = http.replies[0](body) if callable(http.replies[0]) else http.replies.pop(0)
             if isinstance(reply, tuple):
                 self.send_response(reply[0])
@@ -220,7 +222,39 @@ def test_it_learns_what_a_reasoning_model_refuses_and_needs(server):
 def test_it_waits_as_long_as_it_is_asked_to(server):
     server.replies = [complaint(429, "Slow down.", ("Retry-After", "17")), "Yes"]
     assert ag.ChatEndpoint(server.url, "m").choose(PHOTO, "?", ("No", "Yes")) == "Yes"
-    assert server.pauses == [17]
+    assert server.pauses == [pytest.approx(17, abs=1)]
+    server.replies = [complaint(429, "Tomorrow.", ("Retry-After", "86400"))]
+    with pytest.raises(ValueError, match="pause of 86400 s"):
+        ag.ChatEndpoint(server.url, "m").choose(PHOTO, "?", ("No", "Yes"))
+
+
+@pytest.mark.parametrize("key", [None, "given"])
+def test_nothing_that_was_set_for_openai_is_used(server, monkeypatch, key):
+    for name in ("API_KEY", "ADMIN_KEY", "ORG_ID", "PROJECT_ID"):
+        monkeypatch.setenv(f"OPENAI_{name}", "private")
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "X-Token: private\nauthorization: private")
+    monkeypatch.setenv("OPENAI_BASE_URL", f"{server.url}elsewhere")
+    server.replies = ["Yes"]
+    chat = copy.deepcopy(ag.ChatEndpoint(f"{server.url}?api-version=1", "m", api_key=key))
+    assert chat.reply(PHOTO, "?", 0) == "Yes"
+    assert server.requests[0][:2] == ("/v1/chat/completions?api-version=1", key and "Bearer given")
+    assert "private" not in str(server.headers)
+    assert server.headers["user-agent"].startswith("OpenAI/Python")
+
+
+def test_a_photo_is_not_sent_on_to_another_address(server):
+    server.replies = [complaint(307, "Moved.", ("Location", f"{server.url}elsewhere")), "Yes"]
+    with pytest.raises(ValueError, match="307"):
+        ag.ChatEndpoint(server.url, "m").reply(PHOTO, "?", 0)
+
+
+@pytest.mark.usefixtures("server")  # for its waits, which take no time
+def test_a_server_that_is_not_running_stops_the_search():
+    with socket.socket() as silent:
+        silent.bind(("127.0.0.1", 0))
+        chat = ag.ChatEndpoint(f"http://127.0.0.1:{silent.getsockname()[1]}/v1", "m")
+        with pytest.raises(ValueError, match="refused"):
+            chat.reply(PHOTO, "?", 0)
 
 
 def test_an_error_gives_the_servers_reason_and_never_the_key(server):

@@ -4,27 +4,24 @@ import base64
 import io
 import json
 import re
-import time
-import urllib.error
-import urllib.request
 from collections.abc import Sequence
 from contextlib import suppress
-from email.utils import parsedate_to_datetime
-from http.client import HTTPException
-from time import sleep
 from typing import Any
+from urllib.parse import parse_qsl
 
 import numpy as np
+import openai
 from PIL import Image
 
 from adversarial_gym.edits.back_ends.chat import TEMPERATURE, Chat, is_refusal
 from adversarial_gym.edits.scenario import EditError
 from adversarial_gym.runtime.errors import UsageError
 
-_ATTEMPTS, _LARGEST_REPLY, _LONGEST_WAIT = 3, 2**22, 600
+_ATTEMPTS = 3
+_LONGEST_WAIT = 120  # seconds, after which the client no longer waits as a server asks
 _FIRST_TOKENS, _MOST_TOKENS = 256, 16_384
-_WORTH_RETRYING, _BAD_REQUEST = (408, 409, 429), (400, 422)
-_MODERATION = re.compile(rb"content_(policy|filter)|flagged|moderation")
+_MAY_PASS, _BAD_REQUEST = (408, 409, 429), (400, 422)
+_MODERATION = re.compile("content_(policy|filter)|flagged|moderation")
 _THOUGHTS = re.compile(r"(?s)^.*</think(?:ing)?>|<think(?:ing)?>.*")
 
 
@@ -35,6 +32,8 @@ class ChatEndpoint(Chat):
 
     Args:
         url: What comes before `/chat/completions`, usually ending in `/v1`.
+        model: Its name on that server.
+        api_key: The only credential that is sent. No `OPENAI_*` variable is.
         timeout: In seconds. A failed or malformed reply is asked for three times in all.
     """
 
@@ -43,9 +42,8 @@ class ChatEndpoint(Chat):
     ) -> None:
         if not url.startswith(("http://", "https://")):
             raise UsageError(f"The endpoint must start with http:// or https://, unlike {url!r}.")
-        address, mark, query = url.partition("?")
-        self._url, self._model = f"{address.rstrip('/')}/chat/completions{mark}{query}", model
-        self._shown_url = address  # a query may hold a key
+        self._address, _, query = url.partition("?")  # a query may hold a key, so it is not shown
+        self._query, self._model = dict(parse_qsl(query, keep_blank_values=True)), model
         self._api_key, self._timeout = api_key, timeout
         self._tokens, self._refused = _FIRST_TOKENS, set[str]()
         self.name = f"{model}, at an endpoint"
@@ -60,20 +58,10 @@ class ChatEndpoint(Chat):
 
     def _ask(self, image: np.ndarray, prompt: str, pattern: str, options: dict[str, Any]) -> str:
         messages = _messages(image, prompt)
-        for attempt in range(_ATTEMPTS):
-            wait = 0.0
-            try:
-                text = self._complete(messages, options)
-                if found := re.search(pattern, text):
-                    return found[1]
-                problem = f"it said {text[:80]!r}"
-            except _Failure as failure:
-                problem, wait = failure.problem, failure.wait or min(self._timeout, 2**attempt)
-            if wait > _LONGEST_WAIT:
-                raise UsageError(f"{self.name} asks for a pause of {wait:.0f} s: {problem}")
-            if wait and attempt + 1 < _ATTEMPTS:
-                sleep(wait)
-        raise EditError(f"{self.name} gave no usable answer: {problem}.")
+        for _ in range(_ATTEMPTS):
+            if found := re.search(pattern, text := self._complete(messages, options)):
+                return found[1]
+        raise EditError(f"{self.name} gave no usable answer: it said {self._quote(text)}.")
 
     def _complete(self, messages: list[Any], options: dict[str, Any]) -> str:
         """The answer without any thoughts. Each repeat drops a parameter or allows more tokens."""
@@ -99,58 +87,73 @@ class ChatEndpoint(Chat):
 
     def _post(self, messages: list[Any], sent: dict[str, Any]) -> dict[str, Any] | None:
         """The first choice, or `None` if the server has just refused one of the parameters."""
-        body = json.dumps({"model": self._model, "messages": messages, **sent}).encode()
-        request = urllib.request.Request(self._url, body, {"Content-Type": "application/json"})
-        if self._api_key:
-            request.add_unredirected_header("Authorization", f"Bearer {self._api_key}")
         try:
-            with urllib.request.urlopen(request, timeout=self._timeout) as response:
-                answer = response.read(_LARGEST_REPLY)
-        except urllib.error.HTTPError as error:
-            self._heed(error, sent)
-            return None
-        except (OSError, HTTPException) as error:
-            if isinstance(getattr(error, "reason", None), ConnectionRefusedError):
-                raise UsageError(f"{self._shown_url} refused {self._model!r}: {error}") from error
-            raise _Failure(str(error)) from error
-        with suppress(LookupError, TypeError, ValueError, RecursionError):
-            if isinstance((choice := json.loads(answer)["choices"][0])["message"], dict):
-                return choice
-        raise _Failure(f"its reply held no message, but {self._quote(answer)}")
+            body = self._send(messages, sent)
+        except openai.APIStatusError as error:
+            problem = self._heed(error, sent)
+        except openai.APIConnectionError as error:
+            problem = self._lost_connection(error)
+        else:
+            with suppress(LookupError, TypeError, ValueError, RecursionError):
+                if isinstance((choice := json.loads(body)["choices"][0])["message"], dict):
+                    return choice
+            return {"message": {}}
+        if problem is not None:  # raised here, since the client's own error may quote the key
+            raise problem
+        return None
 
-    def _heed(self, error: urllib.error.HTTPError, sent: dict[str, Any]) -> None:
+    def _send(self, messages: list[Any], sent: dict[str, Any]) -> str:
+        """A client lasts one request, so that an endpoint can be copied to other processes."""
+        with openai.OpenAI(
+            base_url=self._address,
+            api_key="unused",
+            timeout=self._timeout,
+            max_retries=_ATTEMPTS - 1,
+            default_query=self._query,
+            http_client=openai.DefaultHttpxClient(follow_redirects=False),
+        ) as client:
+            # Its own headers come partly from OPENAI_* variables, which were set for OpenAI.
+            headers: dict[str, Any] = {name.lower(): openai.omit for name in client.default_headers}
+            headers |= {
+                "accept": "application/json",
+                "content-type": "application/json",
+                "user-agent": client.user_agent,
+                "authorization": f"Bearer {self._api_key}" if self._api_key else openai.omit,
+            }
+            return client.chat.completions.with_raw_response.create(
+                model=self._model, messages=messages, extra_headers=headers, **sent
+            ).text
+
+    def _heed(self, error: openai.APIStatusError, sent: dict[str, Any]) -> Exception | None:
         """A wrong key, model or address would fail for every photo, so it stops the search."""
-        body = b""
-        with error, suppress(OSError, HTTPException):
-            body = error.read(_LARGEST_REPLY)
-        problem = f"{error}, {self._quote(body)}"
-        if error.code in (*_BAD_REQUEST, 403) and _MODERATION.search(
-            body
-        ):  # about this photo alone
-            raise EditError(f"{self.name} declined: {problem}.")
+        status, body = error.status_code, error.response.text
+        problem = f"HTTP {status}, {self._quote(body)}"
+        if status in (*_BAD_REQUEST, 403) and _MODERATION.search(body):  # about this photo alone
+            return EditError(f"{self.name} declined: {problem}.")
         named = [name for name in sent if re.search(rf"\b{name}\b", problem)]
-        if named and error.code in _BAD_REQUEST:
+        if named and status in _BAD_REQUEST:
             self._refused.add(named[0])
-            return
-        if b"insufficient_quota" in body or (
-            error.code < 500 and error.code not in _WORTH_RETRYING
-        ):
-            raise UsageError(f"{self._shown_url} refused {self._model!r}: {problem}") from error
-        raise _Failure(problem, _seconds(error.headers.get("Retry-After", ""))) from error
+            return None
+        if "insufficient_quota" in body or (status < 500 and status not in _MAY_PASS):
+            return UsageError(f"{self._address} refused {self._model!r}: {problem}")
+        pause = error.response.headers.get("Retry-After", "")
+        if pause.isdecimal() and int(pause) > _LONGEST_WAIT:
+            return UsageError(f"{self.name} asks for a pause of {pause} s: {problem}")
+        return EditError(f"{self.name} gave no usable answer: {problem}.")
 
-    def _quote(self, body: bytes) -> str:
+    def _lost_connection(self, error: BaseException) -> Exception:
+        cause: BaseException | None = error
+        while cause is not None:
+            if isinstance(cause, ConnectionRefusedError):
+                return UsageError(f"{self._address} refused {self._model!r}: {cause}")
+            cause = cause.__cause__ or cause.__context__
+        return EditError(f"{self.name} gave no usable answer: {error}")
+
+    def _quote(self, text: str) -> str:
         """Its reason goes into results, and a server may echo the key."""
-        text = body.decode(errors="replace")
         with suppress(LookupError, TypeError, ValueError, RecursionError):
             text = str(json.loads(text)["error"]["message"])
         return repr((text.replace(self._api_key, "[the key]") if self._api_key else text)[:400])
-
-
-class _Failure(Exception):
-    """It may pass, perhaps after the `wait` that the server asked for."""
-
-    def __init__(self, problem: str, wait: float = 0.0) -> None:
-        self.problem, self.wait = problem, wait
 
 
 def _messages(image: np.ndarray, prompt: str) -> list[Any]:
@@ -169,12 +172,3 @@ def _text(content: Any) -> str:
         parts = (x for x in content if isinstance(x, dict) and x.get("type") == "text")
         content = "".join(str(part.get("text", "")) for part in parts)
     return _THOUGHTS.sub("", content).strip() if isinstance(content, str) else ""
-
-
-def _seconds(retry_after: str) -> float:
-    """The header holds seconds or a date."""
-    with suppress(ValueError):
-        return max(0.0, float(retry_after))
-    with suppress(ValueError):
-        return max(0.0, parsedate_to_datetime(retry_after).timestamp() - time.time())
-    return 0.0
