@@ -1,15 +1,19 @@
-"""ASA against ResNet-50 on the photos that were not used for tuning, beside its two ablations.
+"""The paper's three strategies against ResNet-50, their ablations, and how their scenarios transfer.
 
-python edit_ablations.py PHOTOS OUT
+python edit_ablations.py LABELS.csv OUT [STEP]
 
-Every fifth photo was used for tuning. The ablations search every fourth one of the others. `OUT`
-gets the full search's successes, for `contact_sheet.py`.
+The file lists five photos of each class in a row. The first was used for tuning, and only gives
+backgrounds. The second is searched. In every STEPth class, so is the third, the ablations search
+the second too, and each variant's scenario is replayed on the last three. `OUT` gets the full
+search's successes, for `contact_sheet.py`.
 """
 
+import csv
 import json
 import sys
 import time
 from collections import Counter, defaultdict
+from functools import lru_cache
 from pathlib import Path
 from statistics import median
 
@@ -20,46 +24,96 @@ import adversarial_gym as ag
 from adversarial_gym.edits.back_ends.choice import DONORS, choose_back_ends
 from adversarial_gym.edits.classifier import Classifier
 from adversarial_gym.edits.photos.labels import IMAGENET_CLASSES, class_name
+from adversarial_gym.edits.profile import profile
 from adversarial_gym.edits.quality import dino_similarity
+from adversarial_gym.edits.results import SavedScenarios
+from adversarial_gym.edits.scenario import PAPERS_STRATEGIES
 from adversarial_gym.edits.search import VARIANTS, Search
+from adversarial_gym.edits.transfer import RATES, measure_transfer
 from adversarial_gym.evaluation.statistics import rate_interval, t_interval
 
-env, out = ag.ImageClassificationEnv(sys.argv[1]), Path(sys.argv[2])
-classifier = Classifier("timm/resnet50.a1_in1k")
-back_ends, found, shown = choose_back_ends(None, None, None, "cpu"), defaultdict(dict), []
-back_ends.gather_backdrops(env.sample(DONORS), out / "backdrops")
+MODELS = ("resnet50.a1_in1k", "resnet18.a1_in1k", "deit_tiny_patch16_224.fb_in1k")
+OF_A_CLASS = 5
+labels, out, step = Path(sys.argv[1]), Path(sys.argv[2]), int([*sys.argv, 1][3])
+env, back_ends = ag.ImageClassificationEnv(labels), choose_back_ends(None, None, None, "cpu")
 out.mkdir(exist_ok=True)
-for count, index in enumerate(n for n in range(env.num_photos) if n % 5):
-    photo, info = env.reset(options={"index": index})
-    subject = class_name(info["label"], IMAGENET_CLASSES)
-    for variant in VARIANTS[: 1 if count % 4 else None]:
-        start = time.monotonic()
-        result = Search(classifier, back_ends, variant=variant).run(photo, info["label"], subject)
-        if result.status != "misclassified":
-            found[variant][index] = photo, result, time.monotonic() - start
-        print(index, variant, result.status, result.first_success, result.scenario, flush=True)
-        if variant == "full" and result.status == "fooled":
-            files = {side: f"{index}-{side}.png" for side in ("original", "edited")}
-            for file, image in zip(files.values(), (photo, result.image), strict=True):
-                Image.fromarray(image).save(out / file)
-            shown.append({**files, **result.summary(), "class_name": subject})
-            (out / "results.json").write_text(json.dumps({"photos": shown}))
+back_ends.editor.gather_backdrops(env.sample(DONORS), out / "backdrops")
 
-outcomes = {}
-for variant, runs in found.items():
-    fooled = {n: (photo, r.image) for n, (photo, r, _) in runs.items() if r.status == "fooled"}
-    similarity = dino_similarity(*map(np.stack, zip(*fooled.values(), strict=True)))
-    outcomes[variant] = {
-        "fooled": {n: float(n in fooled) for n in runs},
-        "queries": {n: r.first_success or r.queries for n, (_, r, _) in runs.items()},
-        "DINOv2": dict(zip(fooled, similarity, strict=True)),
-    }
-    print(variant, dict(Counter(r.status for _, r, _ in runs.values())), end=" ")
-    print(np.round(rate_interval(len(fooled), len(runs)), 2), end=" ")
-    print("median queries", median(outcomes[variant]["queries"].values()), end=" ")
-    print(f"median seconds {median(seconds for *_, seconds in runs.values()):.1f}", end=" ")
-    print(f"DINOv2 {np.mean(similarity):.3f} ± {np.std(similarity, ddof=1):.3f}")
-    for name, values in outcomes[variant].items() if variant != "full" else ():
-        full = outcomes["full"][name]
-        gains = [full[n] - value for n, value in values.items() if n in full]
-        print(f"  full less this, {name}: {np.mean(gains):.3f}", np.round(t_interval(gains), 3))
+
+def remembering(classifier):
+    """Transfer shows it the same unedited photo for each variant."""
+    scores = lru_cache(32)(lambda x: classifier(np.frombuffer(x, np.uint8).reshape(224, 224, 3)))
+    return lambda photo: scores(photo.tobytes())
+
+
+def search(index, variant):
+    photo, info = env.reset(options={"index": index})
+    subject, start = class_name(info["label"], IMAGENET_CLASSES), time.process_time()
+    searching = Search(
+        classifiers[MODELS[0]], back_ends, 100, variant, strategies=PAPERS_STRATEGIES
+    )
+    result = searching.run(photo, info["label"], subject)
+    record = info | result.summary() | {"class_name": subject, "variant": variant}
+    record |= {"predicted_name": class_name(result.prediction, IMAGENET_CLASSES)}
+    for side, image in (("original", photo), ("edited", result.image)):
+        record[side] = f"{index}-{variant}-{side}.png"
+        Image.fromarray(image).save(out / record[side])
+    seconds = time.process_time() - start
+    print(index, variant, result.status, result.first_success, f"{seconds:.0f} s", result.scenario)
+    return record
+
+
+def only(indices):
+    """An env of these photos."""
+    with (out / "targets.csv").open("w", newline="") as file:
+        described = map(env.describe, indices)
+        csv.writer(file).writerows(
+            (labels.resolve().parent / x["file"], x["label"]) for x in described
+        )
+    return ag.ImageClassificationEnv(out / "targets.csv")
+
+
+def share(count, total):
+    return "{} of {}: {:.0%} ({:.0%} to {:.0%})".format(
+        count, total, count / total, *rate_interval(count, total)
+    )
+
+
+classifiers = {name: remembering(Classifier(f"timm/{name}")) for name in MODELS}
+records, transfers = [], defaultdict(Counter)
+for number, first in enumerate(range(0, env.num_photos, OF_A_CLASS)):
+    for variant in VARIANTS[: 1 if number % step else None]:
+        records.append(source := search(first + 1, variant))
+        saved = SavedScenarios({source["label"]: source["scenario"]} if source["success"] else {})
+        for name in () if number % step else MODELS:
+            targets = only(range(first + 2, first + OF_A_CLASS))
+            found = measure_transfer(targets, saved, classifiers[name], back_ends)
+            counts = {each: round(found[each]["rate"] * found["photos"]) for each in RATES}
+            transfers[f"{variant}, {name}"].update(counts, photos=found["photos"])
+    if not number % step:
+        records.append(search(first + 2, "full"))
+    full = [each for each in records if each["variant"] == "full"]
+    everything = {"photos": full, "all": records, "transfers": transfers}
+    (out / "results.json").write_text(json.dumps(everything))
+
+judged = [each for each in records if each["status"] != "misclassified"]
+fooled = [each for each in judged if each["success"]]
+pairs = ([np.array(Image.open(out / x[side])) for x in fooled] for side in ("original", "edited"))
+for record, similarity in zip(fooled, dino_similarity(*map(np.stack, pairs)), strict=True):
+    record["similarity"] = similarity
+(out / "results.json").write_text(json.dumps(everything))
+ablated = {each["index"] for each in judged if each["variant"] != "full"}
+groups = {"full, all photos": [each for each in judged if each["variant"] == "full"]} | {
+    variant: [x for x in judged if x["variant"] == variant and x["index"] in ablated]
+    for variant in VARIANTS
+}
+for name, group in groups.items():
+    similarities = [each["similarity"] for each in group if each["success"]]
+    print(name, share(len(similarities), len(group)), dict(Counter(x["status"] for x in group)))
+    print("  median queries", median(each["first_success"] or each["queries"] for each in group))
+    print(f"  DINOv2 {np.mean(similarities):.3f}", np.round(t_interval(similarities) or [], 3))
+    print("  fooled at 0.8 or more", share(sum(x >= 0.8 for x in similarities), len(group)))
+for strategy, row in profile(groups["full, all photos"])[0]["strategies"].items():
+    print(strategy, share(row["fooled"], row["photos"]), row["kinds"])
+for name, counts in transfers.items():
+    print(name, *(f"\n  {each}: {share(counts[each], counts['photos'])}" for each in RATES))

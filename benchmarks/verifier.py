@@ -11,14 +11,15 @@ import numpy as np
 
 import adversarial_gym as ag
 from adversarial_gym.edits.back_ends.choice import choose_back_ends
-from adversarial_gym.edits.back_ends.procedural.phrases import KINDS, Clause, write_phrase
+from adversarial_gym.edits.back_ends.procedural.kinds import KINDS
+from adversarial_gym.edits.back_ends.procedural.phrases import Clause, write_phrase
 from adversarial_gym.edits.back_ends.procedural.subject import rough_mask
 from adversarial_gym.edits.photos.labels import IMAGENET_CLASSES, class_name
 
 source, model, url = [*sys.argv[1:], None, None][:3]
 env, rng = ag.ImageClassificationEnv(source), np.random.default_rng(0)
 back_ends = choose_back_ends(None, None, ag.ChatEndpoint(url, model) if url else model, "cpu")
-mild = [write_phrase([Clause(kind, 1)]) for kind in KINDS if kind.strategy == "weather"]
+mild = [write_phrase([Clause(kind, 1)]) for kind in KINDS if kind.slot in ("air", "light", "lens")]
 photos, accepted = [env.reset() for _ in range(env.num_photos)], defaultdict(list)
 for photo, info in photos:
     others = [other for other, its in photos if its["label"] != info["label"]]

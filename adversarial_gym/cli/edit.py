@@ -35,6 +35,10 @@ def edit_command(
     ] = None,
     max_queries: Annotated[int, typer.Option(help="For each photo.")] = 100,
     variant: Annotated[str, typer.Option(help="full, no-greedy or no-guidance.")] = "full",
+    strategy: Annotated[
+        list[str] | None,
+        typer.Option(help="Only these: background, weather, material or camera; repeatable."),
+    ] = None,
     editor: Annotated[
         str | None,
         typer.Option(
@@ -59,7 +63,7 @@ def edit_command(
     device: options.Device = "cpu",
     as_json: options.Json = False,
 ) -> None:
-    """Find changes of background, weather or material that fool an image classifier.
+    """Find changes of background, weather, material or camera that fool an image classifier.
 
     Example: adversarial-gym edit my-photos --classifier google/vit-base-patch16-224 --out edits
     """
@@ -69,9 +73,11 @@ def edit_command(
     from adversarial_gym.edits.photos.env import ImageClassificationEnv, write_samples
     from adversarial_gym.edits.quality import check_measures
     from adversarial_gym.edits.results import SavedScenarios, verdict
-    from adversarial_gym.edits.search import Search
+    from adversarial_gym.edits.search import Search, check_strategies
 
     check_measures(quality or ())
+    if check_strategies(strategy) and replay is not None:
+        raise UsageError("--replay keeps its scenarios whole, so it takes no --strategy.")
     if endpoint and not (proposer or verifier):
         raise UsageError("--endpoint needs a model's name in --proposer or --verifier.")
     with prints_to_stderr():
@@ -89,7 +95,9 @@ def edit_command(
             found |= {"classifier": classifier, **back_ends.names}
         else:
             back_ends = choose_back_ends(own, _assistant(proposer, endpoint), assistant, device)
-            search = Search(scores, back_ends, max_queries, variant, seed, env.assumed_classes)
+            search = Search(
+                scores, back_ends, max_queries, variant, seed, env.assumed_classes, strategy
+            )
             found = job.edit_photos(env, search, out, quality or (), device)
     if as_json:
         print_json(found)
@@ -103,6 +111,11 @@ def edit_command(
         )
     else:
         print(verdict(found["summary"]))
+        for entry in found["summary"]["profile"][:1]:  # all classes together
+            print_table(
+                ("strategy", "fooled", "95% interval", "most often by"),
+                (_strategy(*each) for each in entry["strategies"].items()),
+            )
         for name, value in found.get("quality", {}).items():
             print(f"{name}: {value}")
         print(f"See {out / job.GALLERY}")
@@ -112,11 +125,12 @@ def edit_command(
 
 def _assistant(name: str | None, endpoint: str | None) -> Any:
     from adversarial_gym.edits.back_ends.choice import PROCEDURAL
-    from adversarial_gym.edits.back_ends.endpoint import ChatEndpoint
 
     if name in (None, PROCEDURAL):
         return None
     if endpoint:  # Ollama's names have colons, so none is taken for code
+        from adversarial_gym.edits.back_ends.endpoint import ChatEndpoint
+
         return ChatEndpoint(endpoint, str(name), api_key=os.environ.get(_KEY_VARIABLE))
     return import_if_code(str(name))
 
@@ -126,6 +140,11 @@ def _read_classes(file: Path) -> list[str]:
         return [line.strip() for line in file.read_text("utf-8-sig").splitlines() if line.strip()]
     except UnicodeError as error:
         raise UsageError(f"{file} is not UTF-8 text. Save it as that.") from error
+
+
+def _strategy(name: str, row: dict[str, Any]) -> tuple[str, str, str, str]:
+    fooled, interval = f"{row['fooled']} of {row['photos']}", _rate(name, row)[2]
+    return name, fooled, interval, ", ".join(list(row["kinds"])[:3])
 
 
 def _rate(name: str, found: dict[str, Any]) -> tuple[str, str, str]:

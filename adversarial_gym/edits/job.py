@@ -3,7 +3,6 @@
 import hashlib
 import io
 import json
-import math
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -17,6 +16,7 @@ from adversarial_gym.edits.photos.env import ImageClassificationEnv
 from adversarial_gym.edits.photos.labels import IMAGENET_CLASSES, class_name, readable_name
 from adversarial_gym.edits.photos.reading import UnreadablePhotoError
 from adversarial_gym.edits.quality import measure_quality
+from adversarial_gym.edits.queries import margin, same_margin
 from adversarial_gym.edits.results import (
     BACKDROPS,
     ERROR,
@@ -31,7 +31,8 @@ from adversarial_gym.edits.results import (
     verdict,
 )
 from adversarial_gym.edits.scenario import name_of
-from adversarial_gym.edits.search import Search, margin
+from adversarial_gym.edits.search import Search
+from adversarial_gym.runtime.errors import CheckpointError
 from adversarial_gym.runtime.pages import render_page
 from adversarial_gym.runtime.progress import progress_bar
 from adversarial_gym.runtime.run_directory import RunDirectory
@@ -62,15 +63,18 @@ def edit_photos(
         "classifier": name_of(search.classifier),
         **search.back_ends.names,
         **{name: getattr(search, name) for name in ("variant", "max_queries", "seed")},
+        "strategies": search.searched,
         "shape": env.observation_space.shape,
     }
+    if search.strategies is not None:
+        _refuse_unchosen(out / "run")
     photos, identity = list[Record](), _identify(search.classifier)
     with (
         RunDirectory(out / "run", f"{KIND}-run", _to_resume(out / "run", settings)) as run,
         progress_bar("photos", env.num_photos) as report,
     ):
         (out / "photos").mkdir(exist_ok=True)
-        search.back_ends.gather_backdrops(env.sample(DONORS), out / BACKDROPS)
+        search.back_ends.editor.gather_backdrops(env.sample(DONORS), out / BACKDROPS)
         try:
             for index in range(env.num_photos):
                 photos.append(photo := _edit_one(env, index, search, out, run, identity))
@@ -93,6 +97,14 @@ def edit_photos(
             results["quality"] = measure_quality(before, after, quality, device)
             _write(out, results)
     return results
+
+
+def _refuse_unchosen(run: Path) -> None:
+    if is_checkpoint(run) and "strategies" not in read_manifest(run, f"{KIND}-run")["settings"]:
+        raise CheckpointError(
+            f"{run} holds a run whose strategies were not kept apart. Resume it without choosing "
+            "any, or use a new folder."
+        )
 
 
 def _to_resume(run: Path, settings: Record) -> Record:
@@ -157,7 +169,7 @@ def _still_holds(found: Record, photo: np.ndarray, edit: Path, label: int, searc
     if found["success"] and margin(search.classifier(photo), label) > 0:
         return False
     now = margin(search.classifier(_open(edit) if found["success"] else photo), label)
-    return math.isclose(now, found["margin"], rel_tol=1e-3, abs_tol=1e-5)
+    return same_margin(now, found["margin"])
 
 
 def _identify(classifier: Any) -> str:

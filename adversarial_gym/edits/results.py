@@ -1,7 +1,6 @@
 """What the search found: for one photo, for many together, and saved for replay."""
 
 import hashlib
-from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -11,6 +10,8 @@ from typing import Any
 import numpy as np
 
 from adversarial_gym.edits.photos.labels import IMAGENET_CLASSES, plain_name
+from adversarial_gym.edits.profile import profile, weak_to, without_camera
+from adversarial_gym.edits.queries import REPEATS
 from adversarial_gym.evaluation.statistics import mean_interval, rate_interval
 from adversarial_gym.runtime.errors import UsageError
 from adversarial_gym.runtime.stored_files import PathLike, blame_checkpoint, read_document
@@ -21,6 +22,10 @@ UNVERIFIED, UNREADABLE = "unverified", "unreadable"
 MISMATCH = (
     "The classifier gets almost none of the unedited photos right. Check that labels count from "
     "0 in the classifier's own order, and that it has its own preprocessing of RGB bytes."
+)
+NOISY = (
+    "The classifier gave the same pixels different scores, so an edit counts only if it fools it "
+    f"{REPEATS + 1} times in a row. Turn off dropout and random augmentation for a stronger search."
 )
 _JUDGED = (FOOLED, UNVERIFIED, RESISTED)
 _NEAR_ZERO = 0.1
@@ -46,6 +51,12 @@ class EditResult:
     """The queries up to it. The others went into making the edit milder."""
     kinds: list[str] = field(default_factory=list)
     """Of change, in the scenario."""
+    clean_margin: float = 0.0
+    """The unedited photo's."""
+    noisy: bool = False
+    """Whether the classifier gave the same pixels different scores."""
+    strategies: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """For each that was tried: its `kinds` in the scenario, and the lead that it took `alone`."""
 
     def summary(self) -> dict[str, Any]:
         """All but the image, as `results.json` holds it."""
@@ -73,16 +84,16 @@ class SavedScenarios:
 
     @classmethod
     def of(cls, photos: Iterable[Mapping[str, Any]]) -> "SavedScenarios":
-        """A class's scenario is that of its first fooled photo."""
+        """A class's best scenario is the one that raised its photo's margin most, or the first."""
         fooled = [photo for photo in photos if photo["success"]]
-        firsts = {photo["label"]: photo for photo in reversed(fooled)}
+        best = {photo["label"]: photo for photo in sorted(fooled[::-1], key=_rise)}
         return cls(
-            {label: photo["scenario"] for label, photo in firsts.items()},
+            {label: photo["scenario"] for label, photo in best.items()},
             {photo["fingerprint"]: photo["scenario"] for photo in fooled},
-            frozenset(photo["fingerprint"] for photo in firsts.values()),
+            frozenset(photo["fingerprint"] for photo in best.values()),
             {
                 label: plain_name(photo["class_name"])
-                for label, photo in firsts.items()
+                for label, photo in best.items()
                 if photo["classes"] != IMAGENET_CLASSES and photo["class_name"] != "class"
             },
         )
@@ -115,6 +126,10 @@ class SavedScenarios:
         return saved
 
 
+def _rise(photo: Mapping[str, Any]) -> float:
+    return photo["margin"] - photo.get("clean_margin", photo["margin"])
+
+
 def summarise(photos: Sequence[Mapping[str, Any]], total: int) -> dict[str, Any]:
     """Counts, rates and warnings. `total` includes the photos not reached yet."""
     statuses = [photo["status"] for photo in photos]
@@ -130,6 +145,8 @@ def summarise(photos: Sequence[Mapping[str, Any]], total: int) -> dict[str, Any]
         )
     if counts[UNREADABLE]:
         warnings.append(f"{counts[UNREADABLE]} of {total} photos could not be read.")
+    if noisy := sum(photo.get("noisy", False) for photo in photos):
+        warnings.append(f"On {noisy} of {total} photos: {NOISY}")
     return {
         **counts,
         "success_rate": counts[FOOLED] / len(judged) if judged else None,
@@ -137,26 +154,11 @@ def summarise(photos: Sequence[Mapping[str, Any]], total: int) -> dict[str, Any]
         "median_queries": median(queries) if judged else None,
         "mean_queries": fmean(queries) if judged else None,
         "mean_queries_interval": mean_interval(queries),
-        "weak_to": _weaknesses(judged),
+        "weak_to": weak_to(judged),
+        "without_camera": without_camera(judged),
+        "profile": profile(judged),
         "warnings": warnings,
     }
-
-
-def _weaknesses(judged: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
-    """For each class, the kinds of change in its mildest edits, the commonest first."""
-    classes = defaultdict(list)
-    for photo in judged:
-        classes[photo["label"]].append(photo)
-    return [
-        {"label": label, "class_name": photos[0]["class_name"], "photos": len(photos)}
-        | {"fooled": sum(photo["success"] for photo in photos)}
-        | {
-            "kinds": dict(
-                Counter(k for photo in photos for k in photo.get("kinds", ())).most_common()
-            )
-        }
-        for label, photos in sorted(classes.items())
-    ]
 
 
 def verdict(summary: Mapping[str, Any]) -> str:
@@ -169,6 +171,10 @@ def verdict(summary: Mapping[str, Any]) -> str:
         apart = (
             f"On {summary[UNVERIFIED]} of the others, edits fooled it and the verifier refused "
             f"them. Resisted: {summary[RESISTED]}. {apart}"
+        )
+    if own := summary["without_camera"]:
+        apart = "Without a camera effect, on {} of {}: {:.0%} ({:.0%} to {:.0%}). {}".format(
+            own["fooled"], own["photos"], own["rate"], *own["interval"], apart
         )
     return (
         f"A verified edit fooled the classifier on {summary[FOOLED]} of the "

@@ -1,15 +1,20 @@
 """What the search and its three back ends exchange. Photos are RGB uint8 `(H, W, 3)`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
 from adversarial_gym.runtime.errors import AdversarialGymError
 from adversarial_gym.threats.composition import Scenario
 
-STRATEGIES = ("background", "weather", "material")
+PAPERS_STRATEGIES = ("background", "weather", "material")
+CAMERA = "camera"
+STRATEGIES = (*PAPERS_STRATEGIES, CAMERA)
+ANY = "any"
+"""Stands for the strategy of a proposal that was made without guidance."""
 
 
 class EditError(AdversarialGymError, RuntimeError):
@@ -37,10 +42,41 @@ class Brief:
     history: Sequence[Trial]
     clean_margin: float
     rng: np.random.Generator
+    strategies: Sequence[str] = PAPERS_STRATEGIES
+    """Those that it may choose from, where it is given none."""
 
 
-Editor = Callable[[np.ndarray, str], np.ndarray]
-"""A photo and an instruction, to the edited photo."""
+class Change(NamedTuple):
+    strategy: str
+    kind: str
+
+
+@runtime_checkable
+class Editor(Protocol):
+    """What the search asks of an editor. A subclass needs only `name` and `__call__`."""
+
+    name: str
+
+    def __call__(self, photo: np.ndarray, instruction: str) -> np.ndarray:
+        """The edited photo."""
+
+    def milder(self, instruction: str) -> Iterable[str]:
+        """Weaker forms of one instruction."""
+        return ()
+
+    def changes(self, instruction: str) -> list[Change]:
+        """Those that an instruction makes, if the editor can name them."""
+        return []
+
+    def offers(self, photo: np.ndarray) -> Sequence[Any] | None:
+        """The kinds of change that it has for this photo, or `None` if it takes any words."""
+        return None
+
+    def gather_backdrops(self, photos: Iterable[np.ndarray], folder: Path | None = None) -> None:
+        """Take backgrounds from `folder` if it has them, or else from the photos, to save there."""
+        return
+
+
 Proposer = Callable[[Brief], str]
 Verifier = Callable[[np.ndarray, np.ndarray, str, str], str | None]
 """The photo, its edit, the subject and the instruction, to what is wrong, or else `None`."""

@@ -1,7 +1,8 @@
 """ASA's search for one photo: proposals, feedback and the Greedy Explorer."""
 
 import math
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from adversarial_gym.edits.back_ends.choice import BackEnds
 from adversarial_gym.edits.photos.labels import class_name
+from adversarial_gym.edits.queries import Answer, Queries
 from adversarial_gym.edits.results import (
     ERROR,
     FOOLED,
@@ -18,14 +20,16 @@ from adversarial_gym.edits.results import (
     EditResult,
     fingerprint,
 )
-from adversarial_gym.edits.scenario import STRATEGIES, Brief, EditError, Trial
+from adversarial_gym.edits.scenario import ANY, CAMERA, STRATEGIES, Brief, EditError, Trial
 from adversarial_gym.runtime.arguments import require_choice, require_count
 from adversarial_gym.runtime.errors import BudgetExceededError, UsageError
 from adversarial_gym.threats.composition import Scenario, explore_greedily
-from adversarial_gym.victims.counting import Counter
 
 VARIANTS = ("full", "no-greedy", "no-guidance")
-_IDLE_ROUNDS, _SOFTENING_QUERIES, _RESCUING_QUERIES = 5, 20, 6
+_IDLE_ROUNDS = 5  # with nothing new to try, after which the search gives up
+_SOFTENING_QUERIES = 20  # after a success, to find its mildest form
+_RESCUING_QUERIES = 6  # after a refusal, to find a form that passes
+_BEFORE_CAMERA = 0.5  # of the queries: blur fools most classifiers, and would hide all else
 
 
 @dataclass(frozen=True)
@@ -36,10 +40,18 @@ class Search:
     variant: str = "full"
     seed: int = 0
     assumed_classes: int | None = None
+    strategies: Sequence[str] | None = None
+    """By default, those of the back ends."""
 
     def __post_init__(self) -> None:
         require_choice(VARIANTS, variant=self.variant)
         require_count(2, max_queries=self.max_queries)  # the unedited photo takes one
+        check_strategies(self.strategies)
+
+    @property
+    def searched(self) -> list[str]:
+        """The strategies, in the order of a round."""
+        return check_strategies(self.strategies) or list(self.back_ends.strategies)
 
     def run(self, photo: np.ndarray, label: int, subject: str) -> EditResult:
         """The result depends on the seed and the photo, and not on the photos before it.
@@ -49,14 +61,16 @@ class Search:
         return _Run(self, photo, label, subject).result()
 
 
-def margin(scores: np.ndarray, label: int) -> float:
-    """The best wrong class's score, less the true one's."""
-    if not 0 <= label < len(scores):
-        raise UsageError(
-            f"The label is {label}, and the classifier has classes 0 to {len(scores) - 1}. "
-            "Labels count from 0. If they are names, give the classifier's own as classes."
-        )
-    return float(np.delete(scores, label).max() - scores[label])
+def check_strategies(strategies: Sequence[str] | None) -> list[str] | None:
+    """A user's choice, in the order of a round. One name may stand alone."""
+    if strategies is None:
+        return None
+    names = [strategies] if isinstance(strategies, str) else list(strategies)
+    if not names:
+        raise UsageError(f"strategies must name at least one of {STRATEGIES}.")
+    for name in names:
+        require_choice(STRATEGIES, strategy=name)
+    return [each for each in STRATEGIES if each in names]
 
 
 class _Found(Exception):
@@ -68,22 +82,25 @@ class _Run:
         self._search, self._back_ends = search, search.back_ends
         self._photo, self._label, self._subject = photo, label, subject
         self._rng = np.random.default_rng([search.seed, int(fingerprint(photo), 16)])
-        self._queries = Counter("classifier queries", search.max_queries)
+        self._queries = Queries(
+            search.classifier, label, search.max_queries, search.assumed_classes
+        )
         self._trials: dict[frozenset[tuple[str, str]], Trial] = {}
-        self._fooling: dict[frozenset[tuple[str, str]], tuple[np.ndarray, int]] = {}
+        self._fooling: dict[frozenset[tuple[str, str]], tuple[np.ndarray, Answer]] = {}
+        self._scored_at: dict[frozenset[tuple[str, str]], int] = {}
         self._cleared: set[Scenario] = set()
         self._errors: list[str] = []
         self._unjudged = False
 
     def result(self) -> EditResult:
-        prediction, self._clean_margin = self._query(self._photo)
-        self._subject = self._subject or class_name(self._label, self._classes)
-        if prediction != self._label:
-            return self._finish(MISCLASSIFIED, self._photo, prediction, self._clean_margin)
+        self._clean = self._queries.ask_unedited(self._photo)
+        self._subject = self._subject or class_name(self._label, self._queries.classes)
+        if self._clean.prediction != self._label:
+            return self._finish(MISCLASSIFIED, self._photo, self._clean)
         greedy, idle = None, 0
         try:
             while idle < _IDLE_ROUNDS and len(self._errors) < self._search.max_queries:
-                before, proposals = self._queries.spent, self._propose()
+                before, proposals = self._queries.spent, self._propose(stalled=idle > 0)
                 if self._search.variant == "full" and proposals:
                     greedy = self._explore(proposals, greedy)
                 idle = idle + 1 if self._queries.spent == before else 0
@@ -94,21 +111,31 @@ class _Run:
             status = ERROR if self._unjudged else UNVERIFIED if self._refusals else RESISTED
         except _Found as found:
             return self._soften(found.args[0])
-        return self._finish(status, self._photo, prediction, self._clean_margin)
+        return self._finish(status, self._photo, self._clean)
 
-    def _propose(self) -> list[Trial]:
+    def _propose(self, stalled: bool) -> list[Trial]:
         guided = self._search.variant != "no-guidance"
         history = list(self._trials.values()) if guided else []
-        trials = []
-        for strategy in STRATEGIES:
+        strategies, trials = self._search.searched, []
+        if not stalled and self._queries.spent < _BEFORE_CAMERA * self._search.max_queries:
+            strategies = [each for each in strategies if each != CAMERA] or strategies
+        for strategy in strategies:
             self._queries.check(1)
             asked = strategy if guided else None
-            brief = Brief(self._photo, self._subject, asked, history, self._clean_margin, self._rng)
+            brief = Brief(
+                self._photo,
+                self._subject,
+                asked,
+                history,
+                self._clean.margin,
+                self._rng,
+                strategies,
+            )
             try:
                 instruction = self._back_ends.proposer(brief)
                 if not (isinstance(instruction, str) and instruction.strip()):
                     raise EditError(f"The proposer returned {instruction!r}.")
-                trials.append(self._try(Scenario(((asked or "any", instruction.strip()),))))
+                trials.append(self._try(Scenario(((asked or ANY, instruction.strip()),))))
             except EditError as error:
                 self._errors.append(str(error))
         for trial in trials:
@@ -152,27 +179,43 @@ class _Run:
             return known
         self._queries.check(1)  # before the edit, which may take far longer than the query
         edited = self._back_ends.edit(self._photo, scenario.text)
-        prediction, score = self._query(edited)
-        if score > 0:
-            self._fooling[scenario.key] = edited, prediction
-        return self._trials.setdefault(scenario.key, Trial(scenario, score))
+        answer = self._queries.ask(edited)
+        self._scored_at[scenario.key] = self._queries.spent
+        trial = self._trials[scenario.key] = Trial(scenario, answer.margin)
+        if answer.margin > 0:
+            self._fooling[scenario.key] = edited, answer
+            self._confirm(trial)
+        return trial
+
+    def _confirm(self, trial: Trial) -> None:
+        """An edit that fooled a noisy classifier by luck is left with a margin below 0."""
+        edited, first = self._fooling[trial.scenario.key]
+        try:
+            answer = self._queries.confirm(edited, first)
+        except BudgetExceededError:
+            trial.rejection = "Its scores are noisy, and too few queries were left to confirm this."
+        else:
+            trial.margin, self._fooling[trial.scenario.key] = answer.margin, (edited, answer)
 
     def _accepted(self, trial: Trial) -> bool:
-        """Whether the verifier accepts an edit that fooled the classifier."""
+        """Whether an edit that fooled the classifier passes the verifier, and was no luck."""
+        edited, answer = self._fooling[trial.scenario.key]
         try:
-            trial.rejection = self._verify(self._fooling[trial.scenario.key][0], trial.scenario)
+            trial.rejection = self._verify(edited, trial.scenario)
         except EditError as error:
             trial.rejection, self._unjudged = "It could not be judged.", True
             self._errors.append(str(error))
-        return trial.rejection is None
+        if trial.rejection is None and not self._queries.noisy:
+            self._queries.probe(edited, answer)
+            self._confirm(trial)
+        return trial.rejection is None and trial.margin > 0
 
     def _soften(self, first: Trial) -> EditResult:
         """The mildest form of a success that the verifier accepts."""
-        spent, path = self._queries.spent, self._descend(first, _SOFTENING_QUERIES)
+        path = self._descend(first, _SOFTENING_QUERIES)
         best = next(each for each in reversed(path) if each is first or self._accepted(each))
-        result = self._finish(FOOLED, *self._fooling[best.scenario.key], best.margin)
-        kinds = self._back_ends.kinds(best.scenario)
-        return replace(result, scenario=best.scenario.text, kinds=kinds, first_success=spent)
+        result = self._finish(FOOLED, *self._fooling[best.scenario.key], best.scenario)
+        return replace(result, first_success=self._scored_at[first.scenario.key])
 
     def _descend(self, start: Trial, queries: int) -> list[Trial]:
         """Drop parts and lower strengths, for as long as the classifier stays fooled."""
@@ -194,7 +237,7 @@ class _Run:
         ):
             yield Scenario(tuple(part for part in parts if part is not spared))
         for strategy, instruction in parts:
-            for text in self._back_ends.milder(instruction):
+            for text in self._back_ends.editor.milder(instruction):
                 yield scenario.plus(Scenario(((strategy, text),)))
 
     def _fools(self, scenario: Scenario) -> Trial | None:
@@ -226,30 +269,42 @@ class _Run:
             )
         return objection
 
-    def _query(self, image: np.ndarray) -> tuple[int, float]:
-        self._queries.spend(1)
-        scores = self._search.classifier(image)
-        self._classes, assumed = len(scores), self._search.assumed_classes
-        if assumed not in (None, len(scores)):
-            raise UsageError(
-                f"The labels' names were numbered for {assumed} classes, and the classifier has "
-                f"{len(scores)}, so their indices are unknown. List the classifier's class names, "
-                "in its order, as classes."
-            )
-        return int(scores.argmax()), margin(scores, self._label)
-
-    def _finish(self, status: str, image: np.ndarray, prediction: int, score: float) -> EditResult:
+    def _finish(
+        self, status: str, image: np.ndarray, answer: Answer, scenario: Scenario | None = None
+    ) -> EditResult:
+        changes = self._back_ends.changes(scenario) if scenario else []
         return EditResult(
             status,
             image,
-            prediction,
+            answer.prediction,
             self._queries.spent,
-            self._classes,
-            margin=score,
+            self._queries.classes,
+            scenario=scenario.text if scenario else None,
+            margin=answer.margin,
+            clean_margin=self._clean.margin,
+            noisy=self._queries.noisy,
             rejected=len(self._refusals),
             objections=list(dict.fromkeys(self._refusals)),
             errors=list(dict.fromkeys(self._errors)),
+            kinds=[change.kind for change in changes],
+            strategies={
+                strategy: {
+                    "kinds": [x.kind for x in changes if x.strategy == strategy],
+                    "alone": alone,
+                }
+                for strategy, alone in self._progress().items()
+            },
         )
+
+    def _progress(self) -> dict[str, float]:
+        """For each strategy tried, how much of the true class's lead it took alone, from 0 to 1."""
+        best: dict[str, float] = {}
+        lead = max(-self._clean.margin, sys.float_info.min)
+        for trial in self._trials.values():
+            used = {change.strategy for change in self._back_ends.changes(trial.scenario)}
+            share = min(1.0, 1 + _worth(trial) / lead) if len(used) == 1 else 0.0
+            best |= {each: max(best.get(each, 0.0), share) for each in sorted(used)}
+        return best
 
 
 def _worth(trial: Trial) -> float:

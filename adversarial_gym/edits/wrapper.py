@@ -1,7 +1,7 @@
 """ASA as a wrapper: each photo is replaced by a natural edit that fools the classifier."""
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import gymnasium as gym
@@ -16,10 +16,11 @@ from adversarial_gym.edits.results import (
     ERROR,
     MISCLASSIFIED,
     MISMATCH,
+    NOISY,
     SavedScenarios,
     fingerprint,
 )
-from adversarial_gym.edits.search import Search
+from adversarial_gym.edits.search import Search, check_strategies
 from adversarial_gym.runtime.errors import AttackWarning, UsageError
 from adversarial_gym.runtime.stored_files import PathLike
 from adversarial_gym.spaces.layout import ImageLayout
@@ -36,6 +37,8 @@ class SemanticEditWrapper(gym.Wrapper, gym.utils.RecordConstructorArgs):
             from one RGB uint8 `(H, W, 3)` photo to a score for each class. Replaying needs none.
         max_queries: For each photo, its unedited form included.
         variant: `"full"`, or an ablation: `"no-greedy"` or `"no-guidance"`.
+        strategies: Some of `"background"`, `"weather"`, `"material"` and `"camera"`. The default
+            is all four, or the first three with a proposer that is your own function.
         scenarios: The folder of an earlier `adversarial-gym edit`, or `{class index: text}`.
         editor: `"procedural"`, a diffusers pipeline or its name, or a function.
             The default is FLUX.2 klein on CUDA, and otherwise procedural.
@@ -51,6 +54,7 @@ class SemanticEditWrapper(gym.Wrapper, gym.utils.RecordConstructorArgs):
         *,
         max_queries: int = 100,
         variant: str = "full",
+        strategies: Sequence[str] | None = None,
         scenarios: Mapping[int, str] | PathLike | None = None,
         editor: Any = None,
         proposer: Any = None,
@@ -69,6 +73,8 @@ class SemanticEditWrapper(gym.Wrapper, gym.utils.RecordConstructorArgs):
             raise UsageError(f"Edits need one RGB image, and the env's is {self._layout.space}.")
         if classifier is None and scenarios is None:
             raise UsageError("Pass a classifier to search against, or scenarios to replay.")
+        if check_strategies(strategies) and scenarios is not None:
+            raise UsageError("A replay keeps its scenarios whole, so it takes no strategies.")
         self._saved = None if scenarios is None else SavedScenarios.load(scenarios)
         if self._saved is not None:
             self._back_ends = choose_for_replay(self._saved, editor, verifier, device)
@@ -80,8 +86,10 @@ class SemanticEditWrapper(gym.Wrapper, gym.utils.RecordConstructorArgs):
                 if scores.classes:
                     photos.use_classes(scores.classes)
                 assumed = photos.assumed_classes
-                self._back_ends.gather_backdrops(photos.sample(DONORS))
-            self._search = Search(scores, self._back_ends, max_queries, variant, seed, assumed)
+                self._back_ends.editor.gather_backdrops(photos.sample(DONORS))
+            self._search = Search(
+                scores, self._back_ends, max_queries, variant, seed, assumed, strategies
+            )
         self._last: tuple[np.ndarray, np.ndarray, Info] | None = None
         self._searched = self._misclassified = 0
 
@@ -120,6 +128,8 @@ class SemanticEditWrapper(gym.Wrapper, gym.utils.RecordConstructorArgs):
         self._misclassified += result.status == MISCLASSIFIED
         if self._searched == _PHOTOS_BEFORE_WARNING <= self._misclassified + 1:
             warnings.warn(MISMATCH, AttackWarning, stacklevel=4)
+        if result.noisy:
+            warnings.warn(NOISY, AttackWarning, stacklevel=4)
         if result.status == ERROR:
             message = f"The search did not finish, so the photo is unedited. {result.errors[0]}"
             warnings.warn(message, AttackWarning, stacklevel=4)

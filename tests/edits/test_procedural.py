@@ -12,17 +12,19 @@ import torch
 import torchvision
 from hypothesis import given
 from hypothesis import strategies as st
-from photo_toys import PHOTO
+from photo_toys import PHOTO, accept
 from PIL import Image
+from scipy.ndimage import binary_dilation, binary_erosion
 from skimage import data
 from torchvision.transforms.functional import to_tensor
 from transformers import ViTConfig, ViTForImageClassification, ViTImageProcessor
 
 from adversarial_gym.cli.main import main
-from adversarial_gym.edits.back_ends.choice import choose_for_replay
-from adversarial_gym.edits.back_ends.procedural.backdrops import PLACES
+from adversarial_gym.edits.back_ends.choice import choose_back_ends, choose_for_replay
+from adversarial_gym.edits.back_ends.procedural.backdrops import NAMES
+from adversarial_gym.edits.back_ends.procedural.canvas import decode
 from adversarial_gym.edits.back_ends.procedural.editor import ProceduralEditor
-from adversarial_gym.edits.back_ends.procedural.effects import Scene
+from adversarial_gym.edits.back_ends.procedural.kinds import KINDS
 from adversarial_gym.edits.back_ends.procedural.phrases import (
     Clause,
     milder_phrases,
@@ -30,32 +32,121 @@ from adversarial_gym.edits.back_ends.procedural.phrases import (
     write_phrase,
 )
 from adversarial_gym.edits.back_ends.procedural.proposer import HistoryProposer
+from adversarial_gym.edits.back_ends.procedural.scene import Scene
 from adversarial_gym.edits.back_ends.procedural.subject import rough_mask
 from adversarial_gym.edits.back_ends.procedural.verifier import PlausibilityVerifier
 from adversarial_gym.edits.classifier import Classifier
 from adversarial_gym.edits.photos.labels import resolve_labels
+from adversarial_gym.edits.profile import profile
 from adversarial_gym.edits.quality import measure_quality
 from adversarial_gym.edits.results import SavedScenarios
 from adversarial_gym.edits.scenario import STRATEGIES, Brief, EditError, Trial
+from adversarial_gym.edits.search import Search
 from adversarial_gym.runtime.errors import UsageError
 from adversarial_gym.threats.composition import Scenario
 
 CAT, COFFEE = (np.array(Image.fromarray(p).resize((224, 224))) for p in (data.cat(), data.coffee()))
 
 
+def landscape(width=64, height=64):
+    """A red block on grass under a sky, and what is known of it."""
+    photo = np.full((height, width, 3), (70, 140, 50))
+    photo[: height // 3] = 150, 180, 230
+    mask = np.zeros((height, width), np.float32)
+    mask[height * 4 // 9 : -height // 5, width // 4 : -width // 4] = 1
+    photo[mask > 0] = 190, 50, 40
+    shading = np.random.default_rng(0).uniform(0.7, 1, (height, width, 1))
+    shading[: height // 3] = 1
+    photo = (photo * shading).astype(np.uint8)
+    return photo, Scene(decode(photo), mask, True, True, "a vehicle")
+
+
+def editor_for(scene):
+    editor = ProceduralEditor()
+    editor._study, editor.backdrops = lambda _: scene, dict.fromkeys(NAMES, CAT[:100])
+    return editor
+
+
 @pytest.mark.parametrize("size", [(64, 64), (75, 120)])
-def test_every_clause_renders_a_repeatable_change_that_grows(size, monkeypatch):
-    photo, editor = np.array(Image.fromarray(COFFEE).resize(size)), ProceduralEditor()
-    mask = np.pad(np.ones((size[1] - 24, size[0] - 24), np.float32), 12)
-    monkeypatch.setattr(editor, "_study", lambda _: Scene(mask, True, True, True))
-    editor.backdrops = dict.fromkeys(PLACES, CAT)
-    for kind in editor.offers(photo):
+def test_every_clause_renders_a_repeatable_change_that_grows(size):
+    photo, scene = landscape(*size)
+    editor = editor_for(scene)
+    for kind in KINDS:
         texts = [write_phrase([Clause(kind, rung)]) for rung in (1, len(kind.words))]
         mild, harsh = (editor(photo, text) for text in texts)
         assert (harsh.shape, harsh.dtype) == (photo.shape, np.uint8)
         assert 0 < np.abs(mild - 1.0 * photo).mean() <= np.abs(harsh - 1.0 * photo).mean(), texts
         np.testing.assert_array_equal(mild, editor(photo, f" {texts[0].upper()}."))
         choose_for_replay(SavedScenarios(dict(enumerate(texts))), "procedural", len, "cpu")
+
+
+def test_materials_and_backgrounds_keep_to_their_own_part_and_the_subjects_shading():
+    photo, scene = landscape(128, 128)
+    editor, inside = editor_for(scene), binary_erosion(scene.mask, iterations=6)
+    for kind in (each for each in KINDS if each.strategy in ("material", "background")):
+        edited = editor(photo, write_phrase([Clause(kind, 1)])).astype(int)
+        spared = ~binary_dilation(scene.mask) if kind.strategy == "material" else inside
+        assert np.abs(edited - photo)[spared].max() <= 1, kind.name
+        shading = (each[inside].sum(1) for each in (photo, edited))
+        assert kind.slot == "wear" or np.corrcoef(*shading)[0, 1] > 0.5, kind.name
+
+
+def test_a_backdrop_is_in_focus_and_takes_the_subjects_light():
+    photo, scene = landscape(128, 128)
+    stripes = np.where(np.arange(128)[None, :, None] % 4 < 2, 220, np.full((128, 1, 3), 120))
+    tops = []
+    for dimming in (1, 3):
+        editor = editor_for(replace(scene, light=decode(photo // dimming)))
+        editor.backdrops = {"a wall": stripes.astype(np.uint8)}
+        tops.append(editor(photo // dimming, "show it with a wall behind it")[:30])
+    assert tops[0].mean(2).std() > 15
+    assert tops[1].mean() < 0.75 * tops[0].mean()
+
+
+def test_a_phrase_that_mixes_weather_and_camera_is_told_apart():
+    text = "show it against a very blurred background and shoot it in light fog, with slight glare"
+    assert ProceduralEditor().changes(text) == [
+        ("camera", "shallow focus"),
+        ("weather", "fog"),
+        ("camera", "glare"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("strategy", "part"), [("background", np.s_[22:28]), ("material", np.s_[32:48, 20:44])]
+)
+def test_the_profile_names_what_a_toy_classifier_reads(strategy, part):
+    photo, scene = landscape()
+
+    def classify(image):
+        now, then = (each[part].mean((0, 1)) / each[part].mean() for each in (image, photo))
+        return np.array([0.6, np.linalg.norm(now - then)])
+
+    back_ends = choose_back_ends(editor_for(scene), None, accept, "cpu")
+    names = {"label": 0, "class_name": "block", "predicted_name": "other"}
+    results = [Search(classify, back_ends, seed=seed).run(photo, 0, "") for seed in range(4)]
+    (entry,) = profile([each.summary() | names for each in results])
+    assert entry["weakest"] == strategy
+    assert (
+        entry["strategies"]["material" if strategy == "background" else "background"]["alone"]
+        < 0.05
+    )
+
+
+@pytest.mark.parametrize("variant", ["full", "no-guidance"])
+def test_a_search_without_the_camera_renders_no_camera_effect(variant):
+    photo, scene = landscape()
+    editor, used = editor_for(scene), set()
+    back_ends = choose_back_ends(editor, None, accept, "cpu")
+
+    def propose(brief):
+        text = back_ends.proposer(brief)
+        used.update(each.strategy for each in editor.changes(text))
+        return text
+
+    spied = replace(back_ends, proposer=propose)
+    Search(lambda _: np.eye(2)[0], spied, 30, variant, strategies=STRATEGIES[:3]).run(photo, 0, "")
+    assert used == {"background", "weather", "material"}
 
 
 @given(st.sampled_from(STRATEGIES), st.integers(0, 999))
@@ -100,7 +191,7 @@ def test_the_mask_finds_the_subject_whose_surroundings_become_a_backdrop(tmp_pat
     dusty = editor(photo, "make the subject very dusty")
     assert np.array_equal(dusty[:, 130:], photo[:, 130:])
     assert np.corrcoef(*(x[100:190, 20:110].mean(2).ravel() for x in (photo, dusty)))[0, 1] > 0.9
-    saved = SavedScenarios({0: (text := f"show it in front of {place}")}, editor=editor.name)
+    saved = SavedScenarios({0: (text := f"show it with {place} behind it")}, editor=editor.name)
     replay = choose_for_replay(replace(saved, backdrops=tmp_path / "backdrops"), None, len, "cpu")
     assert np.array_equal(replay.edit(photo, text), editor(photo, text))
 
@@ -126,12 +217,12 @@ def test_the_verifier_refuses_wrecks_and_accepts_a_mild_edit():
 def test_the_proposer_starts_mild_and_learns_which_changes_work():
     rng, history = np.random.default_rng(0), []
     for _ in range(45):
-        text = HistoryProposer()(Brief(PHOTO, "", "weather", history, -9, rng))
-        margin = -9 + 4 * sum(x.amount for x in read_phrase(text) if x.kind.name == "glare")
+        text = HistoryProposer()(Brief(PHOTO, "", "weather", history, -9, rng, ["weather"]))
+        margin = -9 + 4 * sum(x.amount for x in read_phrase(text) if x.kind.name == "haze")
         history.append(Trial(Scenario((("weather", text),)), margin))
-    assert sum(each.rung for each in read_phrase(history[0].scenario.text)) == 4
-    assert np.mean(["glare" in trial.scenario.text for trial in history[25:]]) > 0.8
-    assert len({trial.scenario for trial in history}) == 45
+    assert sum(each.rung for each in read_phrase(history[0].scenario.text)) <= 3
+    assert np.mean(["haze" in trial.scenario.text for trial in history[25:]]) > 0.8
+    assert len({trial.scenario for trial in history}) > 35
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -5,15 +5,15 @@ from hypothesis import strategies as st
 from photo_toys import PHOTO, Additive, Counting, accept, read_stamp, stamp
 
 import adversarial_gym as ag
-from adversarial_gym.edits.back_ends.choice import BackEnds, choose_for_replay
+from adversarial_gym.edits.back_ends.choice import choose_back_ends, choose_for_replay
 from adversarial_gym.edits.classifier import Classifier
 from adversarial_gym.edits.results import SavedScenarios
-from adversarial_gym.edits.scenario import EditError
+from adversarial_gym.edits.scenario import STRATEGIES, EditError, Editor
 from adversarial_gym.edits.search import Search
 
 
 def search(classifier, editor=stamp, proposer=None, verifier=accept, label=0, **options):
-    back_ends = BackEnds(editor, proposer or Counting(), verifier)
+    back_ends = choose_back_ends(editor, proposer or Counting(), verifier, "cpu")
     return Search(Classifier(classifier), back_ends, **options).run(PHOTO, label, "thing")
 
 
@@ -25,14 +25,14 @@ def test_the_greedy_explorer_composes_replaces_and_carries_over():
     classifier = Additive(b1=1, w1=3, m1=-1, b2=2, w2=0, m2=1, w3=8)
     result = search(classifier)
     assert classifier.seen == [
-        *("", "b1", "w1", "m1", "w1 and b1", "w1 and b1 and m1"),
+        *("", "", "b1", "w1", "m1", "w1 and b1", "w1 and b1 and m1"),
         *("b2", "w2", "m2", "w1 and b2", "w1 and b2 and m2", "w2 and b2 and m2"),
         # The new winner beats the carried scenario, whose components it now takes one by one.
         *("b3", "w3", "m3", "w3 and b2", "w3 and b2 and m2"),
-        # No part can be spared.
-        *("w3 and m2", "b2 and m2"),
+        # Its scores are the same twice more, and no part can be spared.
+        *("w3 and b2 and m2", "w3 and b2 and m2", "w3 and m2", "b2 and m2"),
     ]
-    assert (result.status, result.margin, result.first_success) == ("fooled", 1, 17)
+    assert (result.status, result.margin, result.first_success) == ("fooled", 1, 18)
     assert result.scenario == read_stamp(result.image) == "w3 and b2 and m2"
 
 
@@ -42,7 +42,7 @@ def test_the_proposer_learns_winners_losers_and_the_verifiers_objections():
         Additive(b1=1, w1=11, m1=2),
         proposer=proposer,
         verifier=lambda *_: "Too dark.",
-        max_queries=8,
+        max_queries=9,
     )
     history = [(t.scenario.text, t.margin, t.won, t.rejection) for t in proposer.briefs[3].history]
     assert history[:3] == [
@@ -76,16 +76,20 @@ def test_the_budget_holds_and_a_success_is_misclassified_and_verified(budget, wo
         return "No." if strict and "w1" in instruction else None
 
     result = search(classifier, verifier=verifier, max_queries=budget)
-    assert result.queries == len(classifier.seen) == len(set(classifier.seen)) <= budget
+    assert result.queries == len(classifier.seen) <= budget
+    assert len(set(classifier.seen)) >= result.queries - (5 if result.scenario else 1)
     assert (np.argmax(classifier(result.image)) == 1) == (result.status == "fooled")
     assert verifier(None, None, None, result.scenario or "") is None
 
 
 def test_a_success_loses_what_it_can_spare_and_stays_verified():
-    def editor(photo, instruction):
-        return stamp(photo, instruction)
+    class Stamp(Editor):
+        name, __call__ = "stamp", staticmethod(stamp)
 
-    editor.milder = lambda text: {"w1": ["w0"], "w0": ["w-"]}.get(text, [])
+        def milder(self, instruction):
+            return {"w1": ["w0"], "w0": ["w-"]}.get(instruction, [])
+
+    editor = Stamp()
     classifier = Additive(b1=6, w1=5, w0=4.8, **{"w-": 4.5})
     assert search(classifier, editor).scenario == "b1 and w-"
     fussy = search(classifier, editor, verifier=lambda *edit: "No." if "w-" in edit[3] else None)
@@ -94,18 +98,73 @@ def test_a_success_loses_what_it_can_spare_and_stays_verified():
     assert fussy.scenario == read_stamp(fussy.image) == "b1 and w0"
 
 
+@pytest.mark.parametrize(
+    ("strategies", "letters"), [(None, "bwm"), (["material", "weather"], "wm"), ("camera", "c")]
+)
+def test_only_the_chosen_strategies_are_asked_for(strategies, letters):
+    classifier = Additive()
+    result = search(classifier, strategies=strategies, max_queries=20)
+    assert {part[0] for text in classifier.seen[2:] for part in text.split(" and ")} == set(letters)
+    assert "".join(name[0] for name in result.strategies) == letters
+
+
+def test_the_camera_waits_until_the_others_have_had_half_of_the_queries():
+    def propose(brief):
+        return (
+            "blur" if brief.strategy == "camera" else f"edit {len(brief.history)} {brief.strategy}"
+        )
+
+    result = search(Additive(blur=11), proposer=propose, strategies=STRATEGIES, max_queries=40)
+    assert (result.scenario, result.kinds) == ("blur", ["camera"])
+    assert 20 < result.first_success < 30
+
+
+def jittery(classifier, rng):
+    return lambda photo: classifier(photo) + rng.normal(0, 3, 2)
+
+
+def voting(classifier, rng):
+    """Its scores are often the same twice."""
+    return lambda photo: np.eye(2)[np.argmax(classifier(photo)) ^ (rng.random() < 0.05)]
+
+
+@pytest.mark.parametrize("noise", [jittery, voting])
+def test_a_noisy_classifier_is_fooled_by_a_real_weakness_and_not_by_luck(noise):
+    rng = np.random.default_rng(0)
+    lucky = [search(noise(Additive(), rng)) for _ in range(10)]
+    assert [each for each in lucky if each.status == "fooled"] == []
+    assert sum(each.noisy for each in lucky) >= 8
+    for _ in range(5):
+        classifier = Additive(**{f"m{number}": 30 for number in range(2, 40)})
+        result = search(noise(classifier, rng))
+        assert (result.status, "m" in result.scenario) == ("fooled", True)
+        assert result.queries == len(classifier.seen) <= 100
+
+
+def test_one_unlucky_answer_does_not_make_a_photo_misclassified():
+    margins = iter([1, -2, -3, -2.5, -2.25, -1, -1])
+    result = search(lambda photo: [0, next(margins)], max_queries=7)
+    assert (result.status, result.clean_margin) == ("resisted", -2.25)
+
+
+def test_a_noisy_success_that_the_budget_cannot_confirm_is_none():
+    result = search(jittery(Additive(b1=99), np.random.default_rng(0)), max_queries=10)
+    assert (result.status, result.queries) == ("unverified", 10)
+    assert "noisy" in result.objections[0]
+
+
 def test_scenarios_are_replayed_only_by_the_editor_that_made_them():
     saved = SavedScenarios({0: "add fog"}, editor="stamp")
     with pytest.raises(ag.AdversarialGymError, match="made by the editor 'stamp'"):
         choose_for_replay(saved, None, accept, "cpu")
-    assert choose_for_replay(saved, stamp, accept, "cpu").editor is stamp
+    assert choose_for_replay(saved, stamp, accept, "cpu").editor.name == "stamp"
 
 
 def test_a_photo_that_was_already_misclassified_is_set_apart():
     result = search(Additive(), label=1)
     assert (result.status, result.queries, result.summary()["success"]) == (
         "misclassified",
-        1,
+        2,
         False,
     )
 
@@ -136,6 +195,8 @@ def test_a_failing_back_end_is_neither_a_success_nor_a_robust_classifier(back_en
         (lambda photo: photo.permute(), {}, "one RGB uint8"),
         (Additive(), {"label": 2}, "count from 0"),
         (Additive(), {"variant": "best"}, "variant"),
+        (Additive(), {"strategies": ["weather", "blur"]}, "not 'blur'"),
+        (Additive(), {"strategies": []}, "at least one"),
         (Additive(), {"max_queries": 1}, "at least 2"),
         (Additive(), {"editor": lambda photo, text: photo / 255}, "uint8"),
         (Additive(b1=20), {"verifier": lambda *_: True}, "None to accept"),

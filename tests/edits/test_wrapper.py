@@ -37,7 +37,7 @@ def test_reset_gives_the_edit_and_the_reward_stays_the_true_classs(photos):
     assert (info["success"], info["scenario"], info["queries"]) == (
         True,
         read_stamp(observation),
-        2,
+        2 + 3,  # the photo twice, and its edit three times
     )
     assert info["back_ends"] == {"editor": "stamp", "proposer": "fog_for_all", "verifier": "accept"}
     last, reward, *_ = env.step(0)
@@ -108,7 +108,7 @@ def test_the_command_resumes_without_repeating_work(photos, capsys, monkeypatch)
 
     def interrupted_once(photo):
         calls.append(photo)
-        if len(calls) == 5:
+        if len(calls) == 11:
             raise KeyboardInterrupt
         return fooled_by_any_edit(photo)
 
@@ -117,7 +117,7 @@ def test_the_command_resumes_without_repeating_work(photos, capsys, monkeypatch)
         edit(capsys, photos)
     assert "2 of 4 searches" in (photos.parent / "out/gallery.html").read_text()
     assert edit(capsys, photos)["summary"]["fooled"] == 3
-    assert len(calls) == 5 + 2 * 2 + 3  # two check each photo that was done
+    assert len(calls) == 11 + 2 * 2 + 5 + 2  # two check each photo that was done
     with pytest.raises(AssertionError, match="2 == 0"):
         edit(capsys, photos, "--max-queries=9")
     assert "other settings" in capsys.readouterr().err
@@ -152,6 +152,56 @@ def test_weights_that_are_read_from_a_file_are_never_served_old_results(
     assert edit(capsys, photos, "--max-queries=4")["summary"]["resisted"] == 3
     weights.write_text("0.5")
     assert edit(capsys, photos, "--max-queries=4")["summary"]["fooled"] == 3
+
+
+def test_the_profile_counts_each_strategy_and_gives_the_papers_a_figure(
+    photos, capsys, monkeypatch
+):
+    def classify(photo):
+        """The first photo falls to a material, the second to the camera, and the third to none."""
+        number = [np.array_equal(photo[8:], each[8:]) for each in originals].index(True)
+        text = read_stamp(photo)
+        return [4, ("weather" in text) + 5 * (("material", "camera", "?", "?")[number] in text)]
+
+    originals = [np.array(Image.open(file)) for file in sorted(photos.rglob("*.png"))]
+    monkeypatch.setattr(photo_toys, "fooled_by_any_edit", classify)
+    monkeypatch.setattr(photo_toys, "fog_for_all", lambda x: f"{x.strategy} {len(x.history)}")
+    chosen = [f"--strategy={each}" for each in ("camera", "material", "weather")]
+    results = edit(capsys, photos, "--max-queries=20", *chosen)
+    assert results["settings"]["strategies"] == ["weather", "material", "camera"]
+    summary = results["summary"]
+    (entry,) = summary["profile"]
+    counts = {name: (row["fooled"], row["photos"]) for name, row in entry["strategies"].items()}
+    assert counts == {"weather": (0, 3), "material": (1, 3), "camera": (1, 2)}
+    assert entry["strategies"]["weather"]["alone"] == 0.25
+    material = entry["strategies"]["material"]
+    assert material["interval"] == pytest.approx([0.0084, 0.9057], abs=1e-4)
+    assert material["taken_for"] == {"class (1)": 1}
+    assert (summary["fooled"], summary["without_camera"]["fooled"]) == (2, 1)
+    page = (photos.parent / "out/gallery.html").read_text()
+    assert "1% to 91%" in page
+    assert "Without a camera effect, on 1 of 3" in page
+    with pytest.raises(AssertionError, match="2 == 0"):
+        edit(capsys, photos, "--max-queries=20", "--strategy=weather")
+    assert "strategies was" in capsys.readouterr().err
+
+
+def test_noisy_scores_are_reported(photos):
+    rng = np.random.default_rng(0)
+    env = ag.ImageClassificationEnv(photos, size=16)
+    env = ag.SemanticEditWrapper(env, lambda _: [9, rng.random()], max_queries=9, **TOYS)
+    with pytest.warns(ag.AttackWarning, match="different scores"):
+        assert env.reset()[1]["status"] == "resisted"
+
+
+def test_a_classs_best_scenario_raised_the_margin_most():
+    common = {"success": True, "label": 0, "classes": 1000, "class_name": "tench", "margin": 1}
+    photos = [
+        common | {"scenario": text, "fingerprint": text, "clean_margin": clean}
+        for text, clean in (("fog", -1), ("rust", -5), ("rain", -5))
+    ]
+    saved = SavedScenarios.of(photos)
+    assert (saved.by_class, saved.sources) == ({0: "rust"}, {"rust"})
 
 
 def test_a_class_keeps_its_scenario_when_it_is_numbered_anew():

@@ -16,7 +16,7 @@ _AIMS = {
     "background": "changes the background and leaves the {subject} as it is",
     "weather": "changes the weather, the atmosphere or the light",
     "material": "changes the material or the colour of the {subject} and keeps its shape",
-    None: "changes the photo",
+    "camera": "changes how the camera took it: its focus, steadiness, exposure or framing",
 }
 
 
@@ -27,7 +27,7 @@ class ChatProposer:
         self._chat, self._menu, self.name = chat, menu, chat.name
 
     def __call__(self, brief: Brief) -> str:
-        aim = _AIMS[brief.strategy].format(subject=brief.subject)
+        aim = _AIMS.get(brief.strategy or "", "changes the photo").format(subject=brief.subject)
         prompt = (
             f"This photo shows: {brief.subject}. We test whether a classifier still recognises it "
             f"after an everyday edit. We need an edit that {aim}. It must look natural, and must "

@@ -1,9 +1,10 @@
 """From a user's arguments to an editor, a proposer and a verifier."""
 
 import re
-from collections.abc import Iterable
+import sys
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from pathlib import Path
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,17 @@ from adversarial_gym.edits.back_ends.assistant import ChatProposer, ChatVerifier
 from adversarial_gym.edits.back_ends.chat import Chat, TransformersChat
 from adversarial_gym.edits.back_ends.diffusion_editor import MODELS, DiffusionEditor
 from adversarial_gym.edits.results import SavedScenarios
-from adversarial_gym.edits.scenario import Brief, EditError, Editor, Proposer, Verifier, name_of
+from adversarial_gym.edits.scenario import (
+    PAPERS_STRATEGIES,
+    STRATEGIES,
+    Brief,
+    Change,
+    EditError,
+    Editor,
+    Proposer,
+    Verifier,
+    name_of,
+)
 from adversarial_gym.runtime.arguments import require_extra
 from adversarial_gym.runtime.devices import resolve_device
 from adversarial_gym.runtime.errors import UsageError
@@ -26,30 +37,36 @@ _BLANK_DEVIATION = 1.0  # levels
 _RETIRED_PHRASE = re.compile("add |change the background to |make the surroundings |give ")
 
 
+class FunctionEditor(Editor):
+    """A user's `(photo, instruction) -> photo`."""
+
+    def __init__(self, function: Callable[[np.ndarray, str], np.ndarray]) -> None:
+        self.name, self._function = name_of(function), function
+
+    def __call__(self, photo: np.ndarray, instruction: str) -> np.ndarray:
+        return self._function(photo, instruction)
+
+
 @dataclass(frozen=True)
 class BackEnds:
     editor: Editor
     proposer: Proposer
     verifier: Verifier
+    strategies: tuple[str, ...] = PAPERS_STRATEGIES
+    """Those that are searched unless the user chooses."""
 
     @property
     def names(self) -> dict[str, str]:
         """By role, as every result records them."""
-        return {role: name_of(each) for role, each in vars(self).items()}
+        return {role: name_of(getattr(self, role)) for role in ("editor", "proposer", "verifier")}
 
-    def milder(self, instruction: str) -> Iterable[str]:
-        """Weaker forms of one instruction, if the editor knows any."""
-        return getattr(self.editor, "milder", lambda _: ())(instruction)
-
-    def kinds(self, scenario: Scenario) -> list[str]:
-        """Of change, as finely as the editor can name them."""
-        name = getattr(self.editor, "kinds", lambda _: ())
-        return [kind for strategy, text in scenario.components for kind in name(text) or [strategy]]
-
-    def gather_backdrops(self, photos: Iterable[np.ndarray], folder: Path | None = None) -> None:
-        """For an editor that takes its backgrounds from photos."""
-        if hasattr(self.editor, "gather_backdrops"):
-            self.editor.gather_backdrops(photos, folder)
+    def changes(self, scenario: Scenario) -> list[Change]:
+        """As finely as the editor can name them."""
+        return [
+            change
+            for strategy, text in scenario.components
+            for change in self.editor.changes(text) or [Change(strategy, strategy)]
+        ]
 
     def edit(self, photo: np.ndarray, instruction: str) -> np.ndarray:
         """Refuses what would pass for an attack, or for a robust classifier, and is neither."""
@@ -69,25 +86,42 @@ def choose_back_ends(editor: Any, proposer: Any, verifier: Any, device: str) -> 
     """Each is a name, a model, a function, or `None` for the default."""
     if editor is None:
         editor = "flux2-klein" if resolve_device(device).type == "cuda" else PROCEDURAL
-    roles = {
-        "editor": editor,
-        "proposer": proposer or PROCEDURAL,
-        "verifier": verifier or PROCEDURAL,
-    }
-    names = {each for role, each in roles.items() if role != "editor" and isinstance(each, str)}
-    chats = {name: TransformersChat(name, device) for name in names - {PROCEDURAL}}
-    for role, each in roles.items():
-        if isinstance(each, str) and each == PROCEDURAL:
-            roles[role] = _procedural(role, roles["editor"], device)
-        elif role == "editor" and (isinstance(each, str) or hasattr(each, "components")):
-            roles[role] = DiffusionEditor(each, device)
-        elif isinstance(chat := chats.get(each) if isinstance(each, str) else each, Chat):
-            fixed = hasattr(roles["editor"], "offers")  # it can render only its own phrases
-            menu = _procedural("proposer", roles["editor"], device).draw if fixed else None
-            roles[role] = ChatProposer(chat, menu) if role == "proposer" else ChatVerifier(chat)
-        elif not callable(each):
-            raise UsageError(f"{role} must be a name, a ChatEndpoint or a callable, not {each!r}.")
-    return BackEnds(**roles)
+    editor, load = _choose_editor(editor, device), cache(partial(TransformersChat, device=device))
+    proposer, verifier = (
+        load(each) if isinstance(each, str) and each != PROCEDURAL else each or PROCEDURAL
+        for each in (proposer, verifier)
+    )
+    strategies: tuple[str, ...] = PAPERS_STRATEGIES
+    if proposer == PROCEDURAL:
+        proposer, strategies = _procedural("proposer", editor, device), STRATEGIES
+    elif isinstance(proposer, Chat):
+        fixed = editor.name.startswith(PROCEDURAL)  # it can render only its own phrases
+        menu = _procedural("proposer", editor, device).draw if fixed else None
+        proposer, strategies = ChatProposer(proposer, menu), STRATEGIES
+    if verifier == PROCEDURAL:
+        verifier = _procedural("verifier", editor, device)
+    elif isinstance(verifier, Chat):
+        verifier = ChatVerifier(verifier)
+    _require_callable(proposer=proposer, verifier=verifier)
+    return BackEnds(editor, proposer, verifier, strategies)
+
+
+def _choose_editor(editor: Any, device: str) -> Editor:
+    if isinstance(editor, Editor):
+        return editor
+    if editor == PROCEDURAL:
+        return _procedural("editor", None, device)
+    diffusers = sys.modules.get("diffusers")  # whoever has a pipeline has imported it
+    if isinstance(editor, str) or (diffusers and isinstance(editor, diffusers.DiffusionPipeline)):
+        return DiffusionEditor(editor, device)
+    _require_callable(editor=editor)
+    return FunctionEditor(editor)
+
+
+def _require_callable(**back_ends: Any) -> None:
+    for role, each in back_ends.items():
+        if not callable(each):
+            raise UsageError(f"{role} must be a name, a model or a callable, not {each!r}.")
 
 
 def choose_for_replay(saved: SavedScenarios, editor: Any, verifier: Any, device: str) -> BackEnds:
@@ -102,7 +136,7 @@ def choose_for_replay(saved: SavedScenarios, editor: Any, verifier: Any, device:
     back_ends = choose_back_ends(editor, none, verifier, device)
     if back_ends.names["editor"].startswith(PROCEDURAL):
         _refuse_retired([*saved.by_class.values(), *saved.by_photo.values()])
-    back_ends.gather_backdrops((), saved.backdrops)
+    back_ends.editor.gather_backdrops((), saved.backdrops)
     return back_ends
 
 
@@ -127,5 +161,5 @@ def _procedural(role: str, editor: Any, device: str) -> Any:
     from adversarial_gym.edits.back_ends.procedural.verifier import PlausibilityVerifier
 
     if role == "proposer":
-        return HistoryProposer(getattr(editor, "offers", None))
+        return HistoryProposer(editor.offers)
     return ProceduralEditor(device) if role == "editor" else PlausibilityVerifier(device)

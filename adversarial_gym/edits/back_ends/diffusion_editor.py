@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from adversarial_gym.edits.scenario import EditError
+from adversarial_gym.edits.scenario import EditError, Editor
 from adversarial_gym.runtime.arguments import require_extra
 from adversarial_gym.runtime.errors import UsageError, blame_model
 
@@ -24,11 +24,12 @@ _SETTINGS: dict[str, dict[str, Any]] = {
 _MULTIPLE = 16
 
 
-class DiffusionEditor:
+class DiffusionEditor(Editor):
     """Edits at about `side` x `side` pixels, and scales back to the photo's size.
 
     Args:
         pipeline: A diffusers pipeline that takes `prompt` and `image`, or a name.
+        device: Where a pipeline that is given by name is loaded.
         settings: Passed to each of its calls.
     """
 

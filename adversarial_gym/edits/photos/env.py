@@ -19,6 +19,7 @@ from adversarial_gym.runtime.arguments import require_count
 from adversarial_gym.runtime.errors import UsageError
 
 SIZES = 16, 4096
+_SAMPLE_SIZE = 448  # half of such a photo still fills a frame of the usual size
 _WORD = re.compile(r"[^\W\d]{2}")  # which neither an index nor a WordNet id has
 _SAMPLES = {"chelsea.png": "tabby", "coffee.png": "espresso", "camera.png": "tripod"}
 
@@ -80,10 +81,10 @@ class ImageClassificationEnv(gym.Env[np.ndarray, Any]):
         return {"label": label, "file": file.as_posix(), "index": index, "class_name": name}
 
     def sample(self, count: int) -> Iterator[np.ndarray]:
-        """Up to so many photos, evenly spread. The env stays where it is."""
+        """Up to so many photos, evenly spread and with detail to spare. The env does not move."""
         for file in self._files[:: -(-self.num_photos // count)]:
             with suppress(UnreadablePhotoError):
-                yield read_photo(file, self._size)
+                yield read_photo(file, max(self._size, _SAMPLE_SIZE))
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None

@@ -5,6 +5,7 @@ import numpy as np
 
 Array = np.ndarray
 _REFERENCE_SIDE = 224
+_GAMMA = 2.2
 
 
 class Canvas:
@@ -35,6 +36,13 @@ class Canvas:
     def blur(self, image: Array, radius: float) -> Array:
         """Gaussian, with `radius` as its deviation."""
         return cv2.GaussianBlur(image, (0, 0), max(0.01, radius * self.unit))
+
+    def warp(self, image: Array, down: Array, across: Array) -> Array:
+        """Each pixel is fetched from so far away."""
+        rows, columns = np.indices((self.height, self.width), np.float32)
+        places = (columns + across * self.unit, rows + down * self.unit)
+        x, y = (each.astype(np.float32) for each in places)
+        return cv2.remap(image, x, y, cv2.INTER_CUBIC, borderMode=cv2.BORDER_REFLECT)
 
     def streaks(self, count: float, length: float, thickness: float, slant: float) -> Array:
         """Scattered strokes of varied brightness. With no length, they are dots."""
@@ -68,3 +76,23 @@ def step(values: Array, edge: float, softness: float) -> Array:
 def luminance(image: Array) -> Array:
     """`(H, W)`, with the weights of Rec. 601."""
     return image @ colour(76, 150, 29)
+
+
+def encode(light: Array) -> Array:
+    """As bytes."""
+    return (255 * light.clip(0, 1) ** (1 / _GAMMA)).round().astype(np.uint8)
+
+
+def decode(pixels: Array) -> Array:
+    """The inverse of `encode`."""
+    return (pixels.astype(np.float32) / 255) ** _GAMMA
+
+
+def rgb(*values: float) -> Array:
+    """Gains, or a colour in linear light."""
+    return np.array(values, np.float32)
+
+
+def daylight(light: Array) -> float:
+    """Air only scatters the light that there is, so at night it is dark."""
+    return float(np.clip(np.quantile(luminance(light), 0.88), 0.02, 0.6))
