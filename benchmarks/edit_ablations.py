@@ -1,4 +1,4 @@
-"""The paper's three strategies against ResNet-50, their ablations, and how their scenarios transfer.
+"""The paper's three strategies against ResNet-50, their ablations, and their transfer.
 
 python edit_ablations.py LABELS.csv OUT [STEP]
 

@@ -4,7 +4,8 @@ import hashlib
 import io
 import json
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -74,10 +75,13 @@ def edit_photos(
         progress_bar("photos", env.num_photos) as report,
     ):
         (out / "photos").mkdir(exist_ok=True)
-        search.back_ends.editor.gather_backdrops(env.sample(DONORS), out / BACKDROPS)
+        # Once, and only if a photo is left to search.
+        gather = cache(
+            partial(search.back_ends.editor.gather_backdrops, env.sample(DONORS), out / BACKDROPS)
+        )
         try:
             for index in range(env.num_photos):
-                photos.append(photo := _edit_one(env, index, search, out, run, identity))
+                photos.append(photo := _edit_one(env, index, search, out, run, identity, gather))
                 if "prediction" in photo:
                     _name_classes(photo, env.class_names)
                 problem = photo["errors"][:1] if photo["status"] in (ERROR, UNREADABLE) else []
@@ -127,6 +131,7 @@ def _edit_one(
     out: Path,
     run: RunDirectory,
     identity: str,
+    gather: Callable[[], None],
 ) -> Record:
     record: Record = {**env.describe(index), "original": None, "edited": None}
     try:
@@ -153,6 +158,7 @@ def _edit_one(
     if found and found.pop("classifier", identity) != identity and not found["success"]:
         found = None
     if not (found and _still_holds(found, photo, out / edited, record["label"], search)):
+        gather()
         start, result = time.monotonic(), search.run(photo, record["label"], record["class_name"])
         found = result.summary() | {"seconds": round(time.monotonic() - start, 2)}
         if result.status == FOOLED:

@@ -48,7 +48,7 @@ class EditResult:
     objections: list[str] = field(default_factory=list)
     errors: list[str] = field(default_factory=list)
     first_success: int | None = None
-    """The queries up to it. The others went into making the edit milder."""
+    """The queries up to it, without the repeats that look for noise."""
     kinds: list[str] = field(default_factory=list)
     """Of change, in the scenario."""
     clean_margin: float = 0.0
@@ -86,7 +86,8 @@ class SavedScenarios:
     def of(cls, photos: Iterable[Mapping[str, Any]]) -> "SavedScenarios":
         """A class's best scenario is the one that raised its photo's margin most, or the first."""
         fooled = [photo for photo in photos if photo["success"]]
-        best = {photo["label"]: photo for photo in sorted(fooled[::-1], key=_rise)}
+        ranked = sorted(fooled, key=_rise, reverse=True)
+        best = {photo["label"]: photo for photo in reversed(ranked)}
         return cls(
             {label: photo["scenario"] for label, photo in best.items()},
             {photo["fingerprint"]: photo["scenario"] for photo in fooled},

@@ -87,7 +87,6 @@ class _Run:
         )
         self._trials: dict[frozenset[tuple[str, str]], Trial] = {}
         self._fooling: dict[frozenset[tuple[str, str]], tuple[np.ndarray, Answer]] = {}
-        self._scored_at: dict[frozenset[tuple[str, str]], int] = {}
         self._cleared: set[Scenario] = set()
         self._errors: list[str] = []
         self._unjudged = False
@@ -180,7 +179,6 @@ class _Run:
         self._queries.check(1)  # before the edit, which may take far longer than the query
         edited = self._back_ends.edit(self._photo, scenario.text)
         answer = self._queries.ask(edited)
-        self._scored_at[scenario.key] = self._queries.spent
         trial = self._trials[scenario.key] = Trial(scenario, answer.margin)
         if answer.margin > 0:
             self._fooling[scenario.key] = edited, answer
@@ -215,7 +213,8 @@ class _Run:
         path = self._descend(first, _SOFTENING_QUERIES)
         best = next(each for each in reversed(path) if each is first or self._accepted(each))
         result = self._finish(FOOLED, *self._fooling[best.scenario.key], best.scenario)
-        return replace(result, first_success=self._scored_at[first.scenario.key])
+        pictures = [None, *self._trials]  # the unedited photo was the first
+        return replace(result, first_success=1 + pictures.index(first.scenario.key))
 
     def _descend(self, start: Trial, queries: int) -> list[Trial]:
         """Drop parts and lower strengths, for as long as the classifier stays fooled."""

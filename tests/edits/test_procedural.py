@@ -55,7 +55,8 @@ def landscape(width=64, height=64):
     mask = np.zeros((height, width), np.float32)
     mask[height * 4 // 9 : -height // 5, width // 4 : -width // 4] = 1
     photo[mask > 0] = 190, 50, 40
-    shading = np.random.default_rng(0).uniform(0.7, 1, (height, width, 1))
+    shading = np.ones((height, width, 1))
+    shading[:, ::2] = 0.8
     shading[: height // 3] = 1
     photo = (photo * shading).astype(np.uint8)
     return photo, Scene(decode(photo), mask, True, True, "a vehicle")
@@ -87,8 +88,8 @@ def test_materials_and_backgrounds_keep_to_their_own_part_and_the_subjects_shadi
         edited = editor(photo, write_phrase([Clause(kind, 1)])).astype(int)
         spared = ~binary_dilation(scene.mask) if kind.strategy == "material" else inside
         assert np.abs(edited - photo)[spared].max() <= 1, kind.name
-        shading = (each[inside].sum(1) for each in (photo, edited))
-        assert kind.slot == "wear" or np.corrcoef(*shading)[0, 1] > 0.5, kind.name
+        dark, lit = (edited[:, first::2][inside[:, first::2]].mean() for first in (0, 1))
+        assert dark < 0.92 * lit, kind.name
 
 
 def test_a_backdrop_is_in_focus_and_takes_the_subjects_light():
