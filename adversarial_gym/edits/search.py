@@ -20,7 +20,7 @@ from adversarial_gym.edits.results import (
     EditResult,
     fingerprint,
 )
-from adversarial_gym.edits.scenario import ANY, CAMERA, STRATEGIES, Brief, EditError, Trial
+from adversarial_gym.edits.scenario import ANY, STRATEGIES, Brief, EditError, Trial
 from adversarial_gym.runtime.arguments import require_choice, require_count
 from adversarial_gym.runtime.errors import BudgetExceededError, UsageError
 from adversarial_gym.threats.composition import Scenario, explore_greedily
@@ -29,7 +29,6 @@ VARIANTS = ("full", "no-greedy", "no-guidance")
 _IDLE_ROUNDS = 5  # with nothing new to try, after which the search gives up
 _SOFTENING_QUERIES = 20  # after a success, to find its mildest form
 _RESCUING_QUERIES = 6  # after a refusal, to find a form that passes
-_BEFORE_CAMERA = 0.5  # of the queries: blur fools most classifiers, and would hide all else
 
 
 @dataclass(frozen=True)
@@ -116,8 +115,9 @@ class _Run:
         guided = self._search.variant != "no-guidance"
         history = list(self._trials.values()) if guided else []
         strategies, trials = self._search.searched, []
-        if not stalled and self._queries.spent < _BEFORE_CAMERA * self._search.max_queries:
-            strategies = [each for each in strategies if each != CAMERA] or strategies
+        spent = 1 if stalled else self._queries.spent / self._search.max_queries
+        ready = [each for each in strategies if spent >= self._back_ends.waits.get(each, 0)]
+        strategies = ready or strategies[:1]
         for strategy in strategies:
             self._queries.check(1)
             asked = strategy if guided else None

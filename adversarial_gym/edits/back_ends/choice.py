@@ -14,6 +14,7 @@ from adversarial_gym.edits.back_ends.chat import Chat, TransformersChat
 from adversarial_gym.edits.back_ends.diffusion_editor import MODELS, DiffusionEditor
 from adversarial_gym.edits.results import SavedScenarios
 from adversarial_gym.edits.scenario import (
+    CAMERA,
     PAPERS_STRATEGIES,
     STRATEGIES,
     Brief,
@@ -32,6 +33,10 @@ from adversarial_gym.threats.composition import Scenario
 PROCEDURAL = "procedural"
 DONORS = 24
 """The photos that are looked at for backgrounds."""
+# Blur fools most classifiers, and would hide all that the other strategies can tell.
+_WAITS = {CAMERA: 0.5}
+# Weather changes the subject and the background at once, so it hides which of them is read.
+_PROCEDURAL_WAITS = _WAITS | {"weather": 0.12}
 _BLANK_DEVIATION = 1.0  # levels
 # How the phrases of format 1's procedural editor open. None of today's opens so.
 _RETIRED_PHRASE = re.compile("add |change the background to |make the surroundings |give ")
@@ -54,6 +59,11 @@ class BackEnds:
     verifier: Verifier
     strategies: tuple[str, ...] = PAPERS_STRATEGIES
     """Those that are searched unless the user chooses."""
+
+    @property
+    def waits(self) -> dict[str, float]:
+        """The share of a photo's queries that is spent before a strategy joins the search."""
+        return _PROCEDURAL_WAITS if self.names["proposer"].startswith(PROCEDURAL) else _WAITS
 
     @property
     def names(self) -> dict[str, str]:
