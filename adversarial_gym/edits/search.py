@@ -20,7 +20,7 @@ from adversarial_gym.edits.results import (
     EditResult,
     fingerprint,
 )
-from adversarial_gym.edits.scenario import ANY, STRATEGIES, Brief, EditError, Trial
+from adversarial_gym.edits.scenario import ANY, CAMERA, STRATEGIES, Brief, EditError, Trial
 from adversarial_gym.runtime.arguments import require_choice, require_count
 from adversarial_gym.runtime.errors import BudgetExceededError, UsageError
 from adversarial_gym.threats.composition import Scenario, explore_greedily
@@ -29,6 +29,8 @@ VARIANTS = ("full", "no-greedy", "no-guidance")
 _IDLE_ROUNDS = 5  # with nothing new to try, after which the search gives up
 _SOFTENING_QUERIES = 20  # after a success, to find its mildest form
 _RESCUING_QUERIES = 6  # after a refusal, to find a form that passes
+# A camera effect says the least, so it goes first. Weather looks the most real, so it goes last.
+_SPARING_ORDER = {CAMERA: -1, "weather": 1}
 
 
 @dataclass(frozen=True)
@@ -102,22 +104,21 @@ class _Run:
                 if self._search.variant == "full" and proposals:
                     greedy = self._explore(proposals, greedy)
                 idle = idle + 1 if self._queries.spent == before else 0
-            self._errors.append("The proposer and the editor gave nothing new to try.")
-            status = ERROR
+            if not (self._back_ends.has_fixed_phrases and self._trials):  # which may all be spent
+                self._errors.append("The proposer and the editor gave nothing new to try.")
+                return self._finish(ERROR, self._photo, self._clean)
         except BudgetExceededError:
-            # An edit that fooled the classifier may have been a success, had it been judged.
-            status = ERROR if self._unjudged else UNVERIFIED if self._refusals else RESISTED
+            pass
         except _Found as found:
             return self._soften(found.args[0])
+        # An edit that fooled the classifier may have been a success, had it been judged.
+        status = ERROR if self._unjudged else UNVERIFIED if self._refusals else RESISTED
         return self._finish(status, self._photo, self._clean)
 
     def _propose(self, stalled: bool) -> list[Trial]:
         guided = self._search.variant != "no-guidance"
         history = list(self._trials.values()) if guided else []
-        strategies, trials = self._search.searched, []
-        spent = 1 if stalled else self._queries.spent / self._search.max_queries
-        ready = [each for each in strategies if spent >= self._back_ends.waits.get(each, 0)]
-        strategies = ready or strategies[:1]
+        strategies, trials = self._ready(stalled), []
         for strategy in strategies:
             self._queries.check(1)
             asked = strategy if guided else None
@@ -140,6 +141,13 @@ class _Run:
         for trial in trials:
             trial.won = trial is max(trials, key=_worth) and trial.rejection is None
         return trials
+
+    def _ready(self, stalled: bool) -> list[str]:
+        """The strategies that have waited long enough, or all after a round with nothing new."""
+        chosen, waits = self._search.searched, self._back_ends.waits
+        spent = 1 if stalled else self._queries.spent / self._search.max_queries
+        ready = [each for each in chosen if spent >= waits.get(each, 0)]
+        return ready or chosen[:1]
 
     def _explore(self, proposals: list[Trial], carried: Trial | None) -> Trial | None:
         """Add each other scenario to the best one, and keep it where the margin grows."""
@@ -230,10 +238,8 @@ class _Run:
 
     def _milder(self, scenario: Scenario) -> Iterator[Scenario]:
         parts = scenario.components
-        # Weather changes the whole photo alike, so it looks the most real, and goes last.
-        for spared in (
-            sorted(parts, key=lambda part: part[0] == "weather") if len(parts) > 1 else ()
-        ):
+        order = sorted(parts, key=lambda part: _SPARING_ORDER.get(part[0], 0))
+        for spared in order if len(parts) > 1 else ():
             yield Scenario(tuple(part for part in parts if part is not spared))
         for strategy, instruction in parts:
             for text in self._back_ends.editor.milder(instruction):

@@ -150,6 +150,15 @@ def test_a_search_without_the_camera_renders_no_camera_effect(variant):
     assert used == {"background", "weather", "material"}
 
 
+def test_a_photo_that_outlasts_all_phrases_of_a_strategy_resisted():
+    photo, scene = landscape()
+    editor = editor_for(replace(scene, outdoors=False, has_edges=False))
+    back_ends = choose_back_ends(editor, None, accept, "cpu")
+    result = Search(lambda _: np.eye(2)[0], back_ends, strategies=["background"]).run(photo, 0, "")
+    assert (result.status, result.errors) == ("resisted", [])
+    assert result.queries < 10
+
+
 @given(st.sampled_from(STRATEGIES), st.integers(0, 999))
 def test_a_phrase_reads_back_and_its_milder_forms_are_milder(strategy, seed):
     text = HistoryProposer().draw(Brief(PHOTO, "", strategy, [], 0, np.random.default_rng(seed)))

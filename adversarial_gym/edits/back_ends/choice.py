@@ -61,9 +61,14 @@ class BackEnds:
     """Those that are searched unless the user chooses."""
 
     @property
+    def has_fixed_phrases(self) -> bool:
+        """Whether the proposer is the procedural one."""
+        return self.names["proposer"].startswith(PROCEDURAL)
+
+    @property
     def waits(self) -> dict[str, float]:
         """The share of a photo's queries that is spent before a strategy joins the search."""
-        return _PROCEDURAL_WAITS if self.names["proposer"].startswith(PROCEDURAL) else _WAITS
+        return _PROCEDURAL_WAITS if self.has_fixed_phrases else _WAITS
 
     @property
     def names(self) -> dict[str, str]:

@@ -77,7 +77,7 @@ def _read(instruction: str) -> list[Clause]:
     return [clause for text in texts for clause in read_phrase(text)]
 
 
-@lru_cache(maxsize=8)
+@lru_cache(maxsize=6)  # a search is about one photo, and a comparison returns to a few
 def _study(pixels: bytes, shape: tuple[int, ...], device: str) -> Scene:
     photo = np.frombuffer(pixels, np.uint8).reshape(shape)
     mask, has_edges = subject_mask(photo, device)

@@ -56,7 +56,7 @@ def rough_mask(photo: np.ndarray, device: str) -> np.ndarray:
     return _find_mask(photo.tobytes(), photo.shape, device).copy()
 
 
-@lru_cache(maxsize=8)
+@lru_cache(maxsize=6)  # a search is about one photo, and a comparison returns to a few
 def _find_mask(pixels: bytes, shape: tuple[int, ...], device: str) -> np.ndarray:
     photo = np.frombuffer(pixels, np.uint8).reshape(shape)
     small = cv2.resize(photo, (_SIDE, _SIDE), interpolation=cv2.INTER_AREA)
