@@ -174,8 +174,9 @@ def verdict(summary: Mapping[str, Any]) -> str:
             f"them. Resisted: {summary[RESISTED]}. {apart}"
         )
     if own := summary["without_camera"]:
-        apart = "Without a camera effect, on {} of {}: {:.0%} ({:.0%} to {:.0%}). {}".format(
-            own["fooled"], own["photos"], own["rate"], *own["interval"], apart
+        apart = (
+            f"Without a camera effect, on {own['fooled']} of {own['photos']}: {own['rate']:.0%} "
+            f"({own['interval'][0]:.0%} to {own['interval'][1]:.0%}). {apart}"
         )
     return (
         f"A verified edit fooled the classifier on {summary[FOOLED]} of the "

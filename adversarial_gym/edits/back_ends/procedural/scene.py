@@ -9,7 +9,7 @@ import numpy as np
 from scipy.ndimage import label
 from scipy.spatial.distance import cdist
 
-from adversarial_gym.edits.back_ends.procedural.canvas import Array, Canvas, luminance, step
+from adversarial_gym.edits.back_ends.procedural.canvas import Array, Canvas, luminance, rgb, step
 
 SORTS = ("a vehicle", "an object", "an animal", "food", "a plant", "a person", "a place")
 _LEAST_SOLIDITY = 0.8  # a mask in scattered pieces would be pasted as scraps
@@ -72,7 +72,7 @@ class Scene:
     @cached_property
     def body(self) -> Array:
         """The parts of the subject in its main colour, from 0 to 1: not its glass or its gaps."""
-        lab = cv2.cvtColor(self.light, cv2.COLOR_LRGB2Lab) * np.float32([0.45, 1, 1])
+        lab = cv2.cvtColor(self.light, cv2.COLOR_LRGB2Lab) * rgb(0.45, 1, 1)  # shade counts less
         weights = self.mask * step(luminance(self.light), 0.02, 0.03) * (1 - self.sky) + 1e-9
         stride = max(1, min(self.mask.shape) // 28)
         colours = lab[::stride, ::stride].reshape(-1, 3)
@@ -86,7 +86,7 @@ class Scene:
         """What is smooth, bright or blue, and joined to the top of the frame, from 0 to 1."""
         if not self.outdoors:
             return np.zeros_like(self.mask)
-        canvas, levels = Canvas(*self.mask.shape, seed=0), self.light**0.45
+        canvas, levels = Canvas(len(self.mask), self.mask.shape[1], 0), self.light**0.45
         grey = luminance(levels)
         smooth = canvas.blur(abs(grey - canvas.blur(grey, 1)), 1) < 0.012
         pale = (grey > 0.45) & (levels[..., 2] > levels[..., :2].max(2) - 0.07)
