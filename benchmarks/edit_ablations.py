@@ -8,8 +8,8 @@ the second too, and each variant's scenario is replayed on the last three. `OUT`
 search's successes, for `contact_sheet.py`.
 """
 
-import csv
 import json
+import shutil
 import sys
 import time
 from collections import Counter, defaultdict
@@ -31,6 +31,7 @@ from adversarial_gym.edits.scenario import PAPERS_STRATEGIES
 from adversarial_gym.edits.search import VARIANTS, Search
 from adversarial_gym.edits.transfer import RATES, measure_transfer
 from adversarial_gym.evaluation.statistics import rate_interval, t_interval
+from adversarial_gym.runtime.errors import UsageError
 
 MODELS = ("resnet50.a1_in1k", "resnet18.a1_in1k", "deit_tiny_patch16_224.fb_in1k")
 OF_A_CLASS = 5
@@ -63,14 +64,22 @@ def search(index, variant):
     return record
 
 
-def only(indices):
-    """An env of these photos."""
-    with (out / "targets.csv").open("w", newline="") as file:
-        described = map(env.describe, indices)
-        csv.writer(file).writerows(
-            (labels.resolve().parent / x["file"], x["label"]) for x in described
+def transfer(saved, indices, classifier):
+    """The counts on these photos, which are copied to a folder of their own."""
+    folder = out / f"targets-{indices[0]}"
+    for each in map(env.describe, indices):
+        (folder / str(each["label"])).mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(
+            labels.parent / each["file"], folder / str(each["label"]) / Path(each["file"]).name
         )
-    return ag.ImageClassificationEnv(out / "targets.csv")
+    targets = ag.ImageClassificationEnv(folder)
+    try:
+        found = measure_transfer(targets, saved, classifier, back_ends)
+    except UsageError:  # the scenario changed none of them
+        found = measure_transfer(targets, SavedScenarios({}), classifier, back_ends)
+    return {"photos": found["photos"]} | {
+        x: round(found[x]["rate"] * found["photos"]) for x in RATES
+    }
 
 
 def share(count, total):
@@ -86,10 +95,8 @@ for number, first in enumerate(range(0, env.num_photos, OF_A_CLASS)):
         records.append(source := search(first + 1, variant))
         saved = SavedScenarios({source["label"]: source["scenario"]} if source["success"] else {})
         for name in () if number % step else MODELS:
-            targets = only(range(first + 2, first + OF_A_CLASS))
-            found = measure_transfer(targets, saved, classifiers[name], back_ends)
-            counts = {each: round(found[each]["rate"] * found["photos"]) for each in RATES}
-            transfers[f"{variant}, {name}"].update(counts, photos=found["photos"])
+            others = range(first + 2, first + OF_A_CLASS)
+            transfers[f"{variant}, {name}"].update(transfer(saved, others, classifiers[name]))
     if not number % step:
         records.append(search(first + 2, "full"))
     full = [each for each in records if each["variant"] == "full"]
