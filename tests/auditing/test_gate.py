@@ -121,7 +121,7 @@ def test_max_queries_caps_every_call(cap, tmp_path):
         ({"fail_under": "high"}, "must be a number"),
         ({"fail_under": {"sucess": 0.9}}, "A gate takes"),
         ({"fail_under": {"success": 90}}, "from 0 to 1"),
-        ({"fail_under": 1, "at": {"exposure": 0.7}}, "at takes an ε"),
+        ({"fail_under": 1, "at": {"exposure": 0.7}}, "at takes epsilon"),
         ({"fail_under": 1, "at": 2}, "2/255"),
         ({"time_limit": 0}, "in seconds"),
         ({"metric": "reward"}, "metric must be"),

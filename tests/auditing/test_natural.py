@@ -136,7 +136,7 @@ def test_the_command_gates_on_stated_strengths(tmp_path, monkeypatch):
         ({"factors": {"blur": 0}}, "neutral"),
         ({"factors": "blur"}, "takes names"),
         ({"factors": ["light"]}, "MuJoCo"),
-        ({"epsilons": [0.1]}, "takes factors"),
+        ({"epsilons": [0.1]}, "takes no epsilons"),
         ({"threat": "camera", "factors": ["blur"]}, "natural"),
     ],
 )

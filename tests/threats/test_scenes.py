@@ -14,6 +14,7 @@ from adversarial_gym.threats.natural.factors import FACTORS
 from adversarial_gym.threats.natural.threat import Natural
 
 SCENE = {name: each.ladders[0][-1] for name, each in FACTORS.items() if each.restyle}
+del SCENE["floor_texture"]  # the toys' floors have none
 
 
 def first(env, **strengths):
