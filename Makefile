@@ -3,11 +3,16 @@ BIN := .venv/bin
 ROBOT_PYTHON ?= python3.12
 ROBOTS := .venv/robots
 
-.PHONY: demo test test-robots lint egl
+.PHONY: demo docs test test-robots lint egl
 
 demo: .venv/installed egl
 	$(BIN)/adversarial-gym evaluate cheetah-run --episodes 1 --no-controls \
 		--attack sign-noise --attack seba --animation demo.gif
+
+docs: .venv/installed-dev
+	rm -rf build/manual && mkdir -p build/manual
+	cp -R README.md CHANGELOG.md LICENSE NOTICE agents benchmarks docs envs build/manual
+	$(BIN)/zensical build --strict
 
 test: .venv/installed-dev egl
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder

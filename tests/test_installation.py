@@ -91,7 +91,7 @@ def test_importing_loads_no_torch(site):
 
 
 def test_the_readme_example_runs_and_training_follows(site):
-    example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    example = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
     result = python(example + TRAIN.format(size=84), site)
     assert result.stdout.endswith("trained 200\n")
     assert "Traceback" not in result.stderr

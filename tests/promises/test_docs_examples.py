@@ -26,7 +26,8 @@ PAGES = {
     for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
     if (examples := re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
 }
-del PAGES["README.md"][0]  # test_installation.py runs that one, from a wheel
+del PAGES["README.md"][1]  # test_installation.py runs that one, from a wheel
+del PAGES["tutorial.md"]  # it has a test of its own
 TINY_MODEL = ag.WorldModelConfig(channels=4, layers=1, tokenizer_updates=1, transformer_updates=1)
 SMALL = {
     "train_seba": {"env_steps": 200, "victim_queries": 300},
@@ -104,3 +105,8 @@ def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch, few_episodes
         for example in PAGES[page]:
             exec(example, namespace)
     assert namespace.keys() - given.keys() - {"__builtins__"}
+
+
+def test_the_reference_has_every_public_name():
+    listed = re.findall(r"^::: adversarial_gym\.(\w+)$", (ROOT / "docs/reference.md").read_text(), re.M)
+    assert set(listed) == set(ag.__all__)
