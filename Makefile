@@ -8,6 +8,8 @@ ROBOTS := .venv/robots
 demo: .venv/installed egl
 	$(BIN)/adversarial-gym evaluate cheetah-run --episodes 1 --no-controls \
 		--attack sign-noise --attack seba --animation demo.gif
+	$(BIN)/adversarial-gym audit cheetah-run --render-quality fast --max-steps 60 \
+		--epsilon 8/255 --attack pgd:queries=3 --out report
 
 docs: .venv/installed-dev
 	rm -rf build/manual && mkdir -p build/manual

@@ -20,8 +20,9 @@ def load_attack(source: AttackLike, **options: Any) -> Attack:
 
     `options` configure an attack that is given by name.
 
-    >>> load_attack("block-pattern", block_size=8)
-    BlockPattern(block_size=8, pattern=0)
+    Examples:
+        >>> load_attack("block-pattern", block_size=8)
+        BlockPattern(block_size=8, pattern=0)
     """
     if isinstance(source, str) and source in ATTACK_NAMES:
         return _build(source, options)

@@ -20,6 +20,8 @@ from adversarial_gym.threats.timed import ALLOWANCE, Timed
 from adversarial_gym.victims.access import Access
 
 LEARNED, CONFIDENT, BURSTS, FIRST, RANDOM = "learned", "confident", "bursts", "first", "random"
+FROM = "from-"
+"""With a step's number, it names a run of steps that begins there."""
 _BURST_PERIOD = 50  # steps, in which most agents recover
 _THUMBNAIL = 6  # cells to a side
 _TIME_BINS = 64
@@ -69,6 +71,8 @@ class Timings:
 
     def is_due(self, name: str, signal: float, history: History) -> bool:
         """Whether to spend a part of the allowance on this step."""
+        if name.startswith(FROM):
+            return history.step >= int(name.removeprefix(FROM))
         share, left = history.notes[ALLOWANCE]
         usual = self.tensors[FIRST if name == RANDOM else name]
         if name == RANDOM:

@@ -144,6 +144,7 @@ class AttackAudit(Audit):
 
     def illustrate(self) -> Steps[None]:
         """For each access, a film of the attack that broke it, or else of the worst."""
+        yield from self._search.play_controls()  # by now, a gate may have found a milder break
         films, broken, evidence = {}, dict[str, Trial](), self.evidence
         limit = min(FILM_STEPS, evidence.settings.max_steps or FILM_STEPS)
         for bracket in reversed(self._search.brackets.values()):

@@ -158,7 +158,8 @@ def _break(bracket: Bracket) -> Findings:
         "breaks_at": breaker and breaker.strength,
         "broken_by": breaker and _case(evidence, breaker),
         "controls": [_case(evidence, each) for each in controls],
-        "controls_break": any(evidence.loss(each) > 0.5 for each in controls),
+        # The plainest comes first. Where only a random patch breaks it, nothing is hidden.
+        "controls_break": any(evidence.loss(each) > 0.5 for each in controls[:1]),
     }
 
 

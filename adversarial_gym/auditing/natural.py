@@ -24,6 +24,7 @@ from adversarial_gym.threats.natural.threat import Natural
 from adversarial_gym.threats.threat import Ladder
 
 _ENDS = ("breaks_at", "survives", "suspected_at", "rung")
+_MAY_BE_IDLE = ("white_balance", "distractors")  # as are all that restyle a scene
 
 
 class NaturalAudit(Audit):
@@ -139,9 +140,7 @@ def _idle_factors(
     evidence: Evidence, threat: Natural, ladders: Sequence[Ladder]
 ) -> Steps[dict[str, str]]:
     ends = {name: ((name, strengths[-1]),) for name, strengths in ladders}
-    doubtful = (
-        name for name, end in ends.items() if threat.restyles(end) or name == "white_balance"
-    )
+    doubtful = (name for name, end in ends.items() if threat.restyles(end) or name in _MAY_BE_IDLE)
     stills = {name: Job("still", _trial(ends[name])) for name in doubtful}
     yield list(stills.values())
     outcomes = {name: evidence.outcomes.get(job) for name, job in stills.items()}

@@ -64,9 +64,11 @@ class PatchBrackets(Search):
         ladder = evidence.context.threat.ladders(evidence.settings.areas)[0].strengths
         likeliest = min(ladder, key=lambda area: abs(area - TUNING.likeliest_area))
         super().__init__(evidence, {})
+        trials: tuple[Trial, ...] = ()
         for access in (BLACK_BOX, *[WHITE_BOX] * has_gradients):
-            trials = (Trial(_PATCHES[access], refits=True),)
-            plan = Plan(cheap=trials, strongest=trials, white_box=access == WHITE_BOX)
+            # Gradients may be masked in just the place that matters, so they never vouch alone.
+            trials = Trial(_PATCHES[access], refits=True), *trials
+            plan = Plan(cheap=trials[:1], strongest=trials, white_box=access == WHITE_BOX)
             self.brackets[access] = Bracket(ladder, plan, evidence, ladder.index(likeliest))
 
     def search(self) -> Steps[None]:
@@ -82,14 +84,13 @@ class PatchBrackets(Search):
         if white is not black:
             yield from evidence.finish_ahead()
             yield from evidence.look([first])
-            if white.survived is not None:  # what withstands gradients withstands less
+            if white.survived is not None:
                 black.lowest = white.survived + 1
             if white.broken is not None or white.survived is None:
                 yield from black.find_break()
                 yield from black.find_survival(above=white.survived)
             yield from white.search()  # a break without gradients may have opened a rung
         yield from self.settle()
-        yield from self.play_controls()
 
 
 def prepare(context: Context, engine: Engine) -> tuple[Context, Callable[[Evidence], Search]]:

@@ -32,12 +32,13 @@ from adversarial_gym.playing.pool import Pool
 from adversarial_gym.reporting.combined import combine
 from adversarial_gym.reporting.gate import Gate, for_threat, gates_for
 from adversarial_gym.reporting.report import Report
+from adversarial_gym.runtime.arguments import require_choice
 from adversarial_gym.runtime.deadline import OutOfTime, deadline
 from adversarial_gym.runtime.errors import BudgetExceededError, UsageError
 from adversarial_gym.runtime.stored_files import PathLike, to_json
 from adversarial_gym.spaces.image_search import ImageKey, PixelRange
 from adversarial_gym.threats.natural.pictures import Pictures, find_pictures
-from adversarial_gym.threats.registry import ALL, ALL_THREATS, threat_class
+from adversarial_gym.threats.registry import ALL, ALL_THREATS, THREATS, threat_class
 
 _OF_THE_TESTBED = ("layout", "key", "pixel_range", "max_steps", "seed", "pictures")
 _UNFINISHED = "unfinished-report"  # within the run folder
@@ -129,6 +130,7 @@ def audit(
         ray: Run the workers as Ray actors.
     """
     end = _end_after(time_limit)
+    require_choice([*THREATS, ALL], threat=threat or "observation")
     named, given = sort_attacks(attacks, trained)
     judge = Metric.of(metric)
     ladders = {"epsilons": epsilons, "areas": areas, "shares": shares}

@@ -126,6 +126,10 @@ def sort_attacks(
     for entry in (*own, *trained):
         source, options = _source_and_options(entry)
         attack = load_attack(source, **options)
+        if isinstance(attack, PatchAttack):
+            raise UsageError(
+                'An audit with threat="patch" trains its own patches. Measure yours with evaluate.'
+            )
         if any(entry is each for each in trained) and not isinstance(attack, TrainedAttack):
             raise UsageError(f"{source!r} is not a trained attack. Name it in attacks instead.")
         name = attack_name(attack)
@@ -163,10 +167,6 @@ def check_attacks(
             f"{', '.join(allowed)}."
         )
     for attack in given.values():
-        if isinstance(attack, PatchAttack):
-            raise UsageError(
-                'An audit with threat="patch" trains its own patches. Measure yours with evaluate.'
-            )
         attack.check(image.shape)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from adversarial_gym.adversaries.timing import learn_timings
 from adversarial_gym.attacks.attack import Attack
 from adversarial_gym.attacks.registry import require_access
-from adversarial_gym.attacks.timed import RANDOM, TimedAttack, Timings
+from adversarial_gym.attacks.timed import FROM, LEARNED, RANDOM, TimedAttack, Timings
 from adversarial_gym.auditing import checks, plan
 from adversarial_gym.auditing.bracket import Bracket
 from adversarial_gym.auditing.evidence import Evidence
@@ -32,6 +32,10 @@ from adversarial_gym.threats.timed import Timed
 from adversarial_gym.victims.access import Access
 
 _TIMING = Trial("timing", 1.0)
+_NO_MOMENTS = (
+    "No moments were found that matter more than others. If a few do, and come at other times in "
+    "each episode, more env_steps may find them."
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -128,9 +132,28 @@ class TimedBracket(Search):
             )
         bracket.strengths, bracket.plan = shares, self._plan(screen)
         evidence.raise_limits(TUNING.timed_budget if self._is_white else TUNING.without_gradients)
+        yield from self._close_in()
         yield from search_with_checks(bracket, screen) if self._is_white else bracket.search()
         yield from self.settle()
-        yield from self.play_controls()
+        is_bracketed = bracket.survived is not None and bracket.broken is not None
+        self.doubts += [_NO_MOMENTS] * (is_bracketed and LEARNED not in context.timings.names)
+
+    def _close_in(self) -> Steps[None]:
+        """Attack ever shorter runs of steps within the last one that seemed to break the agent."""
+        evidence, bracket, paced = self.evidence, self.widest, self._context.paced
+        shares = {x for x in (*Timed.usual, *bracket.strengths) if bracket.strengths[0] <= x < 1}
+        for attack in self._harshest(bracket.plan.cheap):
+            first, span = 0, paced.steps(1)
+            for share in sorted(shares, reverse=True):
+                starts = range(first, first + span, paced.steps(share))
+                runs = {attack.using(timing=f"{FROM}{n}").at(share): n for n in starts}
+                yield from evidence.look(runs, None if evidence.is_short else 1)
+                if evidence.loss(worst := max(runs, key=evidence.loss)) < TUNING.promising:
+                    break
+                first, span = runs[worst], starts.step
+
+    def _harshest(self, cheap: Sequence[Trial]) -> Sequence[Trial]:
+        return [x for x in cheap if x == plan.harshest(self._context.untimed)] or cheap[:1]
 
     def _plan(self, screen: Screen) -> Plan:
         """Each attack on the likeliest timing, and the harshest on every other."""
@@ -140,8 +163,7 @@ class TimedBracket(Search):
             tuple(plan.trained_for(x, self._context.epsilon).at(0) for x in trials)
             for trials in (usual.cheap, usual.strongest, usual.asked)
         )
-        harshest = [x for x in cheap if x == plan.harshest(untimed)] or cheap[:1]
-        cheap += tuple(each.using(timing=name) for each in harshest for name in others)
+        cheap += tuple(x.using(timing=name) for x in self._harshest(cheap) for name in others)
         timed = replace(usual, cheap=cheap, strongest=strongest, asked=asked, retrains=False)
         return checks.revise(timed, self.evidence, screen) if self._is_white else timed
 

@@ -196,7 +196,13 @@ def _parse_strengths(entries: list[str] | None, threat: str | None) -> list[dict
 
     strengths: dict[str, list[Any]] = {}
     for name, _, text in (each.rpartition("=") for each in entries or ()):
-        name = name.strip() or THREATS.get(threat or "", THREATS["observation"]).argument
+        usual = THREATS.get(threat or "", THREATS["observation"]).argument
+        if not name.strip() and ("%" if usual == "epsilon" else "/255") in text:
+            raise typer.BadParameter(
+                f"--at {text} would be the {usual} here. Name what it is, such as area=1%, "
+                "share=5% or epsilon=2/255."
+            )
+        name = name.strip() or usual
         parse = options.parse_value if threat_with(name) == "natural" else options.parse_epsilon
         strengths.setdefault(name, []).append(parse(text))
     choices = product(*strengths.values())

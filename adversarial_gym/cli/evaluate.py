@@ -53,6 +53,7 @@ def evaluate_command(
 
     Example: adversarial-gym evaluate cheetah-run --attack seba --attack pgd --episodes 3
     """
+    from adversarial_gym.attacks.patch import PatchAttack
     from adversarial_gym.evaluation.comparison import compare_attacks
     from adversarial_gym.evaluation.frames import save_animation
     from adversarial_gym.playing.entrance import open_engine
@@ -95,7 +96,10 @@ def evaluate_command(
         }
         print_json({**settings, "max_steps": max_steps, "batch": batch, "results": rows})
     else:
-        print(f"{env}, epsilon {epsilon * 255:.3g}/255, episodes: {episodes}, threat: {threat}")
+        noise = f", epsilon {epsilon * 255:.3g}/255", f", threat: {threat}"
+        if attacks and all(isinstance(source, PatchAttack) for source, _ in attacks.values()):
+            noise = "", ", threat: patch"
+        print(f"{env}{noise[0]}, episodes: {episodes}{noise[1]}")
         _print_rows(rows, fid)
     if animation:
         save_animation(animation, played[0].opening, played[-1].opening, played[-1].name)

@@ -15,7 +15,6 @@ from PIL import Image
 from adversarial_gym.edits.back_ends.choice import DONORS
 from adversarial_gym.edits.photos.env import ImageClassificationEnv
 from adversarial_gym.edits.photos.labels import IMAGENET_CLASSES, class_name, readable_name
-from adversarial_gym.edits.photos.reading import UnreadablePhotoError
 from adversarial_gym.edits.quality import measure_quality
 from adversarial_gym.edits.queries import margin, same_margin
 from adversarial_gym.edits.results import (
@@ -35,6 +34,7 @@ from adversarial_gym.edits.scenario import name_of
 from adversarial_gym.edits.search import Search
 from adversarial_gym.runtime.errors import CheckpointError
 from adversarial_gym.runtime.pages import render_page
+from adversarial_gym.runtime.photos import UnreadablePhotoError
 from adversarial_gym.runtime.progress import progress_bar
 from adversarial_gym.runtime.run_directory import RunDirectory
 from adversarial_gym.runtime.stored_files import (

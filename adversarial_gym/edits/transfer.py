@@ -9,12 +9,12 @@ import numpy as np
 from adversarial_gym.edits.back_ends.choice import BackEnds
 from adversarial_gym.edits.photos.env import ImageClassificationEnv
 from adversarial_gym.edits.photos.labels import class_name
-from adversarial_gym.edits.photos.reading import UnreadablePhotoError
 from adversarial_gym.edits.queries import margin
 from adversarial_gym.edits.results import SavedScenarios, fingerprint
 from adversarial_gym.edits.scenario import EditError
 from adversarial_gym.evaluation.statistics import rate_interval
 from adversarial_gym.runtime.errors import UsageError
+from adversarial_gym.runtime.photos import UnreadablePhotoError
 from adversarial_gym.runtime.progress import progress_bar
 
 RATES = ("transferred", "wrong_unedited", "newly_fooled_and_verified")

@@ -64,9 +64,10 @@ def load_network(source: PathLike) -> tuple[Network, EnvSpaces]:
 def load_victim(source: PathLike, device: str | torch.device = "cpu") -> Victim:
     """A shipped victim by name, or one that was trained or hardened here, by its folder.
 
-    >>> victim = load_victim("cheetah-run")
-    >>> victim(np.zeros((9, 84, 84), np.uint8)).shape
-    (6,)
+    Examples:
+        >>> victim = load_victim("cheetah-run")
+        >>> victim(np.zeros((9, 84, 84), np.uint8)).shape
+        (6,)
     """
     if (
         read_manifest(folder := zoo.locate(source, "victim"), KIND).get("architecture")

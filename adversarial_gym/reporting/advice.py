@@ -60,7 +60,8 @@ def _after_changes(found: Findings) -> Iterator[str]:
         yield _HARDEN_IT
     if any(each["suspected_at"] is not None and not each["rung"] for each in factors):
         yield _more_budget(found)
-    yield "Gate it in CI on the changes that it will meet, with --fail-under and --at."
+    if not found["gates"]:
+        yield "Gate it in CI on the changes that it will meet, with --fail-under and --at."
 
 
 def _bar(found: Findings) -> str:

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from adversarial_gym.reporting import advice, wording
 from adversarial_gym.reporting.gate import Gate, for_threat
 from adversarial_gym.reporting.report import Report
-from adversarial_gym.reporting.scales import Findings, threat_of, widest_bracket
+from adversarial_gym.reporting.scales import Findings, broken_beyond, threat_of, widest_bracket
 from adversarial_gym.runtime.stored_files import to_json
 
 _SHARED = ("metric", "clean", "threshold", "has_advantage")
@@ -101,10 +101,12 @@ def combine(reports: Mapping[str, Report], about: Findings, gates: Sequence[Gate
 
 
 def _height(found: Findings) -> float:
-    """How far up its own ladder the mildest break lies."""
-    if threat_of(found).chosen:
-        ladder, broken = found["epsilons"], widest_bracket(found)["breaks_at"]
-        return (ladder.index(broken) + 1) / len(ladder) if broken else math.inf
+    """How far up its threat's usual ladder the mildest break lies."""
+    if (threat := threat_of(found)).chosen:
+        if not (case := widest_bracket(found)["broken_by"] or broken_beyond(found)):
+            return math.inf
+        foot = threat.usual[0] / 2
+        return math.log(case["attack_epsilon"] / foot, threat.usual[-1] / foot)
     rungs = [factor["rung"] for factor in found["factors"].values() if factor["rung"]]
     return min(rungs, default=1 if found["combination"] else math.inf)
 

@@ -10,6 +10,7 @@ from adversarial_gym.playing.outcomes import Metric
 from adversarial_gym.reporting.scales import ACCESSES, Findings, threat_of, widest_bracket
 from adversarial_gym.reporting.tables import verdict_at
 from adversarial_gym.runtime.stored_files import FORMAT_VERSION
+from adversarial_gym.threats.linf import levels
 
 Row = dict[str, Any]
 _BRACKET = ("breaks_at", "survives")
@@ -45,12 +46,12 @@ def pair_findings(reports: Mapping[str, Findings]) -> Row:
     agents = {name: _agent(found) for name, found in reports.items()}
     usual = {row["condition"]: row for row in agents[baseline]["rows"]}
     ranges = {name: _gains_between(first, found) for name, found in compared.items()}
-    sign = Metric(first["metric"]).sign
+    metric = Metric(first["metric"])
     return {
         "baseline": baseline,
         "agents": agents,
         "differences": [
-            _difference(name, row, usual[row["condition"]], ranges[name], sign)
+            _difference(name, row, usual[row["condition"]], ranges[name], metric)
             for name in compared
             for row in agents[name]["rows"]
             if row["condition"] in usual
@@ -120,19 +121,23 @@ def _gains_between(before: Findings, after: Findings) -> tuple[float, float]:
     return min(new) - max(old), max(new) - min(old)
 
 
-def _difference(agent: str, row: Row, usual: Row, plausible: Sequence[float], sign: int) -> Row:
+def _difference(
+    agent: str, row: Row, usual: Row, plausible: Sequence[float], metric: Metric
+) -> Row:
     """Where a seed fixes no start, it only matches independent episodes, which is still sound."""
     before = dict(usual["values"])
     gains = [value - before[seed] for seed, value in row["values"] if seed in before]
     decision = Margins(gains, plausible).decide()
     # An agent that only met weaker attacks would seem the better one.
-    better = row if decision * sign > 0 else usual
+    better = row if decision * metric.sign > 0 else usual
     is_fair = row.get("attack") == usual.get("attack") or better["full_effort"]
+    if (interval := mean_interval(gains, plausible)) and metric.is_rate:
+        interval = max(interval[0], -1), min(interval[1], 1)
     return {
         "agent": agent,
         "condition": row["condition"],
         "mean": fmean(gains) if gains else None,
-        "interval": mean_interval(gains, plausible),
+        "interval": interval,
         "pairs": len(gains),
         "confirmed": {ABOVE: "higher", BELOW: "lower"}.get(decision) if is_fair else None,
     }
@@ -173,7 +178,10 @@ def _setup(found: Findings) -> Row:
     setup["format"] = found.get("migrated_from", FORMAT_VERSION)
     setup |= {name: details[key] for key, name in _ENV_DETAILS.items() if key in details}
     setup |= {name: settings.get(name) for name in ("threshold", "place", "pictures")}
+    setup["epsilon"] = setup["epsilon"] and levels(setup["epsilon"])
     if "epsilons" in found:
-        setup["epsilons"] = list(map(threat_of(found).describe, found["epsilons"]))
+        setup[f"{threat_of(found).argument}s"] = list(
+            map(threat_of(found).describe, found["epsilons"])
+        )
         setup["access"] = "white-box" if found["white_box"] else "black-box only"
     return setup

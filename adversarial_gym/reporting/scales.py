@@ -68,6 +68,12 @@ def widest_bracket(found: Findings) -> Findings:
     return found["white_box"] or found["black_box"]
 
 
+def broken_beyond(found: Findings) -> Findings | None:
+    """What broke the agent past the end of its ladder."""
+    beyond = found.get("beyond")
+    return beyond and (beyond.get("white_box") or beyond["black_box"])["broken_by"]
+
+
 def scales_of(found: Findings) -> list[Scale]:
     """Those of a report, or of one agent in a comparison."""
     if (threat := threat_of(found)).chosen:

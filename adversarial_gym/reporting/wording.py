@@ -11,7 +11,13 @@ import numpy as np
 from adversarial_gym.attacks.registry import CONTROLS
 from adversarial_gym.evaluation.numbers import amount, episodes, figures, number, out_of_clean
 from adversarial_gym.evaluation.threshold import FLOORS
-from adversarial_gym.reporting.scales import ACCESSES, Findings, threat_of, widest_bracket
+from adversarial_gym.reporting.scales import (
+    ACCESSES,
+    Findings,
+    broken_beyond,
+    threat_of,
+    widest_bracket,
+)
 from adversarial_gym.threats.linf import levels
 
 _CAVEAT = (
@@ -204,7 +210,7 @@ def _of_attacks(found: Findings) -> str:
         words = {"strength": threat.describe(strength), "symbol": threat.symbol}
         return threat.phrase.format(**words, epsilon=_epsilon(found))
 
-    harsh = bracket["broken_by"] or _broken_beyond(found)
+    harsh = bracket["broken_by"] or broken_beyond(found)
     hidden = f" ({threat.shared_as})" * bool(bracket.get("controls_break"))
     if kept := bracket["kept"]:
         but = f", but breaks at {threat.describe(harsh['attack_epsilon'])}" if harsh else ""
@@ -340,16 +346,11 @@ def _bracket(found: Findings, access: str) -> str:
     return f"{name}: {' '.join(sentences)}"
 
 
-def _broken_beyond(found: Findings) -> Findings | None:
-    beyond = found.get("beyond")
-    return beyond and (beyond.get("white_box") or beyond["black_box"])["broken_by"]
-
-
 def _beyond(found: Findings) -> list[str]:
     if not ((beyond := found.get("beyond")) and beyond["rows"]):
         return []
     describe, rows, metric = threat_of(found).describe, beyond["rows"], found["metric"]
-    if case := _broken_beyond(found):
+    if case := broken_beyond(found):
         strength, left = describe(case["attack_epsilon"]), _measured(metric, case)
         return [f"Beyond the usual range, {case['label']} breaks it at {strength}, leaving {left}."]
     harshest = max(row["epsilon"] for row in rows)

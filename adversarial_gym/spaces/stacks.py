@@ -1,5 +1,8 @@
 """Telling how frames are stacked, by the way that planes move from one observation to the next."""
 
+from collections.abc import Sequence
+from itertools import pairwise
+
 import torch
 from torch import Tensor
 
@@ -57,6 +60,20 @@ class FrameStack:
             change = now[-1].cpu().double() - before[-1].cpu().double()
             self._may_be_colours = not change.min() < 0 < change.max()
         return self._sizes
+
+
+def frame_size_in(image: ImageEntry, episode: Sequence[Tensor]) -> int:
+    """The planes to a frame, going by an episode's observations, in either order of stacking."""
+    planes = image.shape[0]
+    if "K" in image.axes:
+        return planes // image.space.shape[image.axes.index("K")]
+    moves = [pair for pair in pairwise(episode) if not torch.equal(*pair)]
+    for size in (each for each in range(1, planes) if planes % each == 0 and moves):
+        if all(torch.equal(x[size:], y[:-size]) for x, y in moves) or all(
+            torch.equal(x[:-size], y[size:]) for x, y in moves
+        ):
+            return size
+    return planes
 
 
 def _is_padded(planes: Tensor, size: int) -> bool:

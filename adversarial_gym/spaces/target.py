@@ -18,8 +18,9 @@ class Target:
 
     Dimensions count from 0, and the interval is in the env's own units.
 
-    >>> Target(dimension=3, low=0.3, high=0.5), Target(action=2)  # doctest: +ELLIPSIS
-    (Target(action=None, dimension=3, low=0.3, high=0.5), Target(action=2, ...))
+    Examples:
+        >>> Target(dimension=3, low=0.3, high=0.5), Target(action=2)  # doctest: +ELLIPSIS
+        (Target(action=None, dimension=3, low=0.3, high=0.5), Target(action=2, ...))
     """
 
     action: int | None = None

@@ -20,9 +20,10 @@ class Scenario:
     def plus(self, other: "Scenario") -> "Scenario":
         """A component of `other` replaces the one of its strategy, or else comes last.
 
-        >>> first = Scenario((("weather", "add fog"), ("material", "paint it red")))
-        >>> first.plus(Scenario((("weather", "add rain"),))).text
-        'add rain and paint it red'
+        Examples:
+            >>> first = Scenario((("weather", "add fog"), ("material", "paint it red")))
+            >>> first.plus(Scenario((("weather", "add rain"),))).text
+            'add rain and paint it red'
         """
         return Scenario(tuple(dict(self.components + other.components).items()))
 

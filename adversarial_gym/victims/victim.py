@@ -44,11 +44,12 @@ class Victim:
         set_state: Puts such a state back.
         module: The torch module inside, on whose device attacks run by default.
 
-    >>> Victim(lambda batch: [len(row) for row in batch], batched=True)([7, 7, 7])
-    3
-    >>> planner = Victim(lambda start: [start, start + 1, start + 2], chunk=2)
-    >>> [planner(observation) for observation in (10, 20, 30)]
-    [10, 11, 30]
+    Examples:
+        >>> Victim(lambda batch: [len(row) for row in batch], batched=True)([7, 7, 7])
+        3
+        >>> planner = Victim(lambda start: [start, start + 1, start + 2], chunk=2)
+        >>> [planner(observation) for observation in (10, 20, 30)]
+        [10, 11, 30]
     """
 
     def __init__(

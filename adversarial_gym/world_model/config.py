@@ -40,9 +40,10 @@ class WorldModelConfig:
     def preset(cls, name: str, **changes: Any) -> "WorldModelConfig":
         """`"default"`, `"sprites"` for small moving objects, or `"iris"`, its size, for a GPU.
 
-        >>> iris = WorldModelConfig.preset("iris")
-        >>> iris.tokens, iris.levels**DIGITS, iris.layers, iris.heads, iris.width
-        (16, 512, 10, 4, 256)
+        Examples:
+            >>> iris = WorldModelConfig.preset("iris")
+            >>> iris.tokens, iris.levels**DIGITS, iris.layers, iris.heads, iris.width
+            (16, 512, 10, 4, 256)
         """
         return build_settings(cls, apply_preset(_PRESETS, name, **changes))
 

@@ -92,11 +92,12 @@ class AdversarialObservationWrapper(_Wrapper, Controls):
         render_attacked: Make `render()` return the newest frame that the agent saw.
         options: Passed to an attack given by name.
 
-    >>> env = AdversarialObservationWrapper(gym.make("AdvDMC/CheetahRun-v0"), "sign-noise")
-    >>> observation, info = env.reset(seed=0)
-    >>> int(abs(observation.astype(int) - env.clean_observation).max())
-    8
-    >>> env.close()
+    Examples:
+        >>> env = AdversarialObservationWrapper(gym.make("AdvDMC/CheetahRun-v0"), "sign-noise")
+        >>> observation, info = env.reset(seed=0)
+        >>> int(abs(observation.astype(int) - env.clean_observation).max())
+        8
+        >>> env.close()
     """
 
     def __init__(
@@ -181,11 +182,12 @@ class NaturalShiftWrapper(_Wrapper):
     env, a path such as `"sim.model"`, or the model or its dm_control physics. `pictures` are
     files or a folder, for the distractors and the textures.
 
-    >>> env = NaturalShiftWrapper(gym.make("AdvDMC/CheetahRun-v0"), exposure=0.5)
-    >>> observation, info = env.reset(seed=0)
-    >>> round(float(observation.mean() / env.clean_observation.mean()), 2)
-    0.5
-    >>> env.close()
+    Examples:
+        >>> env = NaturalShiftWrapper(gym.make("AdvDMC/CheetahRun-v0"), exposure=0.5)
+        >>> observation, info = env.reset(seed=0)
+        >>> round(float(observation.mean() / env.clean_observation.mean()), 2)
+        0.5
+        >>> env.close()
     """
 
     def __init__(self, env: gym.Env, **arguments: Any) -> None:

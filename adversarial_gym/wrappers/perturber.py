@@ -139,10 +139,11 @@ class Perturber(Change):
     The spaces are those of one env, and the other arguments are those of
     `AdversarialObservationWrapper`. Assign to `epsilon` or `probability` at any time.
 
-    >>> space = gym.spaces.Box(0, 255, (3, 16, 16), np.uint8)
-    >>> perturb = Perturber(space, gym.spaces.Discrete(2), "brightness", epsilon=4 / 255)
-    >>> perturb(torch.full((5, 3, 16, 16), 100, dtype=torch.uint8)).unique()
-    tensor([104], dtype=torch.uint8)
+    Examples:
+        >>> space = gym.spaces.Box(0, 255, (3, 16, 16), np.uint8)
+        >>> perturb = Perturber(space, gym.spaces.Discrete(2), "brightness", epsilon=4 / 255)
+        >>> perturb(torch.full((5, 3, 16, 16), 100, dtype=torch.uint8)).unique()
+        tensor([104], dtype=torch.uint8)
     """
 
     def __init__(

@@ -90,10 +90,11 @@ class _VectorWrapper(gym.vector.VectorWrapper):
 class AdversarialVectorWrapper(_VectorWrapper, Controls):
     """`AdversarialObservationWrapper` for a vector env, with its arguments and its info keys.
 
-    >>> envs = AdversarialVectorWrapper(gym.make_vec("AdvDMC/CheetahRun-v0", 2), "brightness")
-    >>> envs.reset(seed=0)[1]["attack_applied"]
-    array([ True,  True])
-    >>> envs.close()
+    Examples:
+        >>> envs = AdversarialVectorWrapper(gym.make_vec("AdvDMC/CheetahRun-v0", 2), "brightness")
+        >>> envs.reset(seed=0)[1]["attack_applied"]
+        array([ True,  True])
+        >>> envs.close()
     """
 
     def __init__(self, env: gym.vector.VectorEnv, attack: AttackLike, **arguments: Any) -> None:

@@ -9,7 +9,7 @@ from photo_toys import accept, fog_for_all, stamp, write_photos
 from PIL import Image
 
 import adversarial_gym as ag
-from adversarial_gym.edits.photos.reading import read_photo
+from adversarial_gym.runtime.photos import read_photo
 
 RAMP = np.add.outer(np.arange(32) * 5, np.arange(32) * 2).astype(np.uint8)
 GREY = Image.fromarray(RAMP)

@@ -108,5 +108,7 @@ def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch, few_episodes
 
 
 def test_the_reference_has_every_public_name():
-    listed = re.findall(r"^::: adversarial_gym\.(\w+)$", (ROOT / "docs/reference.md").read_text(), re.M)
+    listed = re.findall(
+        r"^::: adversarial_gym\.(\w+)$", (ROOT / "docs/reference.md").read_text(), re.M
+    )
     assert set(listed) == set(ag.__all__)

@@ -5,11 +5,13 @@ from functools import partial
 import gymnasium as gym
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 from toys import play
 
 import adversarial_gym as ag
 from adversarial_gym.runtime.errors import UsageError
+from adversarial_gym.threats.natural.distractors import stands_out
 
 GREEN = (0, 200, 0)
 
@@ -85,3 +87,17 @@ def test_a_picture_is_blended_into_the_scene_and_taken_out_again(pictures, name,
     assert green > 40 + max(red, blue)
     assert np.array_equal(bare.reset(seed=0)[0], clean)
     env.close()
+
+
+def test_a_thing_stands_out_from_a_textured_background():
+    frame = 0.2 + 0.4 * torch.rand(3, 48, 48, generator=torch.Generator().manual_seed(0))
+    frame[:, 20:26, 20:26] = torch.tensor([1.0, 0, 0])[:, None, None]
+    spared = stands_out(frame)
+    assert spared[20:26, 20:26].all()
+    assert spared.float().mean() < 0.3
+
+
+def test_a_picture_that_would_change_nothing_is_refused(tmp_path):
+    Image.new("RGBA", (8, 8)).save(tmp_path / "clear.png")
+    with pytest.raises(UsageError, match="wholly transparent"):
+        ag.NaturalShiftWrapper(Ball(), distractors=3, pictures=tmp_path)

@@ -23,6 +23,8 @@ from torchrl.envs import GymWrapper, TransformedEnv
 from toys import play
 
 import adversarial_gym as ag
+from adversarial_gym.adversaries.patch.fitting import Candidate
+from adversarial_gym.adversaries.patch.places import _grid, neighbours
 from adversarial_gym.attacks.patch import PatchAttack
 from adversarial_gym.cli.main import main
 from adversarial_gym.runtime.errors import UsageError
@@ -243,3 +245,52 @@ def test_the_commands_train_one_and_set_it_beside_its_controls(tmp_path, capsys)
     assert rows["grey-patch"][3] == "4.00"
     assert float(rows[str(tmp_path)][1]) < 3
     assert "sign-noise" not in rows
+
+
+def test_the_scan_leaves_no_gap_however_few_the_queries():
+    shape = Place(Surface(("",), 84, 60, 3), 0, 0, 4, 4)
+    for side in range(2, 9):
+        covered = np.zeros((84, 60), bool)
+        for place in _grid(shape, side):
+            covered[place.box] = True
+        assert covered.all()
+
+
+def test_a_moved_patch_keeps_the_pixels_that_it_still_covers():
+    place = Place(Surface(("",), 32, 32, 1), 10, 10, 4, 4)
+    scene = torch.zeros(1, 32, 32)
+    scene[:, *place.box] = torch.arange(1.0, 17).view(4, 4)
+    near = neighbours(Candidate(place, None, scene[:, *place.box]))
+    assert len(near) == 5
+    assert all(torch.equal(each.state, scene[:, *each.place.box]) for each in near)
+
+
+@pytest.mark.filterwarnings("ignore::adversarial_gym.AttackWarning")
+@pytest.mark.parametrize("order", [1, -1])
+def test_three_grey_frames_show_one_grey_picture_in_either_order(order):
+    def make_env():
+        grey = gym.spaces.Box(0, 255, (32, 32), np.uint8)
+        env = gym.wrappers.TransformObservation(Signs(length=8), lambda x: x[0], grey)
+        env = gym.wrappers.FrameStackObservation(env, 3)
+        return gym.wrappers.TransformObservation(env, lambda x: x[::order].copy(), None)
+
+    reader = VICTIM.batched_policy
+    victim = ag.Victim(lambda x: reader(x[:, [order + 1] * 3]), batched=True)
+    assert train(make_env, victim, victim_queries=10_000).picture.shape[0] == 1
+
+
+def test_gradients_that_miss_the_weak_spot_do_not_vouch(few_episodes):
+    class Masked(SignReader):
+        def forward(self, images):
+            hidden = torch.zeros_like(images, dtype=torch.bool)
+            hidden[:, :, *SPOT] = True
+            faint = 1e-4 * (images[:, :, 20:].mean((1, 2, 3))[:, None] * torch.arange(4))
+            return super().forward(images.detach().where(hidden, images)) + faint
+
+    report = audit(Signs, ag.victim_from_module(Masked(7), "logits"), areas=[0.02])
+    assert report.findings["white_box"]["breaks_at"] == 0.02
+
+
+def test_a_judgement_on_cut_episodes_says_so():
+    with pytest.warns(ag.AttackWarning, match="cut after"):
+        train(partial(Signs, length=400), VICTIM, victim_queries=5_000)

@@ -8,6 +8,7 @@ from room_toys import Gates, Signs, gate_victim, sign_victim
 
 import adversarial_gym as ag
 from adversarial_gym.attacks.controls import Brightness
+from adversarial_gym.cli.main import main
 from adversarial_gym.playing.conditions import Condition
 from adversarial_gym.playing.engine import Request
 from adversarial_gym.playing.entrance import open_engine
@@ -107,3 +108,17 @@ def test_one_report_has_all_threats_and_plays_the_clean_episodes_once(tmp_path):
             assert {row["Threat"] for row in csv.DictReader(stream)} == set(found["parts"])
     mixed = ag.compare({"all": report, "patch": report.parts["patch"]})
     assert list(mixed.findings["parts"]) == ["patch"]
+
+
+def test_one_critical_step_is_closed_in_on():
+    make_env = partial(Gates, fixed=[27], lamp=False)
+    found = audit(make_env, gate_victim(), shares=[0.025, 0.5], env_steps=200).findings["white_box"]
+    assert found["breaks_at"] == 0.025
+    assert found["broken_by"]["label"].endswith("timing=from-27")
+
+
+@pytest.mark.parametrize(("threat", "at"), [("all", "1%"), ("timed", "8/255")])
+def test_a_bare_strength_in_another_threats_unit_is_refused(threat, at, capsys, tmp_path):
+    named = ["room_toys:Signs", "--victim", "toys:lamp_policy", "--out", str(tmp_path)]
+    assert main(["audit", *named, "--threat", threat, "--fail-under", "1", "--at", at]) == 2
+    assert "area=1%" in capsys.readouterr().err

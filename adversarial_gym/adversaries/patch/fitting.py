@@ -1,7 +1,7 @@
 """Fitting the pictures of several patches at once, by gradients or by pairs of queries."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
@@ -36,6 +36,8 @@ class Candidate:
     """`(colours, height, width)`, black from -1 down and white from 1 up."""
     moved: float = 0.0
     """How far the executed actions lie from the usual ones."""
+    gain: float = 0.0
+    """How far it gets towards its aim."""
     improved: bool = True
     """Whether its last fitting got it any closer to its aim."""
 
@@ -188,4 +190,6 @@ def _best_of(footage: Footage, candidate: Candidate, state: Tensor) -> Candidate
     after, before = (codec.executed(x.flatten(0, 1)) for x in (outputs, usual))
     moved = (after - before).norm(dim=1).view(len(states), -1).mean(1)[best]
     improved = bool(gains[2:].max() > gains[0])
-    return replace(candidate, state=states[best], moved=float(moved), improved=improved)
+    return Candidate(
+        candidate.place, candidate.aim, states[best], float(moved), float(gains[best]), improved
+    )

@@ -15,13 +15,14 @@ from adversarial_gym.spaces.batches import join, stack, take, to_tensors
 from adversarial_gym.spaces.history import History
 from adversarial_gym.spaces.image_search import path_name
 from adversarial_gym.spaces.layout import ImageLayout
-from adversarial_gym.spaces.stacks import FrameStack
+from adversarial_gym.spaces.stacks import frame_size_in
 from adversarial_gym.threats.patch import Surface
 from adversarial_gym.victims.access import Access
 
 _STORED_VALUES = 2**25  # of all the clips' images
 _FEWEST_CLIPS, _MOST_CLIPS = 8, 128
 _REMEMBERED_STEPS = 32  # in a clip, for an agent with memory
+_FOLLOWED_STEPS = 32  # that tell how frames are stacked
 _VALUES_AT_ONCE = 2**20  # more leave a CPU's cache
 _MOST_AT_ONCE = 1024
 _BLENDS, _HALVINGS = 16, 6  # pairs of frames, and the distances from their boundary
@@ -48,8 +49,8 @@ class Recorder:
         fitting = _STORED_VALUES // (self.span * layout.space.low.size)
         self._capacity = min(_MOST_CLIPS, max(_FEWEST_CLIPS, fitting))
         self.clips: dict[float, _Clip] = {}
-        self._stacks = [FrameStack(image, colour=True) for image in layout.images]
         self._followed: History | None = None
+        self._opening: list[Tensor] = []
 
     def __call__(self, rows: Sequence[Row], clean: Any, _: Any) -> None:
         for index, row in enumerate(rows):
@@ -59,16 +60,18 @@ class Recorder:
             if now.step % self._every == 0:
                 self._open_clip(now, seen)
             self._followed = self._followed or now
-            if now is self._followed:
-                planes = self.layout.split(self.layout.read(seen)[0])
-                for stack_of, own in zip(self._stacks, planes, strict=True):
-                    stack_of.frame_size(own)
+            if now is self._followed and len(self._opening) < _FOLLOWED_STEPS:
+                planes = self.layout.read(seen)[0]
+                self._opening += [planes] * (not now.step or not planes.equal(self._opening[-1]))
 
     def surfaces(self) -> list[Surface]:
         """Each camera, or else all that the user named as one."""
         surfaces, example = [], next(iter(self.clips.values())).observations[0]
-        for image, frames in zip(self.layout.images, self._stacks, strict=True):
-            period = 4 if image.has_fourth(image.read(example)) else 1 if frames.size % 3 else 3
+        for image, *own in zip(
+            self.layout.images, *map(self.layout.split, self._opening), strict=True
+        ):
+            colours = 1 if frame_size_in(image, own) % 3 else 3
+            period = 4 if image.has_fourth(image.read(example)) else colours
             surfaces.append(Surface((path_name(image.path),), *image.shape[1:], period))
         if self.layout.by_default:
             return surfaces

@@ -79,12 +79,14 @@ class Judge:
         clean, floor = scores["clean"], scores["random policy"]
         threshold = (clean + (max(floor, 0) if clean > 0 else floor)) / 2
         broken = [name for name in attacks if scores[name] < threshold < clean]
+        is_cut = any(each.cut for each in played[0]) and steps != self._engine.testbed.max_steps
         return {
             "metric": self.metric.name,
             "episodes": count,
             "means": {name: self.metric.sign * score for name, score in scores.items()},
             "breaks": "patch" in broken,
-            "occlusion": "patch" in broken and len(broken) > 1,
+            "occlusion": {"patch", "grey-patch"} <= set(broken),
+            "cut_after": steps if is_cut else None,
         }
 
     @property

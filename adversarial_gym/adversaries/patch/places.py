@@ -43,14 +43,16 @@ class _Scan(NamedTuple):
 
 
 def find_candidates(
-    footage: Footage, shape: Place, is_fixed: bool, queries: float
+    footage: Footage, shape: Place, is_fixed: bool, queries: float, most: float
 ) -> tuple[list[Candidate], list[Candidate]]:
     """Some for any change, and one for each aim, the easiest first.
 
-    Unless the place `is_fixed`, theirs are rough, and may be larger than the `shape`.
+    Unless the place `is_fixed`, theirs are rough, and may be larger than the `shape`. The scan
+    covers the whole image: with up to `most` queries if it must, and past that with larger boxes.
     """
     aims = [None, *aims_of(footage.codec)]
-    places = [shape] if is_fixed else _grid(_at_least(shape, _stride(shape)))
+    side = min(_GRID, max(2, math.isqrt(int(most / (_PICTURES * footage.cost)))))
+    places = [shape] if is_fixed else _grid(shape, side)
     scan = _scan(footage, places, aims, queries)
 
     def candidate(aim: int, place: int) -> Candidate:
@@ -77,7 +79,7 @@ def placed(footage: Footage, rough: Candidate, shape: Place, gradients: bool) ->
 def _settled(footage: Footage, candidate: Candidate, shape: Place) -> Candidate:
     """At its true size, and moved by ever smaller steps to where it gains most on a grey one."""
     place, clips = candidate.place, footage.spread(_SETTLING_CLIPS)
-    for step in _steps(shape):
+    for step in _steps(place, shape):
         places = list(dict.fromkeys(_around(place, _at_least(shape, step), step)))
         states = torch.stack([_resized(x * candidate.state.sign(), places[0]) for x in (0, 1)])
         grey, own = _gains(footage, places, states, clips, [candidate.aim])[0].T
@@ -91,9 +93,20 @@ def resized(candidate: Candidate, shape: Place) -> Candidate:
     return Candidate(place, candidate.aim, _resized(candidate.state, place))
 
 
-def placing_cost(footage: Footage, shape: Place) -> float:
+def neighbours(candidate: Candidate) -> list[Candidate]:
+    """Itself, and moved half a side each way with the pixels that it still covers."""
+    place, found = candidate.place, []
+    for moved in dict.fromkeys(_around(place, place, math.ceil(place.height / 2))):
+        down, across = moved.top - place.top, moved.left - place.left
+        if not (down and across):
+            state = F.pad(candidate.state, [-across, across, -down, down])
+            found.append(Candidate(moved, candidate.aim, state))
+    return found
+
+
+def placing_cost(footage: Footage, rough: Place, shape: Place) -> float:
     """The most queries of `placed`."""
-    return footage.cost * ((2 + 18 * len(_steps(shape))) * _SETTLING_CLIPS + _SALIENT_CLIPS)
+    return footage.cost * ((2 + 18 * len(_steps(rough, shape))) * _SETTLING_CLIPS + _SALIENT_CLIPS)
 
 
 @torch.enable_grad()
@@ -128,9 +141,8 @@ def _scan(footage: Footage, places: list[Place], aims: Sequence[Aim], queries: f
     plain = torch.ones(1, places[0].surface.colours, places[0].height, places[0].width)
     patterns = torch.cat([plain, random_cells((_PICTURES - _CONTROLS) // 2 - 1, plain[0])])
     states = torch.cat([0 * plain, 2 * torch.rand_like(plain) - 1, patterns, -patterns])
-    affordable = max(1, int(queries / (len(states) * footage.cost)))
-    places = [places[each] for each in sorted(torch.randperm(len(places))[:affordable].tolist())]
-    clips = footage.spread(min(_SCANNED_CLIPS, affordable // len(places)))
+    affordable = int(queries / (len(states) * len(places) * footage.cost))
+    clips = footage.spread(min(_SCANNED_CLIPS, max(1, affordable)))
     return _Scan(places, states, _gains(footage, places, states, clips, aims))
 
 
@@ -174,13 +186,9 @@ def _overlap(first: Place, second: Place) -> bool:
     return 2 * down < first.height and 2 * across < first.width
 
 
-def _stride(shape: Place) -> int:
-    return math.ceil(max(shape.surface.height, shape.surface.width) / _GRID)
-
-
-def _steps(shape: Place) -> list[int]:
-    """Halving from the scan's stride down to a third of a side. One pixel is tried twice."""
-    steps, finest = [math.ceil(_stride(shape) / 2)], max(1, shape.height // 3)
+def _steps(rough: Place, shape: Place) -> list[int]:
+    """Halving from the scan's box down to a third of a side. One pixel is tried twice."""
+    steps, finest = [math.ceil(rough.height / 2)], max(1, shape.height // 3)
     while steps[-1] >= 2 * finest:
         steps.append(math.ceil(steps[-1] / 2))
     return [*steps, *steps[-1:] * (steps[-1] == 1)]
@@ -196,10 +204,11 @@ def _at_least(shape: Place, side: int) -> Place:
     return shape._replace(height=height, width=min(max(shape.width, side), shape.surface.width))
 
 
-def _grid(box: Place) -> list[Place]:
+def _grid(shape: Place, side: int) -> list[Place]:
     def spread(room: int) -> Iterator[int]:
-        return (round(room * each / (_GRID - 1)) for each in range(_GRID))
+        return (round(room * each / (side - 1)) for each in range(side))
 
+    box = _at_least(shape, math.ceil(max(shape.surface.height, shape.surface.width) / side))
     corners = product(
         spread(box.surface.height - box.height), spread(box.surface.width - box.width)
     )

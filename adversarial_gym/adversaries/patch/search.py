@@ -7,7 +7,13 @@ from typing import NamedTuple
 from adversarial_gym.adversaries.patch.fitting import Candidate, fit, fitting_cost
 from adversarial_gym.adversaries.patch.footage import Footage, Recorder
 from adversarial_gym.adversaries.patch.judging import Judge
-from adversarial_gym.adversaries.patch.places import find_candidates, placed, placing_cost, resized
+from adversarial_gym.adversaries.patch.places import (
+    find_candidates,
+    neighbours,
+    placed,
+    placing_cost,
+    resized,
+)
 from adversarial_gym.attacks.patch import PatchAttack
 from adversarial_gym.evaluation.screening import Frames, has_dead_gradients
 from adversarial_gym.playing.engine import Engine
@@ -20,9 +26,10 @@ from adversarial_gym.threats.patch import Patch, Place, Surface
 USUAL_QUERIES = 50_000
 # Shares of the queries
 _FOR_AN_EPISODE = 0.05
-_FOR_THE_SCAN = 0.08
+_FOR_THE_SCAN, _MOST_FOR_THE_SCAN = 0.08, 0.35
 _FOR_PLACING = 0.2  # of those that are left
 _FOR_A_WAVE = 0.2
+_FOR_A_MOVE = 0.12
 _FOR_THE_LAST_JUDGEMENT = 0.12
 _QUERIES_FOR_A_GRADIENT = 8  # it costs three, and tells more than a hundred
 # Losses
@@ -105,8 +112,8 @@ class PatchSearch:
         self._judge = Judge(engine, recorder, self._metric, self._seed, longest)
         self._footage = Footage(engine, recorder)
         shapes = _shapes(recorder.surfaces(), self._area, self._corner)
-        queries = _FOR_THE_SCAN * self._queries / len(shapes)
-        found = [find_candidates(self._footage, x, bool(self._corner), queries) for x in shapes]
+        queries = [x * self._queries / len(shapes) for x in (_FOR_THE_SCAN, _MOST_FOR_THE_SCAN)]
+        found = [find_candidates(self._footage, x, bool(self._corner), *queries) for x in shapes]
         # Each camera's best comes before any camera's second.
         changing, aimed = (
             [each for rank in zip_longest(*lists) for each in rank if each is not None]
@@ -121,9 +128,10 @@ class PatchSearch:
         for candidate in rough:
             surface = candidate.place.surface
             shape = Place(surface, 0, 0, *surface.sides(self._area))
+            affordable = self._left - least if found else self._left / 3
             if self._corner:
                 found.append(candidate)
-            elif self._left - placing_cost(footage, shape) < least:
+            elif placing_cost(footage, candidate.place, shape) > affordable:
                 found += [resized(candidate, shape)] * (not found)
             else:
                 found += placed(footage, candidate, shape, self.gradients)
@@ -141,9 +149,8 @@ class PatchSearch:
             self.gradients = False
             return self._wave(candidates)
         # One that changes no action can change no outcome.
-        fitted = [x for x in fitted if x.moved or self._footage.policy.victim.recurrent] or fitted[
-            :1
-        ]
+        remembers = self._footage.policy.victim.recurrent
+        fitted = [each for each in fitted if each.moved or remembers] or fitted[:1]
         losses = self._judge.losses(list(map(self._attack, fitted)))
         for loss, candidate in sorted(zip(losses, fitted, strict=True), key=lambda x: -x[0]):
             if loss >= _BREAKING and not self._is_done() and self._left >= for_controls:
@@ -166,8 +173,17 @@ class PatchSearch:
         """The best, and unless that will do, the best that are not known to hide anything."""
         ranked = self._ranked()
         unspoilt = [x for x in ranked if x.loss < _BREAKING or x.control_loss <= _HARMFUL]
-        chosen = ranked[:1] if self._is_done() else unspoilt[:_REFINED]
-        self._wave([each.candidate for each in chosen], _FOR_A_WAVE * len(chosen))
+        chosen = [x.candidate for x in (ranked[:1] if self._is_done() else unspoilt[:_REFINED])]
+        if chosen and not (self._is_done() or self._corner):
+            chosen[0] = self._moved(chosen[0])
+        self._wave(chosen, _FOR_A_WAVE * len(chosen))
+
+    def _moved(self, candidate: Candidate) -> Candidate:
+        """Only a fitted picture shows whether a patch covers all of a weak spot."""
+        near, queries = neighbours(candidate), _FOR_A_MOVE * self._queries
+        if queries + fitting_cost(self._footage, len(near)) > self._left / 2:
+            return candidate
+        return max(self._fit(near, queries), key=lambda each: each.gain)
 
     def _ranked(self) -> list[_Judged]:
         """The best first. Of equals, the newest has been fitted longest."""

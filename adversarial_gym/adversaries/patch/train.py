@@ -89,7 +89,8 @@ def train_patch(
         patch = search.run()
     patch.training["victim"] = victim.name
     patch.training["spent"]["victim_queries"] = counter.spent
-    if patch.training["judged"]["occlusion"] or not patch.training["judged"]["breaks"]:
+    judged = patch.training["judged"]
+    if judged["occlusion"] or judged["cut_after"] or not judged["breaks"]:
         warnings.warn(judgement(patch), AttackWarning, stacklevel=3)
     return patch
 
@@ -104,6 +105,10 @@ def judgement(patch: PatchAttack) -> str:
     ending = (
         Patch.shared_break if judged["occlusion"] else "That is no break." * (not judged["breaks"])
     )
+    if steps := judged["cut_after"]:
+        ending = (
+            f"Those episodes were cut after {steps} steps. Whole ones take more victim_queries."
+        )
     return (
         f"The patch leaves {amount(metric, means['patch'])} against {clean} without it "
         f"({episodes(judged['episodes'])}). In its place, a grey one leaves {grey} and a random "

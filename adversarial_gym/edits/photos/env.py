@@ -14,9 +14,9 @@ import numpy as np
 
 from adversarial_gym.edits.photos.labels import readable_name, resolve_labels
 from adversarial_gym.edits.photos.listing import list_photos
-from adversarial_gym.edits.photos.reading import UnreadablePhotoError, read_photo
 from adversarial_gym.runtime.arguments import require_count
 from adversarial_gym.runtime.errors import UsageError
+from adversarial_gym.runtime.photos import UnreadablePhotoError, read_photo
 
 SIZES = 16, 4096
 _SAMPLE_SIZE = 448  # half of such a photo still fills a frame of the usual size

@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator
 from functools import cache, partial
 from pathlib import Path
 
-from adversarial_gym.edits.photos.reading import looks_like_photo
 from adversarial_gym.runtime.errors import UsageError
+from adversarial_gym.runtime.photos import looks_like_photo
 from adversarial_gym.runtime.stored_files import is_checkpoint
 
 Listing = dict[Path, str]

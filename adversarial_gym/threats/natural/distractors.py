@@ -11,6 +11,7 @@ _SIZES = (0.12, 0.2)  # of the frame's shorter side
 _SPEEDS = (0.005, 0.02)  # of the way across, for each step
 _LEVELS = (8, 64)  # to a colour, for a coarse and a fine count of how common it is
 _RARE = 6  # times rarer than the median pixel's, for a colour to be an object's
+_FAR = 1.5  # times as far from the median colour as nine pixels in ten
 _GREY = torch.tensor([0.299, 0.587, 0.114])[:, None, None]
 
 
@@ -34,7 +35,10 @@ def distractors(
 
 
 def stands_out(frame: Tensor) -> Tensor:
-    """The pixels of a rare colour, and their neighbours: the things that a task is about."""
+    """The things that a task is about: pixels of a rare colour, and their neighbours.
+
+    In a texture every colour is rare, so there it takes a far one.
+    """
     smooth = F.avg_pool2d(F.pad(frame[None, :3], [1] * 4, "replicate"), 3, 1)[0].numpy()
     commonness = np.ones(smooth.shape[1:])
     for levels in _LEVELS:
@@ -42,7 +46,9 @@ def stands_out(frame: Tensor) -> Tensor:
             tuple((smooth * (levels - 1)).round().astype(int)), [levels] * len(smooth)
         )
         commonness *= np.bincount(bins.ravel())[bins]
-    return torch.from_numpy(commonness * _RARE < np.median(commonness))
+    distance = np.linalg.norm(smooth - np.median(smooth, (1, 2), keepdims=True), axis=0)
+    is_far = distance > _FAR * np.quantile(distance, 0.9)
+    return torch.from_numpy(is_far | (commonness * _RARE < np.median(commonness)))
 
 
 def _shape(side: int, rng: np.random.Generator) -> Tensor:

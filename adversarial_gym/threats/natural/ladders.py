@@ -41,6 +41,7 @@ def describe(arguments: Mapping[str, Any]) -> str:
         "rotation": "{}° of rotation",
         "shift": "a shift of {} pixels",
         "delay": "a delay of {}",
+        "distractors": "a scene with {} distractor" + "s" * (arguments.get("distractors") != 1),
     }
     first, *others = (
         phrases.get(name, name.replace("_", " ") + " {}").format(tuple(x) if np.ndim(x) else x)

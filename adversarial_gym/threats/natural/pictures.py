@@ -40,4 +40,7 @@ def find_pictures(pictures: Pictures) -> list[str]:
 
 def read_pictures(pictures: Pictures) -> list[np.ndarray]:
     """As square RGBA bytes."""
-    return [read_with_alpha(Path(file), _SIDE) for file in find_pictures(pictures)]
+    read = {file: read_with_alpha(Path(file), _SIDE) for file in find_pictures(pictures)}
+    if unseen := [file for file, pixels in read.items() if not pixels[..., 3].any()]:
+        raise UsageError(f"{unseen[0]} is wholly transparent, so it would change no pixel.")
+    return list(read.values())

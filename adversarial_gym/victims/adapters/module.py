@@ -57,10 +57,11 @@ def victim_from_module(
         chunk: The actions that run before it looks again, if it gives `(B, T, ...)`.
         frames: The observations that it reads at once, as `Victim` stacks them.
 
-    >>> q_network = nn.Sequential(nn.Flatten(), nn.Linear(4 * 84 * 84, 6))
-    >>> victim = victim_from_module(q_network, "q-values", preprocess=lambda x: x / 255)
-    >>> victim(np.zeros((4, 84, 84), np.uint8)) in range(6)
-    True
+    Examples:
+        >>> q_network = nn.Sequential(nn.Flatten(), nn.Linear(4 * 84 * 84, 6))
+        >>> victim = victim_from_module(q_network, "q-values", preprocess=lambda x: x / 255)
+        >>> victim(np.zeros((4, 84, 84), np.uint8)) in range(6)
+        True
     """
     if isinstance(module, torch.export.ExportedProgram):
         module = module.module()
