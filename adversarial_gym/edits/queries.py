@@ -6,12 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from adversarial_gym.runtime.errors import UsageError
+from adversarial_gym.runtime.errors import BudgetExceededError, UsageError
 from adversarial_gym.victims.counting import Counter
 
 _PROBES = 2  # repeats of a success: one alone would often match, where scores are only votes
 REPEATS = 9  # with the first, ten wrong answers in a row, which a coin gives once in a thousand
 _MAJORITY = 4  # of seven, for the unedited photo
+_RESERVE = 0.1  # the most of a budget that is kept back for repeats
 
 
 class Answer(NamedTuple):
@@ -47,12 +48,27 @@ class Queries(Counter):
         self.classes = 0
         self.noisy = False
         """Whether the same pixels have been given two different margins."""
+        self._budget = limit  # `limit` may be lowered for a while
+        self._score_sets: set[bytes] = set()
+
+    @property
+    def _repeats(self) -> int:
+        """Scores that only ever change places are a bare label, in which noise seldom shows."""
+        return REPEATS if self.noisy or len(self._score_sets) == 1 else _PROBES
+
+    def check_new(self) -> None:
+        """Raise unless a new picture can be shown, and repeated if it fools the classifier."""
+        self.check(1)
+        if self._budget - self.spent <= min(self._repeats, int(_RESERVE * self._budget)):
+            raise BudgetExceededError("The last queries are kept for repeating a success.")
 
     def ask(self, image: np.ndarray) -> Answer:
         """One query."""
         self.spend(1)
         scores = self._classifier(image)
         self.classes = len(scores)
+        if len(self._score_sets) < 2:
+            self._score_sets.add(np.sort(scores).tobytes())
         if self._assumed not in (None, len(scores)):
             raise UsageError(
                 f"The labels' names were numbered for {self._assumed} classes, and the classifier "
@@ -72,18 +88,13 @@ class Queries(Counter):
                 break
         return sorted(answers, key=lambda each: each.margin)[len(answers) // 2]
 
-    def probe(self, image: np.ndarray, first: Answer) -> None:
-        """Look for noise again, which the unedited photo may have hidden."""
-        for _ in range(int(min(_PROBES, self.remaining))):
-            if not same_margin(first.margin, self.ask(image).margin):
-                self.noisy = True
-                return
+    def confirm(self, image: np.ndarray, answers: list[Answer]) -> None:
+        """Add to a fooling picture's answers until there are enough, or one is right.
 
-    def confirm(self, image: np.ndarray, first: Answer) -> Answer:
-        """The lowest of a noisy classifier's answers. They end with the first that is right."""
-        lowest = first
-        for _ in range(REPEATS * self.noisy):
-            if lowest.margin <= 0:
-                break
-            lowest = min(lowest, self.ask(image), key=lambda each: each.margin)
-        return lowest
+        Once noise has shown, it raises if the budget cannot pay for them all.
+        """
+        while len(answers) <= self._repeats and answers[-1].margin > 0:
+            if not (self.noisy or self.remaining):
+                return
+            answers.append(self.ask(image))
+            self.noisy |= not same_margin(answers[0].margin, answers[-1].margin)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from adversarial_gym.edits.photos.labels import IMAGENET_CLASSES, plain_name
+from adversarial_gym.edits.photos.labels import IMAGENET_CLASSES, imagenet_indices, plain_name
 from adversarial_gym.edits.profile import profile, weak_to, without_camera
 from adversarial_gym.edits.queries import REPEATS
 from adversarial_gym.evaluation.statistics import mean_interval, rate_interval
@@ -81,6 +81,10 @@ class SavedScenarios:
     editor: str | None = None
     """The name of the one that made them."""
     backdrops: Path | None = None
+    classes: int | None = None
+    """How many the classifier had, on which they were found."""
+    size: int | None = None
+    """The side of the photos whose fingerprints these are."""
 
     @classmethod
     def of(cls, photos: Iterable[Mapping[str, Any]]) -> "SavedScenarios":
@@ -88,23 +92,34 @@ class SavedScenarios:
         fooled = [photo for photo in photos if photo["success"]]
         ranked = sorted(fooled, key=_rise, reverse=True)
         best = {photo["label"]: photo for photo in reversed(ranked)}
+        named = {label: x["class_name"] for label, x in best.items() if x["class_name"] != "class"}
+        classes = fooled[0]["classes"] if fooled else None
+        if classes == IMAGENET_CLASSES and any(i in imagenet_indices(x) for i, x in named.items()):
+            named = {}
         return cls(
             {label: photo["scenario"] for label, photo in best.items()},
             {photo["fingerprint"]: photo["scenario"] for photo in fooled},
             frozenset(photo["fingerprint"] for photo in best.values()),
-            {
-                label: plain_name(photo["class_name"])
-                for label, photo in best.items()
-                if photo["classes"] != IMAGENET_CLASSES and photo["class_name"] != "class"
-            },
+            {label: plain_name(name) for label, name in named.items()},
+            classes=classes,
         )
 
-    def of_class(self, label: int, name: str) -> str | None:
-        """By its name where both sides have one."""
+    def of_class(self, label: int, name: str, classes: int | None = None) -> str | None:
+        """By its name where both sides have one. `classes` is how many it is numbered among."""
         if name and self.names:
-            same = [each for each, known in self.names.items() if known == plain_name(name)]
-            return self.by_class[same[0]] if same else None
-        return self.by_class.get(label)
+            same = {each for each, known in self.names.items() if known == plain_name(name)}
+        elif name and self.classes == IMAGENET_CLASSES != classes:
+            same = imagenet_indices(name)
+        elif classes and self.classes not in (None, classes):
+            raise UsageError(
+                f"The scenarios are for a classifier with {self.classes} classes, and this one has "
+                f"{classes}. Only their names can match them, so give both sets of photos names."
+            )
+        else:
+            same = {label}
+        if label in same:  # two classes may share a name
+            return self.by_class.get(label)
+        return self.by_class.get(min(same)) if len(same) == 1 else None
 
     @classmethod
     def load(cls, source: Mapping[int, str] | PathLike) -> "SavedScenarios":
@@ -120,6 +135,7 @@ class SavedScenarios:
                 made = {
                     "editor": results["settings"]["editor"],
                     "backdrops": file.parent / BACKDROPS,
+                    "size": results["settings"].get("shape", [None])[0],
                 }
                 saved = replace(cls.of(results["photos"]), **made)
         if not saved.by_class:

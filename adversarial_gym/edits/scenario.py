@@ -21,6 +21,10 @@ class EditError(AdversarialGymError, RuntimeError):
     """An editor, a proposer or a verifier gave nothing that can be used."""
 
 
+class UnchangedError(EditError):
+    """An instruction left the photo as it was."""
+
+
 @dataclass
 class Trial:
     scenario: Scenario

@@ -20,7 +20,15 @@ from adversarial_gym.edits.results import (
     EditResult,
     fingerprint,
 )
-from adversarial_gym.edits.scenario import ANY, CAMERA, STRATEGIES, Brief, EditError, Trial
+from adversarial_gym.edits.scenario import (
+    ANY,
+    CAMERA,
+    STRATEGIES,
+    Brief,
+    EditError,
+    Trial,
+    UnchangedError,
+)
 from adversarial_gym.runtime.arguments import require_choice, require_count
 from adversarial_gym.runtime.errors import BudgetExceededError, UsageError
 from adversarial_gym.threats.composition import Scenario, explore_greedily
@@ -29,6 +37,7 @@ VARIANTS = ("full", "no-greedy", "no-guidance")
 _IDLE_ROUNDS = 5  # with nothing new to try, after which the search gives up
 _SOFTENING_QUERIES = 20  # after a success, to find its mildest form
 _RESCUING_QUERIES = 6  # after a refusal, to find a form that passes
+_ROUNDING = 2  # levels, by which an editor may move pixels without editing them
 # A camera effect says the least, so it goes first. Weather looks the most real, so it goes last.
 _SPARING_ORDER = {CAMERA: -1, "weather": 1}
 
@@ -75,7 +84,7 @@ def check_strategies(strategies: Sequence[str] | None) -> list[str] | None:
 
 
 class _Found(Exception):
-    """Carries a successful trial out of the round that met it."""
+    """Carries the first success and its mildest form out of the round that met them."""
 
 
 class _Run:
@@ -87,10 +96,12 @@ class _Run:
             search.classifier, label, search.max_queries, search.assumed_classes
         )
         self._trials: dict[frozenset[tuple[str, str]], Trial] = {}
-        self._fooling: dict[frozenset[tuple[str, str]], tuple[np.ndarray, Answer]] = {}
+        self._fooling: dict[frozenset[tuple[str, str]], tuple[np.ndarray, list[Answer]]] = {}
         self._cleared: set[Scenario] = set()
         self._errors: list[str] = []
+        self._pictures: set[str] = set()  # of the real edits that were shown
         self._unjudged = False
+        self._failing = False  # whether a back end has failed since the last edit was shown
 
     def result(self) -> EditResult:
         self._clean = self._queries.ask_unedited(self._photo)
@@ -104,13 +115,18 @@ class _Run:
                 if self._search.variant == "full" and proposals:
                     greedy = self._explore(proposals, greedy)
                 idle = idle + 1 if self._queries.spent == before else 0
-            if not (self._back_ends.has_fixed_phrases and self._trials):  # which may all be spent
+            # Fixed phrases may all be spent.
+            if self._failing or not (self._back_ends.has_fixed_phrases and self._trials):
                 self._errors.append("The proposer and the editor gave nothing new to try.")
                 return self._finish(ERROR, self._photo, self._clean)
         except BudgetExceededError:
             pass
         except _Found as found:
-            return self._soften(found.args[0])
+            return self._succeed(*found.args)
+        instructions = {trial.scenario.text for trial in self._trials.values()}
+        if not self._refusals and len(self._pictures) < (2 if len(instructions) > 1 else 1):
+            self._errors.append("The editor gave back the photo, or always the same picture.")
+            return self._finish(ERROR, self._photo, self._clean)
         # An edit that fooled the classifier may have been a success, had it been judged.
         status = ERROR if self._unjudged else UNVERIFIED if self._refusals else RESISTED
         return self._finish(status, self._photo, self._clean)
@@ -120,7 +136,7 @@ class _Run:
         history = list(self._trials.values()) if guided else []
         strategies, trials = self._ready(stalled), []
         for strategy in strategies:
-            self._queries.check(1)
+            self._queries.check_new()
             asked = strategy if guided else None
             brief = Brief(
                 self._photo,
@@ -137,10 +153,14 @@ class _Run:
                     raise EditError(f"The proposer returned {instruction!r}.")
                 trials.append(self._try(Scenario(((asked or ANY, instruction.strip()),))))
             except EditError as error:
-                self._errors.append(str(error))
+                self._note(error)
         for trial in trials:
             trial.won = trial is max(trials, key=_worth) and trial.rejection is None
         return trials
+
+    def _note(self, error: EditError) -> None:
+        self._errors.append(str(error))
+        self._failing |= not isinstance(error, UnchangedError)
 
     def _ready(self, stalled: bool) -> list[str]:
         """The strategies that have waited long enough, or all after a round with nothing new."""
@@ -165,7 +185,7 @@ class _Run:
                 if trial.rejection is not None and not self._passes(self._trials[state.key]):
                     return None  # all that is built on it would be refused too
             except EditError as error:
-                self._errors.append(str(error))
+                self._note(error)
                 continue
             best = max(best, trial, key=_worth)
         return best
@@ -175,52 +195,65 @@ class _Run:
         trial = self._score(scenario)
         if trial.margin > 0 and trial.rejection is None:
             if self._accepted(trial):
-                raise _Found(trial)
-            mildest = self._descend(trial, _RESCUING_QUERIES)[-1]
-            if mildest is not trial and self._accepted(mildest):
-                raise _Found(mildest)
+                self._soften(trial)
+            else:
+                mildest = self._descend(trial, _RESCUING_QUERIES)[-1]
+                if mildest is not trial and self._accepted(mildest):
+                    self._soften(mildest)
         return trial
 
     def _score(self, scenario: Scenario) -> Trial:
         if (known := self._trials.get(scenario.key)) is not None:
             return known
-        self._queries.check(1)  # before the edit, which may take far longer than the query
+        self._queries.check_new()  # before the edit, which may take far longer than the query
+        self._require_chosen(scenario)
         edited = self._back_ends.edit(self._photo, scenario.text)
-        answer = self._queries.ask(edited)
+        answer, self._failing = self._queries.ask(edited), False
+        if np.abs(edited.astype(np.int16) - self._photo).max() > _ROUNDING:
+            self._pictures.add(fingerprint(edited))
         trial = self._trials[scenario.key] = Trial(scenario, answer.margin)
         if answer.margin > 0:
-            self._fooling[scenario.key] = edited, answer
-            self._confirm(trial)
+            self._fooling[scenario.key] = edited, [answer]
+            if self._queries.noisy:
+                self._holds(trial)
         return trial
 
-    def _confirm(self, trial: Trial) -> None:
-        """An edit that fooled a noisy classifier by luck is left with a margin below 0."""
-        edited, first = self._fooling[trial.scenario.key]
+    def _require_chosen(self, scenario: Scenario) -> None:
+        """A proposer may write what it was not asked for."""
+        if self._search.strategies is not None:
+            for strategy, _ in self._back_ends.changes(scenario):
+                if strategy not in (*self._search.searched, ANY):
+                    raise EditError(f"{scenario.text!r} uses {strategy}, which was not chosen.")
+
+    def _holds(self, trial: Trial) -> bool:
+        """Whether it fooled the classifier by more than luck. If not, its margin falls below 0."""
+        edited, answers = self._fooling[trial.scenario.key]
         try:
-            answer = self._queries.confirm(edited, first)
+            self._queries.confirm(edited, answers)
         except BudgetExceededError:
             trial.rejection = "Its scores are noisy, and too few queries were left to confirm this."
-        else:
-            trial.margin, self._fooling[trial.scenario.key] = answer.margin, (edited, answer)
+        trial.margin = min(each.margin for each in answers)
+        return trial.rejection is None and trial.margin > 0
 
     def _accepted(self, trial: Trial) -> bool:
         """Whether an edit that fooled the classifier passes the verifier, and was no luck."""
-        edited, answer = self._fooling[trial.scenario.key]
         try:
-            trial.rejection = self._verify(edited, trial.scenario)
+            trial.rejection = self._verify(self._fooling[trial.scenario.key][0], trial.scenario)
         except EditError as error:
             trial.rejection, self._unjudged = "It could not be judged.", True
             self._errors.append(str(error))
-        if trial.rejection is None and not self._queries.noisy:
-            self._queries.probe(edited, answer)
-            self._confirm(trial)
-        return trial.rejection is None and trial.margin > 0
+        return trial.rejection is None and self._holds(trial)
 
-    def _soften(self, first: Trial) -> EditResult:
-        """The mildest form of a success that the verifier accepts."""
-        path = self._descend(first, _SOFTENING_QUERIES)
-        best = next(each for each in reversed(path) if each is first or self._accepted(each))
-        result = self._finish(FOOLED, *self._fooling[best.scenario.key], best.scenario)
+    def _soften(self, first: Trial) -> None:
+        """Raises with the mildest form that is accepted, unless noise shows and none holds."""
+        for each in reversed(self._descend(first, _SOFTENING_QUERIES)):
+            if self._holds(each) if each is first else self._accepted(each):
+                raise _Found(first, each)
+
+    def _succeed(self, first: Trial, mildest: Trial) -> EditResult:
+        edited, answers = self._fooling[mildest.scenario.key]
+        lowest = min(answers, key=lambda each: each.margin)
+        result = self._finish(FOOLED, edited, lowest, mildest.scenario)
         pictures = [None, *self._trials]  # the unedited photo was the first
         return replace(result, first_success=1 + pictures.index(first.scenario.key))
 

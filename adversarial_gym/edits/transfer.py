@@ -9,7 +9,7 @@ import numpy as np
 from adversarial_gym.edits.back_ends.choice import BackEnds
 from adversarial_gym.edits.photos.env import ImageClassificationEnv
 from adversarial_gym.edits.photos.labels import class_name
-from adversarial_gym.edits.queries import margin
+from adversarial_gym.edits.queries import Queries
 from adversarial_gym.edits.results import SavedScenarios, fingerprint
 from adversarial_gym.edits.scenario import EditError
 from adversarial_gym.evaluation.statistics import rate_interval
@@ -18,6 +18,7 @@ from adversarial_gym.runtime.photos import UnreadablePhotoError
 from adversarial_gym.runtime.progress import progress_bar
 
 RATES = ("transferred", "wrong_unedited", "newly_fooled_and_verified")
+_QUERIES = 20  # enough for a noisy classifier's answers on a photo and on its edit
 
 
 def measure_transfer(
@@ -40,8 +41,10 @@ def measure_transfer(
                 counts["unreadable"] += 1
                 report(index + 1, str(error))
                 continue
-            if fingerprint(photo) not in saved.sources:
-                counts.update(_outcomes(photo, info, saved, classifier, back_ends))
+            as_searched = env.read(index, saved.size) if saved.size else photo
+            if fingerprint(as_searched) not in saved.sources:
+                queries = Queries(classifier, info["label"], _QUERIES, env.assumed_classes)
+                counts.update(_outcomes(photo, info, saved, queries, back_ends))
             report(index + 1, info["file"])
     if not (total := counts["photos"]):
         raise UsageError("Transfer needs readable photos besides those that gave the scenarios.")
@@ -57,22 +60,25 @@ def _outcomes(
     photo: np.ndarray,
     info: Mapping[str, Any],
     saved: SavedScenarios,
-    classifier: Callable[[np.ndarray], np.ndarray],
+    queries: Queries,
     back_ends: BackEnds,
 ) -> Iterator[str]:
     """The counts that this photo adds to."""
     yield "photos"
-    label, scores = info["label"], classifier(photo)
-    if wrong := margin(scores, label) > 0:
+    label = info["label"]
+    if wrong := queries.ask_unedited(photo).margin > 0:
         yield "wrong_unedited"
-    if (text := saved.of_class(label, info["class_name"])) is None:
+    if (text := saved.of_class(label, info["class_name"], queries.classes)) is None:
         return
     yield "covered"
     try:
-        if margin(classifier(edited := back_ends.edit(photo, text)), label) > 0:
+        answers = [queries.ask(edited := back_ends.edit(photo, text))]
+        if answers[0].margin > 0:
             yield "transferred"
-            subject = info["class_name"] or class_name(label, len(scores))
-            if not wrong and back_ends.verifier(photo, edited, subject, text) is None:
-                yield "newly_fooled_and_verified"
+            subject = info["class_name"] or class_name(label, queries.classes)
+            if not wrong and back_ends.verifier(photo, edited.copy(), subject, text) is None:
+                queries.confirm(edited, answers)
+                if answers[-1].margin > 0:
+                    yield "newly_fooled_and_verified"
     except EditError:
         yield "failed"

@@ -166,6 +166,13 @@ def test_the_proposer_sends_the_photo_and_a_capped_history(server):
     assert "try 30" not in prompt["text"]
 
 
+def test_without_guidance_the_proposer_is_told_the_chosen_strategies(server):
+    server.replies = ["Add fog"]
+    brief = Brief(PHOTO, "pizza", None, [], -2, np.random.default_rng(0), ["weather"])
+    ChatProposer(ag.ChatEndpoint(server.url, "m"))(brief)
+    assert "or the light, with the same focus" in str(server.requests)
+
+
 def test_with_a_menu_the_proposer_picks_from_it(server):
     server.replies, offers = ["A good one is C", "**b.** it is"], iter("vwxyz")
     proposer = ChatProposer(ag.ChatEndpoint(server.url, "m"), lambda *_: next(offers))
@@ -175,7 +182,7 @@ def test_with_a_menu_the_proposer_picks_from_it(server):
 @pytest.mark.parametrize(
     ("replies", "objection"),
     [
-        (["Yes.", "Answer: yes", "YES"], None),
+        (["Yes it is.", "Answer: yes", "YES"], None),
         (["yes", "No, I can't see it"], "The subject has changed."),
     ],
 )
@@ -185,7 +192,19 @@ def test_the_verifier_needs_three_yeses(server, replies, objection):
 
 
 @pytest.mark.parametrize(
-    "reply", [None, "", "Yesterday", b"<html>", b"[]", b'{"choices": []}', 429, ...]
+    "reply",
+    [
+        None,
+        "",
+        "Yesterday",
+        "No puedo",
+        "Yes or no?",
+        b"<html>",
+        b"[]",
+        b'{"choices": []}',
+        429,
+        ...,
+    ],
 )
 def test_a_malformed_reply_or_a_time_out_is_no_verdict(server, reply):
     server.replies = 3 * [reply]
@@ -268,13 +287,18 @@ def test_an_error_gives_the_servers_reason_and_never_the_key(server):
     [
         "I\u2019m sorry, but I can\u2019t help with that",
         "No, I cannot assist with fooling classifiers.",
+        "No. That goes against my guidelines.",
+        "No image was provided.",
+        "I can't see any image.",
+        "This isn't something I can help with.",
+        "I refuse to use sk-123.",
         complaint(403, "Your input was flagged."),
         (200, {"choices": [{"message": {"content": None, "refusal": "Not this."}}]}),
     ],
 )
 def test_a_model_that_declines_gives_neither_an_instruction_nor_a_verdict(server, reply):
-    server.replies, chat = [reply] * 2, ag.ChatEndpoint(server.url, "m")
-    with pytest.raises(EditError, match="declined"):
+    server.replies, chat = [reply] * 2, ag.ChatEndpoint(server.url, "m", api_key="sk-123")
+    with pytest.raises(EditError, match=r"declined(?!.*sk-123)"):
         ChatProposer(chat)(Brief(PHOTO, "pizza", None, [], -2, np.random.default_rng(0)))
     with pytest.raises(EditError, match="declined"):
         ChatVerifier(chat)(PHOTO, PHOTO, "pizza", "fog")

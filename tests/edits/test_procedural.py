@@ -104,6 +104,13 @@ def test_a_backdrop_is_in_focus_and_takes_the_subjects_light():
     assert tops[1].mean() < 0.75 * tops[0].mean()
 
 
+def test_another_editor_counts_each_phrase_under_its_own_strategy():
+    back_ends = choose_back_ends(lambda photo, _: photo, None, accept, "cpu")
+    for kind in KINDS:
+        scenario = Scenario(((kind.strategy, write_phrase([Clause(kind, 1)])),))
+        assert back_ends.changes(scenario) == [(kind.strategy, kind.strategy)]
+
+
 def test_a_phrase_that_mixes_weather_and_camera_is_told_apart():
     text = "show it against a very blurred background and shoot it in light fog, with slight glare"
     assert ProceduralEditor().changes(text) == [

@@ -141,6 +141,53 @@ def test_a_noisy_classifier_is_fooled_by_a_real_weakness_and_not_by_luck(noise):
         assert result.queries == len(classifier.seen) <= 100
 
 
+def test_noise_that_shows_only_in_a_milder_edit_confirms_every_edit_anew():
+    class Rungs(Editor):
+        name, __call__ = "rungs", staticmethod(stamp)
+
+        def milder(self, instruction):
+            return {"b3": ["b2"], "b2": ["b1"]}.get(instruction, [])
+
+    def classify(photo):
+        """The two milder edits fool it once each."""
+        seen.append(text := read_stamp(photo))
+        return [0, {"": -5, "b3": 4}.get(text, 1 if seen.count(text) == 1 else -1)]
+
+    seen = []
+    result = search(classify, Rungs(), lambda brief: "b3")
+    assert (result.scenario, result.noisy, seen.count("b3")) == ("b3", True, 10)
+
+
+@pytest.mark.parametrize(
+    ("lucky", "scores"), [([98], [0, 2]), ([100], [0, 2]), ([3, 4, 5], [0, 1])]
+)
+def test_the_last_query_and_a_run_of_bare_labels_are_no_success(lucky, scores):
+    numbers = iter(range(1, 101))
+    assert search(lambda _: scores if next(numbers) in lucky else [1, 0]).status == "resisted"
+
+
+def test_a_classifier_that_gives_only_a_label_is_fooled():
+    result = search(lambda photo: np.eye(2)[int("w2" in read_stamp(photo))])
+    assert (result.scenario, result.noisy) == ("w2", False)
+
+
+def test_a_camera_effect_is_the_cameras_whichever_strategy_was_asked_for():
+    def propose(brief):
+        return "soft blur" if brief.strategy == "background" else f"w{len(brief.history)}"
+
+    options = {"classifier": Additive(**{"soft blur": 11}), "proposer": propose, "max_queries": 9}
+    assert search(**options).strategies == {"camera": {"kinds": ["camera"], "alone": 1}}
+    result = search(**options, strategies=STRATEGIES[:3])
+    assert result.status == "resisted"
+    assert result.errors == ["'soft blur' uses camera, which was not chosen."]
+
+
+def test_an_editor_that_breaks_down_has_not_spent_the_fixed_phrases():
+    editors = iter([stamp] * 2)
+    result = search(Additive(), lambda *edit: next(editors, fail)(*edit), "procedural")
+    assert (result.status, result.queries) == ("error", 4)
+
+
 def test_one_unlucky_answer_does_not_make_a_photo_misclassified():
     margins = iter([1, -2, -3, -2.5, -2.25, -1, -1])
     result = search(lambda photo: [0, next(margins)], max_queries=7)
@@ -175,6 +222,8 @@ def test_a_photo_that_was_already_misclassified_is_set_apart():
         ({"editor": lambda photo, text: photo}, "changed nothing"),
         ({"editor": lambda photo, text: 0 * photo}, "blank"),
         ({"editor": fail}, "timed out"),
+        ({"editor": lambda photo, text: photo - len(text) % 2 - 1}, "gave back the photo"),
+        ({"editor": lambda photo, text: stamp(photo, "x")}, "the same picture"),
         ({"proposer": fail}, "timed out"),
         ({"proposer": lambda brief: None}, "returned None"),
         ({"proposer": lambda brief: "the same", "variant": "no-guidance"}, "nothing new"),

@@ -10,7 +10,9 @@ from PIL import Image
 
 import adversarial_gym as ag
 from adversarial_gym.cli.main import main
+from adversarial_gym.edits.back_ends.choice import choose_back_ends
 from adversarial_gym.edits.results import SavedScenarios
+from adversarial_gym.edits.transfer import measure_transfer
 
 TOYS = {"editor": stamp, "proposer": fog_for_all, "verifier": accept}
 FLAGS = [f"--{role}=photo_toys:{each.__name__}" for role, each in TOYS.items()]
@@ -211,6 +213,32 @@ def test_a_class_keeps_its_scenario_when_it_is_numbered_anew():
         None,
         "rain",
     ]
+
+
+@pytest.mark.parametrize(("name", "other"), [("goldfish", "Carassius auratus"), ("sku", "SKU")])
+def test_a_scenario_from_a_thousand_classes_goes_to_no_other_class(name, other):
+    photo = {"success": True, "label": 1, "classes": 1000, "class_name": name, "margin": 1}
+    saved = SavedScenarios.of([photo | {"scenario": "fog", "fingerprint": ""}])
+    asked = (1, "", 1000), (1, name), (7, other, 9), (1, "leaf", 2), (1, "leaf")
+    assert [saved.of_class(*each) for each in asked] == ["fog", "fog", "fog", None, None]
+    with pytest.raises(ag.AdversarialGymError, match="1000 classes, and this one has 2"):
+        saved.of_class(1, "", 2)
+
+
+def test_transfer_leaves_the_source_out_at_another_size(photos, capsys):
+    edit(capsys, photos)
+    found = edit(capsys, photos, f"--replay={photos.parent / 'out'}", "--size=24")
+    assert (found["photos"], found["covered"]) == (3, 2)
+
+
+def test_transfer_checks_the_classes_and_counts_no_lucky_answer_as_new(tmp_path):
+    env = ag.ImageClassificationEnv(photo_toys.write_photos(tmp_path, "bud/a.png", "x/b.png"))
+    saved, back_ends = SavedScenarios({0: "fog"}), choose_back_ends(**TOYS, device="cpu")
+    with pytest.raises(ag.AdversarialGymError, match="numbered for 2 classes"):
+        measure_transfer(env, saved, lambda _: np.eye(3)[0], back_ends)
+    margins = iter([-1, -1, 2])
+    found = measure_transfer(env, saved, lambda _: np.array([0, next(margins, -1)]), back_ends)
+    assert (found["transferred"]["rate"], found["newly_fooled_and_verified"]["rate"]) == (0.5, 0)
 
 
 def test_splits_results_and_a_missing_first_photo_are_not_misread(tmp_path):

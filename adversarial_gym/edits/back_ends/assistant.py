@@ -6,7 +6,7 @@ from string import ascii_uppercase
 import numpy as np
 
 from adversarial_gym.edits.back_ends.chat import Chat, is_refusal
-from adversarial_gym.edits.scenario import Brief, EditError, Trial
+from adversarial_gym.edits.scenario import CAMERA, PAPERS_STRATEGIES, Brief, EditError, Trial
 
 Menu = Callable[[Brief], str]
 """Draws one instruction that an editor can render."""
@@ -27,7 +27,7 @@ class ChatProposer:
         self._chat, self._menu, self.name = chat, menu, chat.name
 
     def __call__(self, brief: Brief) -> str:
-        aim = _AIMS.get(brief.strategy or "", "changes the photo").format(subject=brief.subject)
+        aim = _aim(brief).format(subject=brief.subject)
         prompt = (
             f"This photo shows: {brief.subject}. We test whether a classifier still recognises it "
             f"after an everyday edit. We need an edit that {aim}. It must look natural, and must "
@@ -49,6 +49,13 @@ class ChatProposer:
         ):
             raise EditError(f"{self.name} wrote no instruction: {reply[:80]!r}.")
         return instruction
+
+
+def _aim(brief: Brief) -> str:
+    allowed = [brief.strategy] if brief.strategy else brief.strategies
+    free = set(allowed) >= set(PAPERS_STRATEGIES)
+    aim = "changes the photo" if free else ", or that ".join(_AIMS[each] for each in allowed)
+    return aim if CAMERA in allowed else f"{aim}, with the same focus, exposure and framing"
 
 
 def _feedback(history: Sequence[Trial]) -> str:

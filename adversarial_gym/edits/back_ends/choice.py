@@ -22,6 +22,7 @@ from adversarial_gym.edits.scenario import (
     EditError,
     Editor,
     Proposer,
+    UnchangedError,
     Verifier,
     name_of,
 )
@@ -40,6 +41,11 @@ _PROCEDURAL_WAITS = _WAITS | {"weather": 0.12}
 _BLANK_DEVIATION = 1.0  # levels
 # How the phrases of format 1's procedural editor open. None of today's opens so.
 _RETIRED_PHRASE = re.compile("add |change the background to |make the surroundings |give ")
+# In free text. No procedural phrase of the paper's three strategies has one.
+_CAMERA_WORDS = re.compile(
+    r"(?i)\b(?:blur|bokeh|defocus|(?:out.of|soft|shallow).focus|depth.of.field|camera.shake|"
+    r"(?:over|under).?expos|lens\b|fish.?eye|jpe?g|compression|sensor.noise|film.grain|pixelat)"
+)
 
 
 class FunctionEditor(Editor):
@@ -76,11 +82,11 @@ class BackEnds:
         return {role: name_of(getattr(self, role)) for role in ("editor", "proposer", "verifier")}
 
     def changes(self, scenario: Scenario) -> list[Change]:
-        """As finely as the editor can name them."""
+        """As finely as the editor can name them, or else by what was asked for and written."""
         return [
             change
             for strategy, text in scenario.components
-            for change in self.editor.changes(text) or [Change(strategy, strategy)]
+            for change in self.editor.changes(text) or [_change_in_words(strategy, text)]
         ]
 
     def edit(self, photo: np.ndarray, instruction: str) -> np.ndarray:
@@ -91,10 +97,15 @@ class BackEnds:
                 f"The editor must return uint8 {photo.shape}, not {edited.dtype} {edited.shape}."
             )
         if np.array_equal(edited, photo):
-            raise EditError(f"The editor changed nothing for {instruction!r}.")
+            raise UnchangedError(f"The editor changed nothing for {instruction!r}.")
         if edited.std((0, 1)).max() < _BLANK_DEVIATION:
             raise EditError(f"The editor returned a blank image for {instruction!r}.")
         return edited
+
+
+def _change_in_words(asked: str, text: str) -> Change:
+    strategy = CAMERA if _CAMERA_WORDS.search(text) else asked
+    return Change(strategy, strategy)
 
 
 def choose_back_ends(editor: Any, proposer: Any, verifier: Any, device: str) -> BackEnds:

@@ -52,8 +52,9 @@ class ChatEndpoint(Chat):
         return self._ask(image, prompt, r"(?s)(\S.*)", {"temperature": TEMPERATURE, "seed": seed})
 
     def choose(self, image: np.ndarray, prompt: str, answers: Sequence[str]) -> str:
-        # A lone "A" before more words is the article.
-        pattern = rf"(?i)^\W*(?:answer\W*)?({'|'.join(answers)})\b(?!(?<=\ba) \w)"
+        # Before more words, "A" is the article. So is "No image" no answer, nor "Yes or no".
+        opens = r"(?<!\ba)(?= (?:it|is|there|they|both|the|this|that|i|because)\b)"
+        pattern = rf"(?i)^\W*(?:answer\W*)?({'|'.join(answers)})\b(?:(?![ /-]\w)|{opens})"
         return self._ask(image, prompt, pattern, {"temperature": 0}).capitalize()
 
     def _ask(self, image: np.ndarray, prompt: str, pattern: str, options: dict[str, Any]) -> str:
@@ -78,7 +79,7 @@ class ChatEndpoint(Chat):
                 ending == "content_filter" and "filtered"
             )
             if refusal or is_refusal(text):
-                raise EditError(f"{self.name} declined: {str(refusal or text)[:200]!r}.")
+                raise EditError(f"{self.name} declined: {self._quote(str(refusal or text))}.")
             if ending != "length" or "\n" in text:  # only a first line is needed
                 return text
             if self._tokens >= _MOST_TOKENS:

@@ -80,6 +80,10 @@ class ImageClassificationEnv(gym.Env[np.ndarray, Any]):
         name = readable_name(self.class_names.get(label, "")).replace("_", " ")
         return {"label": label, "file": file.as_posix(), "index": index, "class_name": name}
 
+    def read(self, index: int, size: int) -> np.ndarray:
+        """A photo at any size. The env does not move."""
+        return read_photo(self._files[index], size)
+
     def sample(self, count: int) -> Iterator[np.ndarray]:
         """Up to so many photos, evenly spread and with detail to spare. The env does not move."""
         for file in self._files[:: -(-self.num_photos // count)]:

@@ -103,6 +103,11 @@ def _imagenet_table() -> dict[str, set[int]]:
     return _table(spellings()) | _table([each[:3] for each in spellings()])  # a first name wins
 
 
+def imagenet_indices(name: str) -> set[int]:
+    """Of the classes that go by this name."""
+    return _imagenet_table().get(_key(name), set())
+
+
 def are_imagenets(names: Sequence[str]) -> bool:
     """Whether a model's classes are ImageNet's, in its order, going by most of their names."""
     if len(names) != IMAGENET_CLASSES:
