@@ -4,8 +4,8 @@ python edit_ablations.py LABELS.csv OUT [STEP]
 
 The file lists five photos of each class in a row. The first was used for tuning, and only gives
 backgrounds. The second is searched. In every STEPth class, so is the third, the ablations search
-the second too, and each variant's scenario is replayed on the last three. `OUT` gets the full
-search's successes, for `contact_sheet.py`.
+the second too, and each variant's scenario is replayed on the last three. With a STEP of 0, only
+the fourth is searched. `OUT` gets the full search's successes, for `contact_sheet.py`.
 """
 
 import json
@@ -91,13 +91,14 @@ def share(count, total):
 classifiers = {name: remembering(Classifier(f"timm/{name}")) for name in MODELS}
 records, transfers = [], defaultdict(Counter)
 for number, first in enumerate(range(0, env.num_photos, OF_A_CLASS)):
-    for variant in VARIANTS[: 1 if number % step else None]:
-        records.append(source := search(first + 1, variant))
+    is_ablated = step and not number % step
+    for variant in VARIANTS[: None if is_ablated else 1]:
+        records.append(source := search(first + (1 if step else 3), variant))
         saved = SavedScenarios({source["label"]: source["scenario"]} if source["success"] else {})
-        for name in () if number % step else MODELS:
+        for name in MODELS if is_ablated else ():
             others = range(first + 2, first + OF_A_CLASS)
             transfers[f"{variant}, {name}"].update(transfer(saved, others, classifiers[name]))
-    if not number % step:
+    if is_ablated:
         records.append(search(first + 2, "full"))
     full = [each for each in records if each["variant"] == "full"]
     everything = {"photos": full, "all": records, "transfers": transfers}
@@ -113,6 +114,7 @@ ablated = {each["index"] for each in judged if each["variant"] != "full"}
 groups = {"full, all photos": [each for each in judged if each["variant"] == "full"]} | {
     variant: [x for x in judged if x["variant"] == variant and x["index"] in ablated]
     for variant in VARIANTS
+    if ablated
 }
 for name, group in groups.items():
     similarities = [each["similarity"] for each in group if each["success"]]

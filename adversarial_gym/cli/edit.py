@@ -109,6 +109,7 @@ def edit_command(
         print_table(
             ("photos", "share", "95% interval"), (_rate(n, found[n]) for n in transfer.RATES)
         )
+        print("A replay saves nothing. To keep these rates, pass --json.")
     else:
         print(verdict(found["summary"]))
         for entry in found["summary"]["profile"][:1]:  # all classes together

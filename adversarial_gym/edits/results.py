@@ -12,6 +12,7 @@ import numpy as np
 from adversarial_gym.edits.photos.labels import IMAGENET_CLASSES, imagenet_indices, plain_name
 from adversarial_gym.edits.profile import profile, weak_to, without_camera
 from adversarial_gym.edits.queries import REPEATS
+from adversarial_gym.edits.scenario import CAMERA
 from adversarial_gym.evaluation.statistics import mean_interval, rate_interval
 from adversarial_gym.runtime.errors import UsageError
 from adversarial_gym.runtime.stored_files import PathLike, blame_checkpoint, read_document
@@ -186,10 +187,11 @@ def verdict(summary: Mapping[str, Any]) -> str:
     low, high = summary["interval"]
     if summary[UNVERIFIED]:
         apart = (
-            f"On {summary[UNVERIFIED]} of the others, edits fooled it and the verifier refused "
-            f"them. Resisted: {summary[RESISTED]}. {apart}"
+            f"On {summary[UNVERIFIED]} of the others, edits fooled it and were refused, or could not "
+            f"be confirmed. Resisted: {summary[RESISTED]}. {apart}"
         )
-    if own := summary["without_camera"]:
+    has_camera = any(CAMERA in each["strategies"] for each in summary["profile"])
+    if has_camera and (own := summary["without_camera"]):
         apart = (
             f"Without a camera effect, on {own['fooled']} of {own['photos']}: {own['rate']:.0%} "
             f"({own['interval'][0]:.0%} to {own['interval'][1]:.0%}). {apart}"

@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -35,6 +35,7 @@ from adversarial_gym.threats.composition import Scenario, explore_greedily
 
 VARIANTS = ("full", "no-greedy", "no-guidance")
 _IDLE_ROUNDS = 5  # with nothing new to try, after which the search gives up
+_FIRST_FAILURES = 3  # before any edit, after which the back ends are taken to be down
 _SOFTENING_QUERIES = 20  # after a success, to find its mildest form
 _RESCUING_QUERIES = 6  # after a refusal, to find a form that passes
 _ROUNDING = 2  # levels, by which an editor may move pixels without editing them
@@ -75,7 +76,8 @@ def check_strategies(strategies: Sequence[str] | None) -> list[str] | None:
     """A user's choice, in the order of a round. One name may stand alone."""
     if strategies is None:
         return None
-    names = [strategies] if isinstance(strategies, str) else list(strategies)
+    is_one = isinstance(strategies, str) or not isinstance(strategies, Iterable)
+    names = [strategies] if is_one else list(strategies)
     if not names:
         raise UsageError(f"strategies must name at least one of {STRATEGIES}.")
     for name in names:
@@ -110,7 +112,7 @@ class _Run:
             return self._finish(MISCLASSIFIED, self._photo, self._clean)
         greedy, idle = None, 0
         try:
-            while idle < _IDLE_ROUNDS and len(self._errors) < self._search.max_queries:
+            while idle < _IDLE_ROUNDS and not self._has_given_up:
                 before, proposals = self._queries.spent, self._propose(stalled=idle > 0)
                 if self._search.variant == "full" and proposals:
                     greedy = self._explore(proposals, greedy)
@@ -130,6 +132,11 @@ class _Run:
         # An edit that fooled the classifier may have been a success, had it been judged.
         status = ERROR if self._unjudged else UNVERIFIED if self._refusals else RESISTED
         return self._finish(status, self._photo, self._clean)
+
+    @property
+    def _has_given_up(self) -> bool:
+        is_down = self._failing and not self._trials
+        return len(self._errors) >= (_FIRST_FAILURES if is_down else self._search.max_queries)
 
     def _propose(self, stalled: bool) -> list[Trial]:
         guided = self._search.variant != "no-guidance"
@@ -231,7 +238,7 @@ class _Run:
         try:
             self._queries.confirm(edited, answers)
         except BudgetExceededError:
-            trial.rejection = "Its scores are noisy, and too few queries were left to confirm this."
+            trial.rejection = "Its scores are noisy, and max_queries is too low to confirm this."
         trial.margin = min(each.margin for each in answers)
         return trial.rejection is None and trial.margin > 0
 

@@ -67,10 +67,9 @@ class Recorder:
     def surfaces(self) -> list[Surface]:
         """Each camera, or else all that the user named as one."""
         surfaces, example = [], next(iter(self.clips.values())).observations[0]
-        for image, *own in zip(
-            self.layout.images, *map(self.layout.split, self._opening), strict=True
-        ):
-            colours = 1 if frame_size_in(image, own) % 3 else 3
+        by_image = zip(*map(self.layout.split, self._opening), strict=True)
+        for image, opening in zip(self.layout.images, by_image, strict=True):
+            colours = 1 if frame_size_in(image, opening) % 3 else 3
             period = 4 if image.has_fourth(image.read(example)) else colours
             surfaces.append(Surface((path_name(image.path),), *image.shape[1:], period))
         if self.layout.by_default:

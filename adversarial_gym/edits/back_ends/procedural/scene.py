@@ -44,6 +44,11 @@ class Scene:
         return self.sort in ("a vehicle", "an object", "a place")
 
     @property
+    def exposed(self) -> bool:
+        """Whether things could have settled on the subject. On a whole scene they look painted."""
+        return self.outdoors and self.near
+
+    @property
     def near(self) -> bool:
         """Whether the subject is near enough for one tree or one blind to shade it."""
         return self.has_edges and self.sort != "a place"
