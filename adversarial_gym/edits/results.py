@@ -187,8 +187,8 @@ def verdict(summary: Mapping[str, Any]) -> str:
     low, high = summary["interval"]
     if summary[UNVERIFIED]:
         apart = (
-            f"On {summary[UNVERIFIED]} of the others, edits fooled it and were refused, or could not "
-            f"be confirmed. Resisted: {summary[RESISTED]}. {apart}"
+            f"On {summary[UNVERIFIED]} of the others, edits fooled it and were refused, or could "
+            f"not be confirmed. Resisted: {summary[RESISTED]}. {apart}"
         )
     has_camera = any(CAMERA in each["strategies"] for each in summary["profile"])
     if has_camera and (own := summary["without_camera"]):
