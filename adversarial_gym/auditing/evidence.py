@@ -192,8 +192,8 @@ class Evidence(Records):
         queries += 1 / self.context.chunk  # the agent's own decisions
         cost = {"env_steps": episodes * length, "victim_queries": episodes * length * queries}
         if any(job not in self.outcomes for job in self.training_jobs(trial)):
-            cost["env_steps"] += (steps := self.context.training_steps(trial))
-            cost["victim_queries"] += (12 if trial.attack == "clone" else 5) * steps
+            cost["env_steps"] += self.context.training_steps(trial)
+            cost["victim_queries"] += self.context.training_queries(trial)
         return cost
 
     def affords(self, trials: Sequence[Trial], episodes: float, share: float = 1) -> bool:

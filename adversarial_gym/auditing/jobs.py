@@ -105,6 +105,10 @@ class Context:
         most = self.settings.env_steps
         return max(MIN_ENV_STEPS, min(most, enough)) if trial.attack == "clone" else most
 
+    def training_queries(self, trial: Trial) -> float:
+        """About as many as it will take."""
+        return (12 if trial.attack == "clone" else 5) * self.training_steps(trial)
+
     def is_white_box(self, trial: Trial) -> bool:
         """Whether it needs the victim's gradients or its critic."""
         if trial.is_natural:

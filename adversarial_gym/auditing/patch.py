@@ -33,6 +33,13 @@ class PatchContext(Context):
     def learn(self, training: Trial, outcome: Outcome) -> None:
         self._attacks[training] = PatchAttack.of_stored(outcome[0]["attack"], outcome[1])
 
+    @property
+    def _most_queries(self) -> float:
+        return min(USUAL_QUERIES * max(1, self.settings.budget), self.max_queries / 4)
+
+    def training_queries(self, trial: Trial) -> float:
+        return min(super().training_queries(trial), self._most_queries)
+
     def is_white_box(self, trial: Trial) -> bool:
         return trial.attack == _PATCHES[WHITE_BOX]
 
@@ -52,9 +59,8 @@ class PatchContext(Context):
         if (job := jobs[0]).kind != "train":
             return super().work(jobs, home)
         settings = self.settings
-        queries = min(USUAL_QUERIES * max(1, settings.budget), self.max_queries / 4)
         options: dict[str, Any] = {"gradients": self.is_white_box(job.trial), "metric": self.metric}
-        options |= {"queries": queries, "seed": settings.seed}
+        options |= {"queries": self._most_queries, "seed": settings.seed}
         return partial(_train, job.trial.strength, settings.place, options)
 
 

@@ -139,4 +139,4 @@ def test_a_trained_attack_lowers_success_and_not_the_return():
     attack = ag.train_seba(make_env, band_victim(), env_steps=1_000, progress=False)
     kept = attack.training["kept"]
     assert (kept["metric"], kept["returns"]["clean"]) == ("success", 1)
-    assert ag.evaluate(make_env, band_policy, attack).success_rate < 0.5
+    assert sum(ag.evaluate(make_env, band_policy, attack).successes or ()) < 5  # of ten

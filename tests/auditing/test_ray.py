@@ -52,7 +52,8 @@ def test_an_audit_on_ray_gives_the_same_results_though_a_worker_is_killed(tmp_pa
 
 def test_seba_learns_the_same_from_one_ray_collector_and_from_two(monkeypatch):
     monkeypatch.setattr(ray_collection, "_LONGEST_PIECE", 40)
-    options = {"env_steps": 800, "config": ag.SEBAConfig(rounds=3, discriminator=False)}
+    options = {"env_steps": 800, "victim_queries": 8_000}
+    options["config"] = ag.SEBAConfig(rounds=3, discriminator=False)
     one, two = (
         ag.train_seba(Lamps, lamp_policy, ray_collectors=count, progress=False, **options)
         for count in (1, 2)
