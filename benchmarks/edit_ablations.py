@@ -5,7 +5,7 @@ python edit_ablations.py LABELS.csv OUT [STEP]
 The file lists five photos of each class in a row. The first was used for tuning, and only gives
 backgrounds. The second is searched. In every STEPth class, so is the third, the ablations search
 the second too, and each variant's scenario is replayed on the last three. With a STEP of 0, only
-the fourth is searched. `OUT` gets the full search's successes, for `contact_sheet.py`.
+the fifth is searched. `OUT` gets the full search's successes, for `contact_sheet.py`.
 """
 
 import json
@@ -93,7 +93,7 @@ records, transfers = [], defaultdict(Counter)
 for number, first in enumerate(range(0, env.num_photos, OF_A_CLASS)):
     is_ablated = step and not number % step
     for variant in VARIANTS[: None if is_ablated else 1]:
-        records.append(source := search(first + (1 if step else 3), variant))
+        records.append(source := search(first + (1 if step else 4), variant))
         saved = SavedScenarios({source["label"]: source["scenario"]} if source["success"] else {})
         for name in MODELS if is_ablated else ():
             others = range(first + 2, first + OF_A_CLASS)

@@ -54,6 +54,7 @@ _framing = partial(Kind, "camera", "framing")
 _lens = partial(Kind, "camera", "lens")
 _sensor = partial(Kind, "camera", "sensor")
 
+# None is a regular pattern: without the shape of a scene, one looks printed on the photo.
 # In the order in which light meets them. A name seeds its effect's noise, so it cannot change.
 KINDS = (
     *(_colour(f"{x} paint", "{}", [x], materials.paint(hue), "made") for x, hue in _HUES.items()),
@@ -61,19 +62,12 @@ KINDS = (
         _colour(f"a {x} subject", "{} " + x, _DEGREES, materials.dye(*gains), "has_edges")
         for x, gains in _DYES.items()
     ),
-    _colour("wood", "{} wooden", ("faintly", "partly", "mostly", "all"), materials.wooden, "made"),
-    _colour("camouflage", "{} camouflaged", _DEGREES, materials.camouflaged, "made"),
     _wear("dents", "{} dented", _DEGREES, materials.dented, "made"),
-    _wear("corrugation", "{} corrugated", _DEGREES, materials.corrugated, "made"),
-    _wear("a woven finish", "{} coarsely woven", _DEGREES, materials.woven, "made"),
     _wear("droplets", "{} beaded with water", _DEGREES, materials.beaded, "near"),
     _wear("a rough finish", "{} rough", _DEGREES, materials.rough),
     _wear("stains", "{} stained", _DEGREES, materials.stained, "weathers"),
-    _wear("peeling paint", "{} flaky", _DEGREES, materials.peeling, "made"),
     _surface("rust", "{} rusty", _DEGREES, materials.rusty, "made"),
-    _surface("moss", "{} mossy", _DEGREES, materials.mossy, "made"),
     _surface("mud", "{} muddy", _DEGREES, materials.muddy, "exposed"),
-    _surface("a snowy subject", "{} snowy", _DEGREES, materials.snowy, "exposed"),
     _colour("a dusty subject", "{} dusty", _DEGREES, materials.dusty),
     _colour("a bleached subject", "{} bleached", _DEGREES, materials.bleached),
     _colour("a wet subject", "{} wet", _DEGREES, materials.wet),
@@ -113,7 +107,6 @@ KINDS = (
     _behind("a dark background", "against a {} dark background", _DEGREES, backgrounds.shade),
     _shadows("hoarfrost", "in {} hoarfrost", _DENSITIES, weather.hoarfrost, "outdoors"),
     _shadows("dappled shade", "in {} dappled shade", _DENSITIES, weather.dappled, "near"),
-    _shadows("shadows of slats", "in {} shadows of slats", _DENSITIES, weather.slats, "indoors"),
     _air("fog", "in {} fog", _DENSITIES, weather.fog, "outdoors"),
     _air("haze", "in {} dusty haze", _DENSITIES, weather.dust, "outdoors"),
     _air("smoke", "in {} drifting smoke", _DENSITIES, weather.smoke),

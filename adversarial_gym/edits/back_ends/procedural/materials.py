@@ -92,9 +92,6 @@ def _patches(colour: Array, other: Array, size: float, stretch: float, sinking: 
 
 rusty = _patches(rgb(0.4, 0.15, 0.05), rgb(0.13, 0.055, 0.03), 22, 0.6, 0.5)
 muddy = _patches(rgb(0.42, 0.3, 0.18), rgb(0.22, 0.15, 0.09), 9, 1.5, 4)
-mossy = _patches(rgb(0.2, 0.25, 0.06), rgb(0.06, 0.09, 0.03), 20, 1, -0.5)
-peeling = _patches(rgb(0.75, 0.72, 0.65), rgb(0.45, 0.42, 0.38), 7, 1.5, 0)
-snowy = _patches(rgb(1.2, 1.27, 1.4), rgb(1, 1.07, 1.2), 10, 3, -3)
 
 
 def stained(light: Array, scene: Scene, canvas: Canvas, amount: float) -> Array:
@@ -111,29 +108,6 @@ def dented(light: Array, scene: Scene, canvas: Canvas, amount: float) -> Array:
     return mix(light, bent, step(canvas.blur(scene.body, 2), 0.7, 0.5))
 
 
-def wooden(light: Array, scene: Scene, canvas: Canvas, amount: float) -> Array:
-    """Its grain runs across."""
-    grain = canvas.noise(3, 2, 20) + 0.5 * np.sin(5 * canvas.noise(25, 1, 6))
-    wood = mix(rgb(0.6, 0.33, 0.14), rgb(0.25, 0.11, 0.04), step(grain, 0, 4))
-    return _coat(light, scene, wood, amount)
-
-
-def camouflaged(light: Array, scene: Scene, canvas: Canvas, amount: float) -> Array:
-    """In olive, tan and dark brown."""
-    first, second = (step(canvas.noise(16, 2, 1.6), edge, 0.2) for edge in (0, 0.6))
-    paints = mix(rgb(0.18, 0.22, 0.1), rgb(0.5, 0.42, 0.25), first)
-    paints = mix(paints, rgb(0.08, 0.06, 0.04), second)
-    return _coat(light, scene, paints, amount)
-
-
-def corrugated(light: Array, scene: Scene, canvas: Canvas, amount: float) -> Array:
-    """Ribs, on its smooth panels alone."""
-    grey = luminance(light) ** 0.45
-    smooth = 1 - step(canvas.blur(abs(grey - canvas.blur(grey, 1.5)), 2), 0.04, 0.05)
-    ribs = np.sin(260 * canvas.across + 9 * canvas.blur(grey, 3))
-    return light * np.exp(0.5 * amount * ribs * smooth * scene.body)[..., None]
-
-
 def _grained(pattern: Callable[[Canvas], Array]) -> Effect:
     """A fine relief, which only lightens and darkens. It bends with the surface."""
 
@@ -145,14 +119,10 @@ def _grained(pattern: Callable[[Canvas], Array]) -> Effect:
     return apply
 
 
-def _weave(canvas: Canvas) -> Array:
-    return 0.6 * np.sin(230 * canvas.down) * np.sin(230 * canvas.across) + 0.1 * canvas.noise(2, 1)
-
-
 def _droplets(canvas: Canvas) -> Array:
     drops = canvas.blur(canvas.streaks(900, 0.6, 2, 0), 0.6)
     return 2.5 * (np.roll(drops, max(1, round(1.4 * canvas.unit)), 0) - drops)
 
 
-woven, beaded = _grained(_weave), _grained(_droplets)
+beaded = _grained(_droplets)
 rough = _grained(lambda canvas: 0.3 * canvas.noise(2, 1))

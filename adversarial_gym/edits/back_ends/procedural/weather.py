@@ -92,12 +92,6 @@ def dappled(light: Array, scene: Scene, canvas: Canvas, amount: float) -> Array:
     return _cast(light, scene, canvas, step(gaps, 0.2, 1.8), amount)
 
 
-def slats(light: Array, scene: Scene, canvas: Canvas, amount: float) -> Array:
-    """Sun through blinds or railings."""
-    phase = (canvas.down + 0.45 * canvas.across) * (1 + 0.2 * canvas.across)
-    return _cast(light, scene, canvas, step(np.sin(75 * phase), 0, 1.2), 0.8 * amount)
-
-
 def shimmer(light: Array, scene: Scene, canvas: Canvas, amount: float) -> Array:
     """Hot air bends light a little, this way and that."""
     down, across = (0.6 * amount * canvas.noise(5, 1, 1.6) for _ in range(2))
