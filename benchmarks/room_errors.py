@@ -28,9 +28,9 @@ for pixels in (3, 7, 14, 30):  # that outweigh the cue
     print(
         f"An area of {truth}:", *(ends(report, x) for x in ("white_box", "black_box")), sep="\n  "
     )
-for gates, truth in ((2, 0.05), (4, 0.1), (8, 0.2)):  # of 40 steps. Half of them is the threshold
+for gates, truth in ((2, 0.05), (4, 0.05), (8, 0.1)):  # missing over a quarter of them breaks it
     report = audit(partial(Gates, gates), gate_victim(), threat="timed", attacks=["pgd"])
-    print(f"{truth} of the steps are critical: {ends(report, 'white_box')}", flush=True)
+    print(f"A share of {truth}: {ends(report, 'white_box')}", flush=True)
 count, broken = int([*sys.argv, 100][1]), 0
 for number in range(1, count + 1):
     options = {"threat": "patch", "areas": [0.02], "seed": FIRST_SEED + 1_000 * number}

@@ -130,3 +130,4 @@ if __name__ == "__main__":
         print(f"{name}: {ag.evaluate(make_env, victim, episodes=30).success_rate:.0%}")
     print(ag.audit(CoffeeButton, victim, metric="success", time_limit=300))
     print(ag.audit(CoffeeButton, victim, threat="natural", factors=SCENE, time_limit=300))
+    print(ag.audit(CoffeeButton, victim, threat="patch", time_limit=300))

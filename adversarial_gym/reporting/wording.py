@@ -176,8 +176,8 @@ def explain(why: Findings) -> list[str]:
     if why["first_divergence"] is None:
         return [*lines, "No single action moved far from the one for the clean frame."]
     lines.append(
-        f"On {why['diverged']:.0%} of the steps, from step {why['first_divergence']} on, it acted "
-        "otherwise than it would have on the clean frame."
+        f"On {_share(why['diverged'])} of the steps, from step {why['first_divergence']} on, it "
+        "acted otherwise than it would have on the clean frame."
     )
     for swap in why["instead"][:3]:
         part = "" if swap["part"] is None else f" in part {swap['part']}"
@@ -187,8 +187,12 @@ def explain(why: Findings) -> list[str]:
                 f"set dimension {swap['dimension']} to about {round(swap['taken'], 4):z.2g} "
                 f"instead of {round(swap['wanted'], 4):z.2g}"
             )
-        lines.append(f"On {swap['share']:.0%} it {did}{part}.")
+        lines.append(f"On {_share(swap['share'])} it {did}{part}.")
     return lines
+
+
+def _share(share: float) -> str:
+    return f"{share:.0%}" if share >= 0.01 else f"{100 * share:.1g}%"
 
 
 def _epsilon(found: Findings) -> str:
