@@ -41,11 +41,14 @@ class PatchContext(Context):
         return min(super().training_queries(trial), self._most_queries)
 
     def is_white_box(self, trial: Trial) -> bool:
-        return trial.attack == _PATCHES[WHITE_BOX]
+        """Anybody can put up a control, wherever its place came from."""
+        return trial.attack == _PATCHES[WHITE_BOX] and "control" not in dict(trial.options)
 
     def label(self, trial: Trial) -> str:
         if control := dict(trial.options).get("control"):
-            return control + f" (where the {trial.attack} was)" * self.is_white_box(trial)
+            return control + f" (where the {trial.attack} was)" * (
+                trial.attack == _PATCHES[WHITE_BOX]
+            )
         return trial.attack
 
     def controls(self, trial: Trial) -> list[Trial]:

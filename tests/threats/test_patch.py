@@ -140,6 +140,8 @@ def test_a_break_that_the_controls_share_is_an_occlusion(few_episodes):
     report = audit(Lamp, victim, areas=[0.02])
     assert report.findings["white_box"]["controls_break"]
     assert "(an occlusion)" in str(report).splitlines()[0]
+    controls = [row for row in report.findings["rows"] if row["control"]]
+    assert {row["white_box"] for row in controls} == {False}
 
 
 def test_it_is_one_still_picture_in_every_wrapper(patch):
