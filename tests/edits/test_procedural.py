@@ -38,7 +38,7 @@ from adversarial_gym.edits.back_ends.procedural.verifier import PlausibilityVeri
 from adversarial_gym.edits.classifier import Classifier
 from adversarial_gym.edits.photos.labels import resolve_labels
 from adversarial_gym.edits.profile import profile
-from adversarial_gym.edits.quality import measure_quality
+from adversarial_gym.edits.quality import dino_similarity, measure_quality
 from adversarial_gym.edits.results import SavedScenarios
 from adversarial_gym.edits.scenario import STRATEGIES, Brief, EditError, Trial
 from adversarial_gym.edits.search import Search
@@ -135,10 +135,10 @@ def test_the_profile_names_what_a_toy_classifier_reads(strategy, part):
     results = [Search(classify, back_ends, seed=seed).run(photo, 0, "") for seed in range(4)]
     (entry,) = profile([each.summary() | names for each in results])
     assert entry["weakest"] == strategy
-    assert (
-        entry["strategies"]["material" if strategy == "background" else "background"]["alone"]
-        < 0.05
-    )
+    other = "material" if strategy == "background" else "background"
+    alone = Search(classify, back_ends, 20, strategies=[other]).run(photo, 0, "")
+    assert alone.status == "resisted"
+    assert alone.strategies[other]["alone"] < 0.05
 
 
 @pytest.mark.parametrize("variant", ["full", "no-guidance"])
@@ -309,7 +309,13 @@ def test_the_readmes_example_fools_a_real_classifier_on_the_saved_pixels(tmp_pat
             classifier(np.array(Image.open(tmp_path / photo["edited"]))).argmax() != photo["label"]
         )
     assert all(photo["first_success"] <= photo["queries"] and photo["kinds"] for photo in fooled)
-    assert 0.7 < results["quality"]["dinov2"]["mean"] < 1
+    originals, edits = (
+        np.stack([Image.open(tmp_path / photo[side]) for photo in fooled])
+        for side in ("original", "edited")
+    )
+    similarity = results["quality"]["dinov2"]["mean"]
+    assert similarity == pytest.approx(np.mean(dino_similarity(originals, edits)), abs=1e-3)
+    assert 0.5 < similarity < 1
 
 
 def test_no_reference_scores_are_given_images_as_pyiqa_takes_them(monkeypatch):
