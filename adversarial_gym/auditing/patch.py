@@ -45,11 +45,10 @@ class PatchContext(Context):
         return trial.attack == _PATCHES[WHITE_BOX] and "control" not in dict(trial.options)
 
     def label(self, trial: Trial) -> str:
-        if control := dict(trial.options).get("control"):
-            return control + f" (where the {trial.attack} was)" * (
-                trial.attack == _PATCHES[WHITE_BOX]
-            )
-        return trial.attack
+        control = dict(trial.options).get("control")
+        if control and trial.attack == _PATCHES[WHITE_BOX]:
+            return f"{control} (where the {trial.attack} was)"
+        return control or trial.attack
 
     def controls(self, trial: Trial) -> list[Trial]:
         return [trial.using(control=name) for name in PATCH_CONTROLS]

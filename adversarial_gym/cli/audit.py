@@ -194,9 +194,9 @@ def _parse_strengths(entries: list[str] | None, threat: str | None) -> list[dict
     """A gate for each way of taking one strength of each name."""
     from adversarial_gym.threats.registry import THREATS, threat_with
 
+    usual = THREATS.get(threat or "", THREATS["observation"]).argument
     strengths: dict[str, list[Any]] = {}
     for name, _, text in (each.rpartition("=") for each in entries or ()):
-        usual = THREATS.get(threat or "", THREATS["observation"]).argument
         if not name.strip() and ("%" if usual == "epsilon" else "/255") in text:
             raise typer.BadParameter(
                 f"--at {text} would be the {usual} here. Name what it is, such as area=1%, "

@@ -96,10 +96,10 @@ def evaluate_command(
         }
         print_json({**settings, "max_steps": max_steps, "batch": batch, "results": rows})
     else:
-        noise = f", epsilon {epsilon * 255:.3g}/255", f", threat: {threat}"
         if attacks and all(isinstance(source, PatchAttack) for source, _ in attacks.values()):
-            noise = "", ", threat: patch"
-        print(f"{env}{noise[0]}, episodes: {episodes}{noise[1]}")
+            print(f"{env}, episodes: {episodes}, threat: patch")
+        else:
+            print(f"{env}, epsilon {epsilon * 255:.3g}/255, episodes: {episodes}, threat: {threat}")
         _print_rows(rows, fid)
     if animation:
         save_animation(animation, played[0].opening, played[-1].opening, played[-1].name)
