@@ -53,12 +53,12 @@ class Networks(nn.Module):
         """Their difference from the mean image, enlarged."""
         return (images - interleaved(self.generator.mean_image)).mul_(self.contrast)
 
-    def descend(self, name: str, loss: Tensor, rate: float = 1.0, *others: Tensor) -> None:
-        """One step of one network. The `others` get their gradients too."""
+    def descend(self, name: str, loss: Tensor, rate: float = 1.0) -> None:
+        """One step of one network."""
         optimiser = self.optimisers[name]
         optimiser.set_rate(rate * self._rate * (1.05 - self.progress))
         optimiser.zero_grad()
-        loss.backward(inputs=[*getattr(self, name).parameters(), *others])
+        loss.backward(inputs=list(getattr(self, name).parameters()))
         optimiser.step()
 
 

@@ -4,7 +4,6 @@ The victim is asked about the generator's changes plus and minus noise. Those an
 clone, and also move a pattern that all frames share, which works long before the clone does.
 """
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -49,46 +48,39 @@ class ShadowPolicyTrainer(SEBATrainer):
         self._damage = 0.0
 
     def update_generator(self, batch: Batch, states: list[Any] | None) -> Metrics:
-        """⟨uphill, clone(s')⟩ - share log D(s'), and for the pattern ⟨uphill, victim(s')⟩.
+        """It descends ⟨uphill, clone(s')⟩ - share log D(s'), with each term's slope at length 1.
 
-        Each term's gradient is brought to its stated length, whatever the task's rewards.
+        So the task's rewards do not set their balance. The pattern has the victim for the clone.
         """
         nets, codec, extras = self.networks, self.problem.codec, batch["extras"]
         images = self.images(batch["clean"])
-        scene, changes = nets.scene(images), self.generate(images)
-        noise = block_noise(changes)
-        answers, metrics = self._update_clone(
-            images, scene, changes.detach(), noise, extras, states
-        )
+        scene, generated = nets.scene(images), self.generate(images)
+        changes, noise = generated.detach(), block_noise(generated)
+        answers, metrics = self._update_clone(images, scene, changes, noise, extras, states)
         taken = answers.mean(0)
 
-        balance = _unit if self._steers else lambda gradient: evenly(gradient, codec)
-        outputs = nets(nets.policy, scene + _with_gradient(changes, balance), extras)
+        outputs = nets(nets.policy, shown := (scene + changes).requires_grad_(), extras)
         actions = codec.join(lambda scores: (scores / 2).softmax(1), lambda x: x, outputs)
         # A narrow interval needs the victim's own action, of which the clone is only a guess.
         uphill = self._uphill(scene, extras, taken if self._steers else actions.detach())
-        loss = (uphill * actions).sum()
-
-        # The pattern's term is linear in a move of it, with the slope that the probes measured.
-        move = torch.zeros_like(changes[0], requires_grad=True)
+        (slopes,) = torch.autograd.grad((uphill * actions).sum(), shown)
+        slopes = _unit(slopes) if self._steers else evenly(slopes, codec)
         felt = (uphill * (answers[0] - answers[1])).sum(1)
-        slope = torch.tensordot(felt, noise.permute(0, 2, 3, 1), 1).permute(2, 0, 1)
-        loss = loss + (_unit(slope) * move).sum()
+        shared = _unit(torch.tensordot(felt, noise.permute(0, 2, 3, 1), 1).permute(2, 0, 1))
 
         if self.config.discriminator and (share := self._realism_share()) > 0:
-            some = changes[few(scene)]
-            length = share * (len(scene) / len(some)) ** 0.5
-            shown = _with_gradient(some, lambda gradient: length * _unit(gradient))
-            shown = shown + _with_gradient(move, lambda x: _PATTERN_REALISM * share * _unit(x))
-            realism = nets(nets.discriminator, self.attacked(scene[few(scene)], shown))
-            loss = loss - F.logsigmoid(realism).mean()
+            shown = self.attacked(scene[some := few(scene)], changes[some]).requires_grad_()
+            realism = F.logsigmoid(nets(nets.discriminator, shown)).mean()
+            (rougher,) = torch.autograd.grad(-realism, shown)
+            slopes[some] += share * (len(scene) / len(shown)) ** 0.5 * _unit(rougher)
+            shared += _PATTERN_REALISM * share * _unit(rougher.sum(0))
 
         care = self._care(taken)
         rate = care * self._trust() * (1 if nets.searching else _RATE_WITHOUT_PATTERN)
-        nets.descend("generator", loss, rate, move)
+        nets.descend("generator", (slopes * generated).sum(), rate)
         if nets.searching:
-            self._move_pattern(move.grad, care)
-        return metrics | self.update_discriminator(scene, changes.detach())
+            self._move_pattern(shared, care)
+        return metrics | self.update_discriminator(scene, changes)
 
     def prepare(self) -> list[Rollout]:
         """Play the controls that are one pattern, from the unattacked window's starts.
@@ -230,12 +222,6 @@ def evenly(gradients: Tensor, codec: ActionCodec) -> Tensor:
         return _unit(gradients)
     lengths = torch.linalg.vector_norm(gradients, dim=tuple(range(1, gradients.ndim)), keepdim=True)
     return gradients * (_unit(lengths.sign()) / lengths.clamp(min=1e-20))
-
-
-def _with_gradient(inputs: Tensor, rescale: Callable[[Tensor], Tensor]) -> Tensor:
-    """The same values, for one term of a loss, whose gradient is rescaled."""
-    (same := inputs.view_as(inputs)).register_hook(rescale)
-    return same
 
 
 def _unit(gradient: Tensor) -> Tensor:
