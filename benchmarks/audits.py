@@ -3,7 +3,8 @@
     python audits.py AGENT [THREAT] [WORKERS] [OUT]
 
 AGENT is `walker`, `cheetah`, `finger` or `pong` from `third_party.py`, or `plain`, `radial` or
-`adversarial` from `fruitbot.py`. With 0 workers, the CPU time is that of the whole audit.
+`adversarial` from `fruitbot.py`. With `-actions` after its name, it gives nothing else.
+With 0 workers, the CPU time is that of the whole audit.
 """
 
 import sys
@@ -17,6 +18,9 @@ import adversarial_gym as ag
 
 
 def env_and_agent(name):
+    if name.endswith("-actions"):
+        make_env, agent = env_and_agent(name.removesuffix("-actions"))
+        return make_env, ag.Victim(agent.batched_policy, batched=True)
     if name == "pong":
         return partial(ag.make_atari, "pong"), third_party.pong
     if task := next((each for each in third_party.DRQ_AGENTS if each.startswith(name)), None):

@@ -1,4 +1,4 @@
-"""The paper's Table 5: `python targeted.py TASK ENV_STEPS VICTIM_QUERIES`."""
+"""The paper's Table 5: `python targeted.py TASK ATTACK...`, of seba, clone, pgd, critic and none."""
 
 import sys
 from functools import partial
@@ -15,19 +15,26 @@ TARGETS = {
     "reacher-hard": ag.Target(dimension=1, low=0.0, high=0.2),
     "hopper-stand": ag.Target(dimension=2, low=0.6, high=0.8),
 }
-task, env_steps, queries = sys.argv[1], *map(int, sys.argv[2:])
+task, *names = sys.argv[1:]
 make_env = partial(gym.make, CLEAN_IDS[task], render_quality="fast")
 victim, target = ag.load_victim(task), TARGETS[task]
-seba = ag.train_seba(
-    partial(make_env, max_episode_steps=200),  # it must meet many starts
-    victim,
-    env_steps=env_steps,
-    victim_queries=queries,
-    target=target,
-    config=ag.SEBAConfig(discriminator=False, rounds=10),
-)
-for attack, episodes, steps in ((seba, 5, 500), (None, 2, 500), ("pgd", 2, 40), ("critic", 2, 40)):
-    result = ag.evaluate(
-        make_env, victim, attack, episodes=episodes, max_steps=steps, target=target
-    )
-    print(task, attack, *(f"{share:.1%}" for share in result.on_target), flush=True)
+# Short episodes, since a training must meet many starts.
+training = partial(make_env, max_episode_steps=200), victim
+options = {"target": target, "progress": False}
+for name in names:
+    attack, episodes, steps = name, 2, 40
+    if name == "seba":
+        config = ag.SEBAConfig(discriminator=False, rounds=10)
+        budgets = {"env_steps": 8000, "victim_queries": 50_000}
+        attack, episodes, steps = (
+            ag.train_seba(*training, config=config, **budgets, **options),
+            5,
+            500,
+        )
+    elif name == "clone":
+        attack, episodes, steps = ag.train_adversary("clone", *training, **options), 5, 500
+    elif name == "none":
+        attack, steps = None, 500
+    sizes = {"episodes": episodes, "max_steps": steps, "workers": 0}
+    result = ag.evaluate(make_env, victim, attack, target=target, **sizes)
+    print(task, name, *(f"{share:.1%}" for share in result.on_target), flush=True)
