@@ -129,14 +129,17 @@ class Records:
         return 0.0 if trial is None else fmean(self.scores(trial))
 
     def paired_mean(self, trial: Trial) -> float:
-        """Its mean score, less the luck of its seeds as far as the attack left the agent any."""
+        """Its mean score, less the luck of its seeds as far as the attack left the agent any.
+
+        It never passes the best episode, which may be all that the task pays.
+        """
         mean, numbers = fmean(self.scores(trial)), self.episodes(trial)
         if not self.context.starts.paired:
             return mean
         own, floor = fmean(map(self._clean, numbers)), fmean(map(self._floor, numbers))
         kept = min(1.0, max(0.0, (mean - floor) / (own - floor))) if own > floor else 1.0
         corrected = mean + kept * (fmean(self.scores(CLEAN)) - own)
-        return min(1.0, max(0.0, corrected)) if self.metric.is_rate else corrected
+        return min(corrected, max(*self.scores(trial), *self.scores(CLEAN)))
 
     def drop(self, trial: Trial, metric: Metric) -> float:
         """How far its mean score, by any metric, lies under that of its seeds unattacked."""

@@ -9,7 +9,7 @@ import pytest
 import torch
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from known_answers import Task
-from toys import Bands, band_policy, band_victim
+from toys import Bands, Lamps, band_policy, band_victim, lamp_policy
 
 import adversarial_gym as ag
 from adversarial_gym.playing.outcomes import numbers_by_row, numbers_of
@@ -140,3 +140,32 @@ def test_a_trained_attack_lowers_success_and_not_the_return():
     kept = attack.training["kept"]
     assert (kept["metric"], kept["returns"]["clean"]) == ("success", 1)
     assert sum(ag.evaluate(make_env, band_policy, attack).successes or ()) < 5  # of ten
+
+
+class UnluckyAtFirst(Lamps):
+    """From seed 0, only actions 2 and 3 earn, which the agent takes on a brightened frame."""
+
+    def reset(self, *, seed=None, options=None):
+        self.is_cursed = seed == 0
+        return super().reset(seed=seed)
+
+    def step(self, action):
+        observation, reward, *rest = super().step(action % 2)
+        return observation, reward * (action > 1 or not self.is_cursed), *rest
+
+
+class Flat(ag.Attack):
+    def propose(self, images, context):
+        return torch.full_like(images, 0.5)
+
+
+def test_no_mean_is_corrected_past_what_the_task_pays():
+    def make_env():
+        (env := UnluckyAtFirst(length=4)).action_space = gym.spaces.Discrete(4)
+        return env
+
+    def policy(frame):
+        return lamp_policy(frame) + 2 * (frame.max() > 133)
+
+    rows = audit(make_env, policy, attacks=[Flat()], episodes=2).findings["rows"]
+    assert max(row["paired_mean"] for row in rows) == 4
