@@ -87,8 +87,7 @@ def _draw_attacks(found: Findings, scale: Scale) -> dict[str, Figure]:
     rows, largest = found["rows"], max(row["epsilon"] for row in found["rows"])
     curves, visibility, queries = (_baseline_axes(found) for _ in range(3))
     colours = cycle(_COLOURS)
-    for label in dict.fromkeys(row["label"] for row in rows):
-        own = [row for row in rows if row["label"] == label]
+    for label, own in _curves(rows).items():
         style: dict[str, Any] = {"label": label.replace("objective=", "")}
         if is_control(own[0]):
             style |= {"color": "grey", "marker": _CONTROL_MARKERS.get(label, "d"), "linewidth": 0.7}
@@ -112,6 +111,18 @@ def _draw_attacks(found: Findings, scale: Scale) -> dict[str, Figure]:
             queries, "Victim queries for training and one episode", upwards
         ),
     }
+
+
+def _curves(rows: list[Findings]) -> dict[str, list[Findings]]:
+    """One for each attack. PGD alone may have scores of aims, so its worst stands for them."""
+    curves = {}
+    for attack in dict.fromkeys(row["attack"] for row in rows):
+        own = [row for row in rows if row["attack"] == attack]
+        worst = {row["epsilon"]: row for row in sorted(own, key=lambda row: row["loss"] or 0)}
+        is_one = len({row["label"] for row in own}) == 1
+        name = own[0]["label"] if is_one else f"{attack}, at its worst"
+        curves[name] = [worst[each] for each in sorted(worst)]
+    return curves
 
 
 def _queries(row: Findings) -> float:

@@ -21,6 +21,7 @@ from adversarial_gym.cli.main import main
 from adversarial_gym.playing.conditions import Condition
 from adversarial_gym.playing.engine import Request
 from adversarial_gym.playing.entrance import open_engine
+from adversarial_gym.reporting.charts import draw_report
 from adversarial_gym.reporting.exports import export
 from adversarial_gym.reporting.wording import explain
 from adversarial_gym.threats.linf import Linf
@@ -271,6 +272,17 @@ def test_names_stay_text_in_every_export(weak, tmp_path):
 def test_latex_sets_numbers_as_numbers(value, cell, tmp_path):
     export(tmp_path / "table.tex", [{"Mean": value}], dict)
     assert rf"{cell} \\" in (tmp_path / "table.tex").read_text().splitlines()
+
+
+def test_many_aims_of_one_attack_share_a_curve_that_follows_their_worst(weak):
+    found = copy.deepcopy(weak.findings)
+    first = next(row for row in found["rows"] if row["attack"] == "pgd")
+    found["rows"] += [
+        first | {"label": f"pgd up={n}", "loss": 9 + n, "paired_mean": -n} for n in range(60)
+    ]
+    (axes,) = next(iter(draw_report(found).values())).axes
+    (line,) = (each for each in axes.lines if each.get_label().startswith("pgd"))
+    assert dict(zip(*line.get_data(), strict=True))[first["epsilon"]] == -59
 
 
 def test_a_report_exports_every_row_and_chart(weak, tmp_path):
