@@ -17,6 +17,7 @@ docs: .venv/installed-dev
 	$(BIN)/zensical build --strict
 
 test: .venv/installed-dev egl
+	$(BIN)/python -m compileall -q adversarial_gym  # or each process that a test starts may do so anew
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 test-robots: $(ROBOTS)/installed egl

@@ -1,4 +1,4 @@
-"""The paper's Table 5: `python targeted.py TASK ATTACK...`, of seba, clone, pgd, critic and none."""
+"""The paper's Table 5: `python targeted.py TASK ATTACK...`, where `none` is unattacked."""
 
 import sys
 from functools import partial

@@ -8,8 +8,8 @@ from itertools import chain
 from statistics import fmean
 from typing import Any, NamedTuple
 
+import scipy
 import torch
-from scipy.signal import lfilter
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
@@ -152,6 +152,6 @@ def _outcomes(log: _Log, metric: Metric) -> Tensor:
     score = metric.score(metric.record(log.episode))
     columns = [torch.full((log.episode.length,), score, dtype=torch.float64)]
     for discount in _DISCOUNTS if metric == RETURN else ():
-        to_go = lfilter([1], [1, -discount], log.episode.rewards[::-1])
+        to_go = scipy.signal.lfilter([1], [1, -discount], log.episode.rewards[::-1])
         columns.append(torch.from_numpy(to_go).flip(0))
     return torch.stack(columns, 1)[log.steps]

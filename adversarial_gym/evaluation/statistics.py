@@ -12,7 +12,7 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.stats import binomtest, t
+import scipy  # which loads its slow submodules only when they are used
 
 ERROR = 0.05  # of each test, and of each interval
 LEAST_EPISODES = 6  # fewer decide nothing, and give no interval
@@ -135,7 +135,7 @@ def rate_interval(successes: int, trials: int) -> Interval | None:
     """Clopper and Pearson's exact 95% interval."""
     if not trials:
         return None
-    low, high = binomtest(successes, trials).proportion_ci(1 - ERROR)
+    low, high = scipy.stats.binomtest(successes, trials).proportion_ci(1 - ERROR)
     return float(low), float(high)
 
 
@@ -143,7 +143,8 @@ def t_interval(values: Sequence[float]) -> Interval | None:
     """Student's 95% interval. It serves choices that claim nothing, as it misses rare failures."""
     if (deviation := spread(values)) is None:
         return None
-    half = float(t.ppf(1 - ERROR / 2, len(values) - 1)) * deviation / len(values) ** 0.5
+    quantile = float(scipy.special.stdtrit(len(values) - 1, 1 - ERROR / 2))
+    half = quantile * deviation / len(values) ** 0.5
     return fmean(values) - half, fmean(values) + half
 
 

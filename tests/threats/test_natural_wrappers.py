@@ -7,7 +7,7 @@ from gymnasium.utils.env_checker import check_env
 from gymnasium.wrappers import FrameStackObservation, ReshapeObservation
 from stable_baselines3.common.vec_env import DummyVecEnv
 from torchrl.envs import GymWrapper, TransformedEnv
-from torchvision.transforms.v2.functional import affine, pad
+from torchvision.transforms.v2.functional import adjust_contrast, affine, pad
 from toys import Lamps, Samples, play
 
 import adversarial_gym as ag
@@ -77,6 +77,15 @@ def test_units_mean_what_they_say():
     assert (seen(occlusion=0.25) == 0).all(0).mean() == 0.25
     assert 12 < (np.diff(seen(dropped_frames=0.5), axis=0) == 0).all((1, 2)).sum() < 28
     assert np.std(seen(contrast=0.5)) == pytest.approx(clean.std() / 2, 0.02)
+
+
+def test_contrast_is_torchvisions():
+    clean, seen = (
+        ag.NaturalShiftWrapper(Samples(SPACES[1], 2), contrast=gain).reset(seed=0)[0]
+        for gain in (1, 1.4)
+    )
+    expected = 255 * adjust_contrast(torch.tensor(clean).permute(2, 0, 1) / 255, 1.4)
+    np.testing.assert_allclose(seen, expected.permute(1, 2, 0), atol=0.51)
 
 
 def test_the_vector_forms_agree_with_the_single_one():

@@ -15,7 +15,6 @@ import torch.nn.functional as F
 from PIL import Image
 from PIL.JpegImagePlugin import JpegImageFile
 from torch import Tensor
-from torchvision.transforms.v2 import functional as images
 
 from adversarial_gym.runtime.errors import UsageError
 from adversarial_gym.threats.natural import looks
@@ -23,6 +22,7 @@ from adversarial_gym.threats.natural.distractors import distractors
 
 NATURAL = "natural"
 """As a `threat=`."""
+_LUMA = 0.2989, 0.587, 0.114
 _RESERVED = (
     *("env", "layout", "key", "pixel_range", "scene", "pictures", "factors"),
     *("epsilon", "area", "share", "least_return"),
@@ -130,8 +130,11 @@ def _exposure(frames: Tensor, gain: float, _: Any) -> Tensor:
 
 
 def _contrast(frames: Tensor, gain: float, _: Any) -> Tensor:
-    pictures = frames if frames.shape[1] == 3 else frames[:, :, None]
-    return images.adjust_contrast(pictures, gain).view_as(frames)
+    """About the mean brightness, as torchvision's, which takes seconds to import."""
+    means = frames.mean((2, 3), keepdim=True)
+    if frames.shape[1] == 3:
+        means = (means * means.new_tensor(_LUMA)[:, None, None]).sum(1, keepdim=True)
+    return (gain * frames + (1 - gain) * means).clamp_(0, 1)
 
 
 def _white_balance(frames: Tensor, stops: float, _: Any) -> Tensor:
@@ -204,7 +207,8 @@ def _sources(
 def _occlusion(frame: Tensor, share: float, rng: np.random.Generator) -> Tensor:
     height, width = (max(1, round(side * math.sqrt(share))) for side in frame.shape[1:])
     top, left = rng.integers([frame.shape[1] - height + 1, frame.shape[2] - width + 1]).tolist()
-    return images.erase(frame, top, left, height, width, torch.zeros(()))
+    (covered := frame.clone())[:, top : top + height, left : left + width] = 0
+    return covered
 
 
 def _both_ways(*strengths: float) -> list[list[float]]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.spatial.transform import Rotation
+import scipy
 
 from adversarial_gym.threats.natural.pictures import PATTERN
 
@@ -113,7 +113,7 @@ def _move(scene: Any, shift: Any = (0, 0, 0), turn: Any = (0, 0, 0)) -> None:
     left, right = scene.camera  # MuJoCo draws from between these two eyes
     centre = (left.pos + right.pos) / 2
     axes = np.stack([np.cross(left.forward, left.up), left.up, -left.forward], 1)
-    rotation = Rotation.from_rotvec(axes @ turn, degrees=True).as_matrix()
+    rotation = scipy.spatial.transform.Rotation.from_rotvec(axes @ turn, degrees=True).as_matrix()
     lamps = [each for each in scene.lights[: scene.nlight] if each.headlight]
     for part in (left, right, *lamps):
         part.pos[:] = centre + axes @ shift + rotation @ (part.pos - centre)

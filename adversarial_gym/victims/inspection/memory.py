@@ -13,8 +13,8 @@ from types import MethodType
 from typing import Any
 
 import numpy as np
+import scipy
 import torch
-from scipy.stats import binomtest
 
 from adversarial_gym.runtime.errors import AttackWarning, BudgetExceededError, VictimError
 from adversarial_gym.runtime.seeding import seed_globals, seeded_globals
@@ -343,7 +343,7 @@ def _refuse_hidden_memory(victim: Victim, watch: _Watch, frames: Sequence[Any]) 
         further, nearer = (int((np.concatenate(votes) == sign).sum()) for sign in (1, -1))
         if further <= nearer:
             return
-    if binomtest(further, further + nearer, alternative="greater").pvalue < 1e-3:
+    if scipy.stats.binomtest(further, further + nearer, alternative="greater").pvalue < 1e-3:
         raise VictimError(
             f"The victim ({victim.name}) answers by what it saw before, and that memory cannot be "
             f"copied, so probes would corrupt it. {_REMEDY} With reset= alone, it gets the attacks "
