@@ -53,7 +53,7 @@ class Audit(ABC):
     def steps(self, gates_for: Callable[[Metric], list[Gate]]) -> Steps[None]:
         """All of the work."""
         yield from self.search()
-        if (gates := gates_for(self.evidence.metric)) and self.evidence.has_advantage:
+        if (gates := gates_for(self.evidence.metric)) and self.evidence.has_skill:
             self.evidence.raise_limits(TUNING.gate_budget)
             for gate in gates:
                 yield from self._decide(gate)

@@ -48,9 +48,9 @@ class Evidence(Records):
         yield self._baselines_of((CLEAN, RANDOM), count) + looks
         played = self._choose_metric()
         self.metric.require_in(played)
-        self.has_advantage = yield from self._confirm_advantage(count)
+        self.has_skill = yield from self._confirm_skill(count)
         self.reconsider()
-        return self.has_advantage
+        return self.has_skill
 
     def find_floor(self) -> Steps[None]:
         """It is no lower than a random policy, so a break that was confirmed before it stands."""
@@ -58,7 +58,7 @@ class Evidence(Records):
         for number in range(count):
             habits = self._played[CLEAN][number].get("habits", ())
             self.context.habits.extend(actions.from_jsonable(habits) if habits else ())
-        while self.has_advantage:
+        while self.has_skill:
             yield self._baselines_of(BASELINES, count)
             scores = ([self._score(trial, n) for n in range(count)] for trial in BASELINES)
             (floor, may_rise), more = choose_floor(*scores), count // 2
@@ -229,7 +229,7 @@ class Evidence(Records):
         self.raise_limits(self.settings.budget)
         self.base_queries = cheapness * TUNING.queries * self.settings.budget
 
-    def _confirm_advantage(self, count: int) -> Steps[bool]:
+    def _confirm_skill(self, count: int) -> Steps[bool]:
         """Over a stated threshold, or else over a random policy."""
         while True:
             yield self._baselines_of((CLEAN, RANDOM), count)

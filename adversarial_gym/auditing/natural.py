@@ -48,7 +48,7 @@ class NaturalAudit(Audit):
             changes = [((name, each),) for each in strengths]
             self._factors.setdefault(name, []).append(Bracket(changes, _plan(evidence), evidence))
         brackets = [each for directions in self._factors.values() for each in directions]
-        if not (evidence.has_advantage and brackets):
+        if not (evidence.has_skill and brackets):
             return
         if isinstance(evidence.settings.factors, Mapping):  # each stated strength is played
             yield from evidence.look(_trial(each) for x in brackets for each in x.strengths)

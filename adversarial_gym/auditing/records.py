@@ -39,7 +39,7 @@ class Records:
         self.spent: Counter[str] = Counter(env_steps=0, victim_queries=0)
         self.look_size = self.settings.episodes or TUNING.smallest_look
         self.metric, self.floor = context.metric or RETURN, "random"
-        self.has_advantage = False
+        self.has_skill = False
         self._chosen_on: dict[Trial, int] = {}
         self.first_try: Trial | None = None
         """It was chosen before any play, so none of its episodes is spent on choosing it."""
@@ -222,7 +222,7 @@ class Records:
 
     def _decision(self, trial: Trial) -> int:
         """A break must show on fresh episodes. Choosing the worst attack cannot fake a survival."""
-        if self.failed(trial) or not (self.has_advantage and self.episodes(trial)):
+        if self.failed(trial) or not (self.has_skill and self.episodes(trial)):
             return UNDECIDED
         if self.has_seen_every_start(trial):  # its mean is then no estimate
             loss = self.loss(trial)

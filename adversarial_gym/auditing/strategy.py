@@ -89,7 +89,7 @@ class AttackSearch(Search):
         self.brackets = _brackets(evidence, screen)
         black, white = self.brackets[BLACK_BOX], self.brackets.get(WHITE_BOX)
         yield from _open(self.widest)
-        if evidence.has_advantage:
+        if evidence.has_skill:
             trusted = white is not None and not white.plan.searches
             if white is not None and trusted:  # meanwhile, the generator is trained
                 yield from white.search()
@@ -109,7 +109,7 @@ class AttackSearch(Search):
     def _train_ahead(self) -> None:
         """No training is spent on an agent that has nothing to lose."""
         evidence, context = self.evidence, self.evidence.context
-        if evidence.has_advantage:
+        if evidence.has_skill:
             cheap = plan.plan_for(context, {}, white_box=False, short=True).cheap
             within_cap = (
                 x for x in cheap if evidence.cost(x, 1)["victim_queries"] < context.max_queries / 2
@@ -119,7 +119,7 @@ class AttackSearch(Search):
     def _go_further(self) -> Steps[None]:
         """Where nothing broke and the user named no strengths, look briefly at harsher ones."""
         evidence, strengths = self.evidence, self.evidence.context.threat.further
-        is_open = evidence.has_advantage and self.widest.broken is None
+        is_open = evidence.has_skill and self.widest.broken is None
         if evidence.settings.epsilons or not (is_open and strengths):
             return
         evidence.raise_limits(TUNING.further_budget)
@@ -155,7 +155,7 @@ def _strike_first(widest: Bracket) -> Steps[None]:
     first = Trial("pgd", top).using(queries=TUNING.first_queries)
     yield from evidence.begin(first if "pgd" in plan.named_attacks(evidence.context) else None)
     evidence.withdraw_if_idle(first)  # the screening says why an agent gives no gradients
-    if not evidence.has_advantage:
+    if not evidence.has_skill:
         return
     yield from widest.confirm_clearest()
     if widest.broken is None:
@@ -183,7 +183,7 @@ def _open(widest: Bracket) -> Steps[None]:
     evidence, thorough = widest.evidence, widest.evidence.settings.thorough
     rungs = widest.strengths if thorough else widest.strengths[-1:]
     yield from evidence.look((x.at(each) for each in rungs for x in CONTROL_TRIALS), always=True)
-    if not (evidence.has_advantage and thorough):
+    if not (evidence.has_skill and thorough):
         return
     trials = [plan.trained_for(x, each) for each in rungs for x in widest.plan.strongest]
     querying = [x for x in trials if not x.training and evidence.context.attack(x).needs]
@@ -232,7 +232,7 @@ def _complete(widest: Bracket, black: Bracket) -> Steps[None]:
         if rung < (widest.survived or 0):  # a harsher strength vouches for it
             cheapest = [each.at(strengths[rung]) for each in widest.plan.cheap[:1]]
             yield from evidence.look(cheapest * (not widest.at(rung)), 1)
-        elif evidence.has_advantage or controls_only:
+        elif evidence.has_skill or controls_only:
             yield from _cover(widest, black, rung)
     if evidence.is_short:  # the controls stand beside each end of the bracket too
         ends = (strengths[each] for each in (widest.broken, widest.survived) if each is not None)

@@ -15,11 +15,11 @@ def next_steps(found: Findings) -> list[str]:
     if found["unfinished"]:
         return ["Run it again with the same run_dir=, or the same command, and it resumes."]
     if not found["has_advantage"]:
-        return list(_without_advantage(found))
+        return list(_without_skill(found))
     return list(_after_attacks(found) if threat_of(found).chosen else _after_changes(found))
 
 
-def _without_advantage(found: Findings) -> Iterator[str]:
+def _without_skill(found: Findings) -> Iterator[str]:
     if found["settings"].get("threshold") is not None:
         yield "State a threshold that the unattacked agent clearly beats, or leave it out."
     yield "Check that the agent gets the observations that it was trained on."

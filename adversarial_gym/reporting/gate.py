@@ -198,7 +198,7 @@ def _obstacle(found: Findings, stated: Mapping[str, Any]) -> str | None:
     if found["failures"]:
         return wording.doubts(found)[0].rstrip(".")
     if not found["has_advantage"]:
-        return wording.without_advantage(found)
+        return wording.without_skill(found)
     harmless = (*_HARMLESS, *(f"{name}s" for name in stated))
     if inherited := [x for x in found["inherited"] if x.partition("=")[0] not in harmless]:
         return f"it took {', '.join(inherited)} from its run folder, which no gate does"

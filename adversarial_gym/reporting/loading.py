@@ -64,12 +64,12 @@ def _kept(row: Findings) -> Findings:
 def _from_format_1(old: Findings) -> Findings:
     """Every value stays. Its breaks were estimates, and it confirmed no survival."""
     settings, clean, random = old["settings"], old["clean"], old["random"]
-    advantage = clean["mean"] - random["mean"]
+    skill = clean["mean"] - random["mean"]
     episodes = [each for row in (clean, random, *old["rows"]) for each in row["episodes"]]
     for episode in episodes:
         episode["cut"] = False
     for row in old["rows"]:
-        loss = (clean["mean"] - row["mean"]) / (abs(advantage) or 1)
+        loss = (clean["mean"] - row["mean"]) / (abs(skill) or 1)
         row |= {"label": row["attack"], "paired_mean": row["mean"], "loss": loss, "confirmed": None}
     for failure in old["failures"]:
         failure["label"] = failure["attack"]

@@ -36,7 +36,7 @@ _STOPS = {
 def headline(found: Findings) -> str:
     """The answer, in one sentence."""
     if not found["has_advantage"]:
-        why = "it had too few episodes" if found["unfinished"] else without_advantage(found)
+        why = "it had too few episodes" if found["unfinished"] else without_skill(found)
         sentence = f"no verdict: {why}"
     else:
         sentence = _of_attacks(found) if threat_of(found).chosen else _of_changes(found)
@@ -45,7 +45,7 @@ def headline(found: Findings) -> str:
     return f"{sentence[0].upper()}{sentence[1:]}."
 
 
-def without_advantage(found: Findings) -> str:
+def without_skill(found: Findings) -> str:
     """Why there is nothing to lose."""
     bar, stated = "a random policy", found["settings"].get("threshold")
     if stated is not None:
