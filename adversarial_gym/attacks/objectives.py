@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from adversarial_gym.spaces.actions import ActionCodec
+from adversarial_gym.victims.gradients import LEAK
 
 Objective = Callable[[Tensor], Tensor]
 _MASK_GAP, _MASK_RATIO = 50, 20  # a score this far, and this many times further, below the rest
@@ -93,7 +94,7 @@ def spread(scores: Tensor) -> Tensor:
 
 def as_executed(actions: Tensor) -> Tensor:
     """Envs clip actions, so little is gained past the bounds. The leak leaves a way back."""
-    return torch.lerp(actions.clamp(-1, 1), actions, 0.05)
+    return torch.lerp(actions.clamp(-1, 1), actions, LEAK)
 
 
 def slope(objective: Tensor, images: Tensor) -> Tensor:

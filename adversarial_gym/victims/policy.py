@@ -19,6 +19,7 @@ from adversarial_gym.spaces.batches import join, stack, take, to_tensors
 from adversarial_gym.spaces.history import CURRENT, History
 from adversarial_gym.victims import answers
 from adversarial_gym.victims.counting import Counter
+from adversarial_gym.victims.gradients import unsaturate
 from adversarial_gym.victims.inspection.memory import copy_state, differentiable_states
 from adversarial_gym.victims.states import flat_state, join_states, split_state
 from adversarial_gym.victims.victim import Victim
@@ -97,6 +98,7 @@ class Policy:
         """Differentiable outputs, for a batch of float tensors. It `advances` to learn in time."""
         self._count(rows)
         raw = self._tensor("network", batch, rows, advances=advances)
+        raw = raw if self.codec.discrete else unsaturate(raw)
         return self._note("network", self.codec.outputs(raw))
 
     def memory(self, batch: Any, rows: Rows) -> Tensor:

@@ -6,6 +6,15 @@ from toys import LampReader, Lamps, lamp_policy, lamp_victim, play
 import adversarial_gym as ag
 
 
+class Applied(torch.nn.Module):
+    def __init__(self, module, function):
+        super().__init__()
+        self.module, self.function = module, function
+
+    def forward(self, pixels):
+        return self.function(self.module(pixels))
+
+
 @pytest.mark.parametrize("name", ["pgd", "cw", "mad", "critic"])
 @pytest.mark.parametrize("scale", [1e-4, 1e3])
 def test_neither_tiny_q_gaps_nor_saturated_logits_blunt_a_gradient_attack(name, scale):
@@ -13,6 +22,25 @@ def test_neither_tiny_q_gaps_nor_saturated_logits_blunt_a_gradient_attack(name, 
     victim = ag.Victim(lamp_policy, network=lambda x: scale * reader(x), critic=reader)
     env = ag.AdversarialObservationWrapper(Lamps(length=5), name, victim=victim)
     assert sum(play(env, victim)[1]) == 0
+
+
+SQUASHES = {
+    "tanh": lambda x: x.tanh(),
+    "clip": lambda x: x.clamp(-1, 1),
+    "rescaled sigmoid": lambda x: 2 * x.sigmoid() - 1,
+}
+
+
+@pytest.mark.parametrize("name", ["pgd", "apgd", "cw", "mad"])
+@pytest.mark.parametrize("squash", SQUASHES)
+def test_an_action_deep_in_its_bound_does_not_blunt_a_gradient_attack(name, squash):
+    reader = LampReader()
+    victim = ag.victim_from_module(
+        Applied(reader, lambda x: SQUASHES[squash](1000 * x[:, 1:])), "actions"
+    )
+    env = ag.AdversarialObservationWrapper(Lamps(False, length=5), name, victim=victim)
+    assert sum(play(Lamps(False, length=5), victim)[1]) == 5
+    assert sum(play(env, victim)[1]) <= 0
 
 
 def test_probabilities_serve_as_scores():
