@@ -38,6 +38,11 @@ nav:
       - docs/training-under-attack.md
   - Your agent and env:
       - docs/victims.md
+      - docs/torch.md
+      - docs/sb3.md
+      - docs/onnx.md
+      - docs/jax.md
+      - docs/memory.md
       - docs/robots.md
       - docs/envs.md
   - Attacks on their own:
@@ -53,6 +58,7 @@ nav:
       - docs/words.md
       - docs/reference.md
       - docs/command-line.md
+      - docs/findings.md
       - docs/checkpoints.md
       - docs/method.md
       - docs/results.md

@@ -26,7 +26,7 @@ FAILURE = "the failure"
 @dataclass(frozen=True)
 class Report:
     findings: dict[str, Any] = field(repr=False)
-    """What `report.json` holds. docs/audit.md lists its keys."""
+    """What `report.json` holds. docs/findings.md lists its keys."""
     _pictures: Mapping[str, bytes] = field(repr=False)
 
     @property
