@@ -16,9 +16,11 @@ AttackLike = Attack | str | os.PathLike[str]
 
 
 def load_attack(source: AttackLike, **options: Any) -> Attack:
-    """An attack by name (`"sign-noise"`), by shipped task (`"cheetah-run"`) or by folder.
+    """Build an attack, or open a trained one.
 
-    `options` configure an attack that is given by name.
+    Args:
+        source: A name (`"sign-noise"`), a shipped task (`"cheetah-run"`) or a folder.
+        options: They configure an attack that is given by name.
 
     Examples:
         >>> load_attack("block-pattern", block_size=8)

@@ -98,6 +98,8 @@ def audit(
     """Bracket the smallest change to its pixels that takes the agent below a threshold.
 
     Args:
+        make_env: Builds the env as the agent sees it: a single env, or a batched one.
+        policy: The agent: a function from an observation to an action, a model, or a `Victim`.
         threat: `"observation"` (the default), `"camera"`, `"patch"`, `"timed"`, `"natural"`, or
             `"all"` for one report on all but the camera.
         metric: `"success"`, `"return"`, `"cost"`, or a function of an episode, of which more is
@@ -123,11 +125,16 @@ def audit(
         episodes: For the first look at each attack. Confirming one adds as many as it needs.
         env_steps: For each training.
         budget: Multiplies the work that the audit may spend.
+        max_steps: Cuts each episode off after this many steps.
         batch: The most episodes that one process plays in step.
+        fid: Also measure how visible each attack is, by FID. It needs the `vision` extra.
+        seed: That of the first episode.
         run_dir: Where each job is saved. An interrupted audit resumes, with the settings there.
         workers: The most processes, by default the cores up to 8. With 0, all runs in this one.
         scene: Where the env's MuJoCo model is, as for `NaturalShiftWrapper`.
         ray: Run the workers as Ray actors.
+        layout: With `key`, `pixel_range` and `device`, as for `AdversarialObservationWrapper`.
+        progress: Whether to show how far it has got.
     """
     end = _end_after(time_limit)
     require_choice([*THREATS, ALL], threat=threat or "observation")

@@ -71,13 +71,24 @@ def _register(task: str, entry_point: str, arguments: dict[str, Any]) -> None:
 
 
 def make_dmc(domain: str, task: str, **arguments: Any) -> gym.Env:
-    """Any dm_control task, preprocessed like the `AdvDMC` ids and with their arguments."""
+    """Build any dm_control task, preprocessed like the `AdvDMC` ids.
+
+    Args:
+        domain: Such as `"walker"`.
+        task: Such as `"walk"`.
+        arguments: Those of the ids, such as `render_quality="fast"`.
+    """
     spec = EnvSpec(f"AdvDMC/{_camel_case(f'{domain}-{task}')}-v0", _DMC)
     return gym.make(spec, domain=domain, task=task, **arguments)
 
 
 def make_atari(game: str, **arguments: Any) -> gym.Env:
-    """Any ALE game, preprocessed like the `AdvALE` ids and with their arguments."""
+    """Build any ALE game, preprocessed like the `AdvALE` ids.
+
+    Args:
+        game: Such as `"pong"`.
+        arguments: Those of the ids.
+    """
     return gym.make(EnvSpec(f"AdvALE/{_camel_case(game)}-v0", _ATARI), game=game, **arguments)
 
 

@@ -104,10 +104,14 @@ def evaluate(
     progress: bool = False,
     **options: Any,
 ) -> Evaluation:
-    """Run episodes from the seeds `seed`, `seed + 1`, ... Training never uses one below 2**20.
+    """Play the agent, with an attack or without, and give its outcomes.
 
     Args:
+        make_env: Builds the env as the agent sees it: a single env, or a batched one.
+        policy: The agent: a function from an observation to an action, a model, or a `Victim`.
         attack: As for `AdversarialObservationWrapper`, which also gets `options`.
+        episodes: How many to play.
+        seed: Episodes start from `seed`, `seed + 1`, ... Training never uses one below 2**20.
         max_steps: Cuts each episode off after this many steps.
         batch: The most episodes that one process plays in step, each in an env of its own.
         workers: The most processes. By default the machine's cores, once the work proves long.

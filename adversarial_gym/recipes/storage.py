@@ -62,7 +62,11 @@ def load_network(source: PathLike) -> tuple[Network, EnvSpaces]:
 
 @torch.inference_mode(False)
 def load_victim(source: PathLike, device: str | torch.device = "cpu") -> Victim:
-    """A shipped victim by name, or one that was trained or hardened here, by its folder.
+    """Open a shipped agent, or one that was trained or hardened here.
+
+    Args:
+        source: The shipped agent's name, or the other's folder.
+        device: Where it runs.
 
     Examples:
         >>> victim = load_victim("cheetah-run")

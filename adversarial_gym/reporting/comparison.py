@@ -24,7 +24,11 @@ _SURE = {"higher": "Confirmed higher", "lower": "Confirmed lower", None: "Not co
 
 
 def compare(reports: Mapping[Any, Report | PathLike]) -> "Comparison":
-    """Reports, or their folders, by the names to show. Each is set against the first."""
+    """Say where one agent is confirmed to stand more than another.
+
+    Args:
+        reports: Reports, or their folders, by the names to show. Each is set against the first.
+    """
     if not isinstance(reports, Mapping) or not 2 <= len(reports) <= _MOST_REPORTS:
         raise UsageError(
             f'compare takes a dict of 2 to {_MOST_REPORTS} reports, such as {{"before": report, '

@@ -27,7 +27,11 @@ _PICTURE = re.compile(
 
 
 def load_report(path: PathLike) -> Report:
-    """What `Report.save` wrote, by its folder or by either file. The page holds the pictures."""
+    """Open what `Report.save` wrote.
+
+    Args:
+        path: Its folder, or either of its files. The pictures come from `report.html`.
+    """
     file = find_document(path, DOCUMENT)
     findings, page = read_document(file, KIND), file.with_suffix(".html")
     with blame_checkpoint(file):

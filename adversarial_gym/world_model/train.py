@@ -49,8 +49,10 @@ def train_world_model(
     """Learn the env from `env_steps` of play by `policy`, with spells of random actions.
 
     Args:
+        make_env: Builds the env, whose observation must be one image.
         policy: Any victim. With `None`, all actions are random.
         run_dir: Where the play, the state and `metrics.jsonl` go. The same call resumes from it.
+        config: The model's size, and how long it trains.
     """
     require_count(MIN_ENV_STEPS, env_steps=env_steps)
     options = RunOptions(seed, run_dir, progress)

@@ -90,6 +90,7 @@ class AdversarialObservationWrapper(_Wrapper, Controls):
         threat: `"observation"` attacks the whole frame stack anew at each step, and `"camera"`
             each frame once.
         render_attacked: Make `render()` return the newest frame that the agent saw.
+        device: Where the attack runs. By default, where the victim does.
         options: Passed to an attack given by name.
 
     Examples:

@@ -76,6 +76,11 @@ def train_seba(
         metric: What it lowers, and picks its best round by. By default that is success, if the
             unattacked agent has any, and otherwise the return.
         ray_collectors: Gather the critic's experience with this many torchrl collectors on Ray.
+        seed: The same seed gives the same generator, on the same kind of machine.
+        config: The rarer settings.
+        threat: `"observation"`, the default, or `"camera"`.
+        layout: With `key`, `pixel_range` and `device`, as for `AdversarialObservationWrapper`.
+        progress: Whether to show how far it has got.
     """
     stated = {"epsilon": epsilon, "seed": seed, "threat": threat, "victim_queries": victim_queries}
     known = USUAL | settle(run_dir, SEBAAttack.kind, **stated)

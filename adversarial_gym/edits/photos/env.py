@@ -32,6 +32,7 @@ class ImageClassificationEnv(gym.Env[np.ndarray, Any]):
 
     Args:
         source: A CSV file with the columns `file,label`, or a folder of class folders.
+        size: The side of the square that each photo is scaled and cropped to.
         classes: The classifier's class names, in its order, if they are not ImageNet's.
     """
 
