@@ -28,6 +28,8 @@ def copy_victim(victim: Victim) -> Victim:
     _copy_functions([x for x in functions if x.__closure__ or is_users_function(x)], memo)
     for each in victims:
         vars(memo[id(each)]).update(copy.deepcopy(vars(each), memo))
+    if isinstance(victim.module, nn.Module):
+        _tie(memo[id(victim)].module, victim.module, memo)
     return memo[id(victim)]
 
 
@@ -37,6 +39,14 @@ def module_of(victim: Victim) -> nn.Module | None:
         return victim.module
     found = [x for x in _reached(victim.network, library_objects()) if isinstance(x, nn.Module)]
     return next((each for each in found if set(found) <= set(each.modules())), None)
+
+
+def _tie(twin: nn.Module, module: nn.Module, memo: dict[int, Any]) -> None:
+    """Parameters that share memory still do. torch and tensordict clone each on its own."""
+    originals = dict(module.named_parameters(remove_duplicate=False))
+    for name, each in twin.named_parameters():
+        if type(original := originals.get(name)) is nn.Parameter and each is not original:
+            each.data = copy.deepcopy(original.detach(), memo)
 
 
 def _reached(root: Any, closed: Mapping[int, Any]) -> list[Any]:

@@ -12,6 +12,7 @@ from sb3_contrib import RecurrentPPO
 from stable_baselines3 import DQN, PPO
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
+from tensordict import TensorDict
 from torch import nn
 from torchrl.modules import QValueActor
 from toys import Hinted, Picture, hint_policy
@@ -117,6 +118,20 @@ def test_a_copy_acts_by_its_own_weights_wherever_the_functions_keep_them():
         twin = copy_victim(victim)
         twin.module.head.bias.data[(env.band + 1) % 4] = 9
         assert (victim(frame), twin(frame)) == (env.band, (env.band + 1) % 4)
+
+
+@pytest.mark.usefixtures("no_proof")
+@pytest.mark.parametrize("tie", ["memory", "tensordict"])
+def test_tied_weights_stay_tied_so_that_no_stale_twin_is_loaded_over_them(tie):
+    reader = Reader(gap=3).eval()
+    if tie == "memory":
+        reader.decoder = nn.ParameterList([reader.head.weight.detach().T])
+    else:
+        reader.decoder = TensorDict.from_module(reader.head, as_module=True)
+    robust = brief(Hinted, ag.victim_from_module(reader, "logits"))
+    assert not torch.equal(reader.head.weight, robust.module.head.weight)
+    reader.load_state_dict(robust.module.state_dict())
+    assert torch.equal(reader.head.weight, robust.module.head.weight)
 
 
 @pytest.mark.usefixtures("no_proof")
