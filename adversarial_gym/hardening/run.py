@@ -51,7 +51,7 @@ from adversarial_gym.victims.inspection.identity import identify
 from adversarial_gym.victims.victim import Victim
 
 KIND = "hardening"
-_USUAL = {"threat": "observation", "seed": 0}
+_USUAL = {"threat": "observation", "seed": 0, "metric": None}
 _UNSET = ("epsilon", "area", "changes", "pictures", "max_steps", "layout", "key", "pixel_range")
 _SIZES = ("network", "env_steps", "samples_per_step")
 _PLANNED_STEPS = {"shallow": 50_000, "deep": 200_000, OWN: 20_000}  # of the first plan, at least
@@ -118,13 +118,14 @@ def harden(
     stated |= {"env_steps": env_steps, "samples_per_step": samples_per_step, "network": network}
     place: Any = {"layout": layout, "key": key, "pixel_range": pixel_range}
     stated |= {"max_steps": max_steps, "seed": seed, "batch": batch, **place}
+    stated["metric"] = judge.name if (judge := Metric.of(metric)) else None
     stated = read_threat(threat) | {k: x for k, x in stated.items() if x is not None}
     settings: Any = _USUAL | dict.fromkeys(_UNSET + _SIZES) | settle(run_dir, KIND, **stated)
     if settings.pop("spaces", None):  # a resumed run's, which are compared as its folder is opened
         settings.setdefault("planned_steps", settings["env_steps"])
     _check(settings, factors, episodes)
     require_count(0, workers=workers or 0)
-    judge = Metric.of(metric or settings.get("metric"))
+    judge = judge or Metric.of(settings["metric"])
     place, victim = {name: settings[name] for name in place}, as_victim(policy)
     options = {"device": device, "max_steps": settings["max_steps"], "batch": settings.get("batch")}
     options |= {"pictures": settings["pictures"], "scene": scene}

@@ -5,6 +5,7 @@ import json
 import subprocess
 import sys
 from functools import partial
+from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
@@ -366,6 +367,19 @@ def test_it_resumes_with_its_settings_and_only_for_its_own_agent(tmp_path, monke
     robust = resume(hint_policy)
     assert (robust.training["env_steps"], robust.training["settings"]["epsilon"]) == (200, 2 / 255)
     assert len((tmp_path / "metrics.jsonl").read_text().splitlines()) == 2
+
+
+def test_a_resumed_run_is_judged_by_the_metric_that_it_began_with(tmp_path, monkeypatch):
+    judges = []
+    monkeypatch.setattr(
+        "adversarial_gym.hardening.run.prove",
+        lambda *given: judges.append(given[-1].name) or SimpleNamespace(passed=True),
+    )
+    run = partial(brief, Hinted, hint_policy, run_dir=tmp_path)
+    run(metric="cost"), run()
+    assert judges == ["cost", "cost"]
+    with pytest.raises(ag.AdversarialGymError, match="metric was 'cost'"):
+        run(metric="return")
 
 
 @pytest.mark.parametrize(
