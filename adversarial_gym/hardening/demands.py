@@ -39,7 +39,8 @@ def read_threat(threat: Any) -> dict[str, Any]:
     # A strength of nothing says that a threat broke nothing, where `None` asks for the default.
     found: dict[str, Any] = {"threat": name, "epsilon": 0, "area": 0, "changes": []}
     for kind, part in findings.get("parts", {name: findings}).items():
-        found |= {k: x for k in _OF_A_REPORT if (x := part.get("settings", {}).get(k))}
+        settings = part.get("settings", {})  # a key of 0 names a Tuple's first entry
+        found |= {k: x for k in _OF_A_REPORT if (x := settings.get(k)) or x == 0}
         found |= {"metric": part["metric"]} if part.get("metric") in BUILT_IN else {}
         if kind == NATURAL:
             found["changes"] = natural.changes_of_report(part)

@@ -12,7 +12,7 @@ from toys import Hinted, hint_policy
 import adversarial_gym as ag
 from adversarial_gym.hardening import proof
 from adversarial_gym.hardening.changes import Changes
-from adversarial_gym.hardening.demands import Demand
+from adversarial_gym.hardening.demands import Demand, read_threat
 from adversarial_gym.spaces.layout import find_layout
 from adversarial_gym.threats.natural.threat import Natural
 from adversarial_gym.threats.patch import Patch
@@ -94,6 +94,11 @@ def test_a_report_of_all_threats_asks_for_each_break(parts, stated, strengths, m
     )
     harden(Hinted, hint_policy, threat=report_of(**parts), samples_per_step=1, **stated)
     assert proved == [*filter(None, (strengths[0] / 255, strengths[1])), {"distractors": 2}]
+
+
+def test_a_report_on_the_first_camera_of_a_tuple_names_it():
+    report = SimpleNamespace(findings=attacks(2 / 255, settings={"key": 0}))
+    assert read_threat(report)["key"] == 0
 
 
 def test_a_report_without_a_break_is_refused():
