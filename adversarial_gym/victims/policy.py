@@ -97,8 +97,8 @@ class Policy:
     def network(self, batch: Any, rows: Rows, advances: bool = False) -> Tensor:
         """Differentiable outputs, for a batch of float tensors. It `advances` to learn in time."""
         self._count(rows)
-        raw = self._tensor("network", batch, rows, advances=advances)
-        raw = raw if self.codec.discrete else unsaturate(raw)
+        ask = partial(self._tensor, "network", batch, rows, advances=advances)
+        raw = ask() if self.codec.discrete or not torch.is_grad_enabled() else unsaturate(ask)
         return self._note("network", self.codec.outputs(raw))
 
     def memory(self, batch: Any, rows: Rows) -> Tensor:

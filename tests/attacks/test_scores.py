@@ -1,9 +1,11 @@
 import numpy as np
 import pytest
 import torch
+from gymnasium import spaces
 from toys import LampReader, Lamps, lamp_policy, lamp_victim, play
 
 import adversarial_gym as ag
+from adversarial_gym.victims.gradients import unsaturate
 
 
 class Applied(torch.nn.Module):
@@ -41,6 +43,29 @@ def test_an_action_deep_in_its_bound_does_not_blunt_a_gradient_attack(name, squa
     env = ag.AdversarialObservationWrapper(Lamps(False, length=5), name, victim=victim)
     assert sum(play(Lamps(False, length=5), victim)[1]) == 5
     assert sum(play(env, victim)[1]) <= 0
+
+
+@pytest.mark.parametrize("squash", SQUASHES)
+def test_a_steep_action_that_is_out_of_reach_does_not_drown_the_others(squash):
+    def make_env():
+        env = Lamps(False, length=5)
+        env.action_space = spaces.Box(-1, 1, (2,), np.float32)
+        return env
+
+    def steer_and_grip(pixels):
+        grip = SQUASHES[squash](
+            1000 * (pixels[:, :, ::2] - pixels[:, :, 1::2] + 99).mean((1, 2, 3))
+        )
+        return torch.cat([LampReader(False)(pixels), grip[:, None]], 1)
+
+    victim = ag.victim_from_module(Applied(torch.nn.Identity(), steer_and_grip), "actions")
+    assert ag.evaluate(make_env, victim, "pgd", episodes=1, workers=0).mean < 1  # of 5
+
+
+def test_a_speed_limit_that_is_far_off_leaves_a_gradient_its_sign():
+    speed = torch.tensor([[0.01, 0.0]], requires_grad=True)
+    limited = unsaturate(lambda: speed * (1 / speed.norm(dim=1, keepdim=True)).clamp(max=1))
+    assert torch.autograd.grad(limited[0, 0], speed)[0][0, 0] > 0.5
 
 
 def test_probabilities_serve_as_scores():
