@@ -3,6 +3,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+from gymnasium.spaces import Discrete
 from gymnasium.wrappers import FrameStackObservation
 from toys import Hinted, Lamps, hint_policy, lamp_policy, lamp_victim, play, untrained
 
@@ -29,6 +30,16 @@ def test_it_finds_a_faint_corner_that_the_controls_miss_and_serves_other_budgets
         result = evaluate(attack, epsilon=levels / 255)
         assert result.mean < 4
         assert (round(255 * result.linf), result.queries_per_step) == (levels, 0)
+
+
+def test_the_shortest_run_fits_an_agent_that_has_an_action_that_it_never_takes():
+    def make_env():
+        env = Lamps()
+        env.action_space = Discrete(3)
+        return env
+
+    attack = train(make_env, lamp_policy)
+    assert ag.evaluate(make_env, lamp_policy, attack, episodes=2).mean < 2  # of 20
 
 
 def test_it_beats_a_continuous_agent_at_the_camera():

@@ -32,6 +32,7 @@ _ASCENT = (1.0, 0.6)  # the steps that aim a probe, in units of its size
 _BATCH = 32  # frames
 _EPOCHS = 1.5  # in each round. More learn the frames by heart
 _FEWEST_UPDATES = 15  # in a round
+_FEWEST_IN_ALL = 45  # a short run has only one round, and 15 leave its clone a guess
 _LEARNING_RATE = 0.02  # Muon's
 _RARE = 0.005  # a choice that is made less often has a score that means nothing
 
@@ -99,7 +100,8 @@ class CloneTrainer(AttackTrainer):
             self._replay.extend({key: torch.cat([x[key] for x in parts]) for key in parts[0]})
         if not len(self._replay):
             return {}
-        updates = max(_FEWEST_UPDATES, math.ceil(_EPOCHS * len(self._replay) / _BATCH))
+        fewest = max(_FEWEST_UPDATES, _FEWEST_IN_ALL / budget.rounds)
+        updates = math.ceil(max(fewest, _EPOCHS * len(self._replay) / _BATCH))
         metrics = average(self._update(1 - done / updates) for done in range(updates))
         self._find_axis()
         return metrics
