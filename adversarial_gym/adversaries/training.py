@@ -127,7 +127,8 @@ class AttackTrainer(Trainer):
         return {"round": index, **budget.spent, **metrics}
 
     def describe(self, metrics: Metrics) -> str:
-        note = f"return {metrics['return']:.4g} " if "return" in metrics else ""
+        name = "share off target" if self.run.problem.target else self.run.player.metric.name
+        note = f"{name} {metrics['return']:.4g} " if "return" in metrics else ""
         return f"{note}(clean {self.best.clean_return:.4g}) after {metrics['env_steps']} env steps"
 
     def save(self, **more: Any) -> None:
@@ -247,7 +248,7 @@ def train_attack(
     trainer.actor.load_state_dict(best.weights)
     returns = {"clean": best.clean_return, "attacked": best.attacked_return}
     kept = {"round": best.round, "window": budget.window, "returns": returns}
-    kept["metric"] = player.metric.name
+    kept["metric"] = "share off target" if problem.target else player.metric.name
     training = {"victim": victim.name, "settings": settings, "spent": budget.spent, "kept": kept}
     return product(trainer.actor.cpu(), problem.epsilon, training)
 

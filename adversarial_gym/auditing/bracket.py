@@ -149,6 +149,11 @@ class Bracket:
         return next((n for n in range(len(self.strengths)) if self.breaker(n)), None)
 
     @property
+    def may_break_lower(self) -> bool:
+        """Whether an attack seems to break it at a milder rung than any that is confirmed."""
+        return any(map(self._leads, range(self._ceiling)))
+
+    @property
     def first_breaker(self) -> Trial | None:
         """What is confirmed to break it there."""
         return None if (rung := self.broken) is None else self.breaker(rung)

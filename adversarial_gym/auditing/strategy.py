@@ -96,8 +96,9 @@ class AttackSearch(Search):
                 yield from _cover(white, black, len(white.strengths) - 1)
             yield from evidence.finish_ahead()
             yield from black.find_break()
-            if black.broken is None and not trusted:
+            if not trusted and (black.broken is None or black.may_break_lower):
                 evidence.raise_limits(TUNING.without_gradients)
+                yield from black.find_break()
             yield from _cover(self.widest, black, len(black.strengths) - 1)
             if white is not None:
                 yield from search_with_checks(white, screen)

@@ -252,7 +252,7 @@ def _train_attack(
         print_json({"out": str(out), **attack.training})
         return
     returns, spent = attack.training["kept"]["returns"], attack.training["spent"]
-    measure = "share off target" if attack.training["settings"].get("target") else "return"
+    measure = attack.training["kept"]["metric"]
     print(
         f"Saved {out}, after {spent['env_steps']} env steps and {spent['victim_queries']} queries. "
         f"On its training seeds, the {measure} fell from {returns['clean']:.4g} to "

@@ -51,6 +51,7 @@ class RobustnessCallback(BaseCallback):
         episodes: For each attack and change, from the same seeds at each check.
         metric: What is logged, as for `audit`.
         save_best: A folder for `best_model.zip`, the model with the best `robustness/mean`.
+        max_steps: With `seed`, `layout`, `key` and `pixel_range`, as for `audit`.
     """
 
     def __init__(
@@ -92,7 +93,12 @@ class RobustnessCallback(BaseCallback):
         """Mistakes in the settings show now, and not at the first check."""
         self._began, self._first = time.perf_counter(), self.num_timesteps
         with self._opened() as engine:
-            self._episodes_in_a_check = len(self._conditions(engine)) * len(self._seeds)
+            conditions, cut = self._conditions(engine).values(), self._max_steps or cut_for(0)
+            engine.play([Request(each, self._seeds[0], 1) for each in conditions])
+            if metric := self._metric:
+                played = engine.play([Request(CLEAN, seed, cut) for seed in self._seeds])
+                metric.require_in(list(map(metric.record, played)))
+        self._episodes_in_a_check = len(conditions) * len(self._seeds)
         self._spent = self._opening = time.perf_counter() - self._began
         self._latest, self._ended = self._first, 0
         self._cost: float | None = None

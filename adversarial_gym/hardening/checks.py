@@ -8,7 +8,7 @@ from statistics import fmean, stdev
 from typing import Any
 
 from adversarial_gym.hardening.demands import Demand
-from adversarial_gym.hardening.matches import cut_for, under_a_fresh_patch
+from adversarial_gym.hardening.matches import QUERIES, cut_for, under_a_fresh_patch
 from adversarial_gym.playing.conditions import AT_RANDOM, CLEAN, Condition, attacked_by
 from adversarial_gym.playing.engine import Engine, Request
 from adversarial_gym.playing.outcomes import Episode, Metric, usual_metric
@@ -16,7 +16,6 @@ from adversarial_gym.runtime.seeding import derive_seed
 from adversarial_gym.threats.patch import Patch
 from adversarial_gym.victims.victim import Victim
 
-_QUERIES = 4
 _QUERIES_FOR_A_PATCH = 15_000
 _OBJECTIVES = ("change", "hold")
 _EPISODES_BETWEEN = 6  # of training for each seed, which plays twice: a check costs a third more
@@ -119,7 +118,7 @@ class Checks:
                 )
             else:
                 pgd = partial(attacked_by, "pgd", threat, student, actions, epsilon=strength)
-                conditions += [pgd(queries=_QUERIES, objective=each) for each in _OBJECTIVES]
+                conditions += [pgd(queries=QUERIES, objective=each) for each in _OBJECTIVES]
         return conditions
 
     def _play(

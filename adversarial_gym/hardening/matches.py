@@ -33,6 +33,8 @@ from adversarial_gym.playing.pool import Pool
 from adversarial_gym.threats.patch import Patch
 from adversarial_gym.victims.victim import Victim
 
+QUERIES = 10
+"""Of PGD, in the checks as in the proof: a student may learn to resist only a weaker one."""
 _CUT_RATIO, _SHORTEST_CUT = 10, 5_000  # a student that is stuck must not hold up the proof
 _MOST_EPISODES = 512  # of one row
 _MOST_STEPS = 150_000  # likewise
@@ -128,11 +130,12 @@ class Matches:
             whole = len(groups) > pool.size and len(group) <= pool.engine.envs.limit
             for share in [group] if whole else pool.share_out(group):
                 jobs[pool.submit(partial(_play, student, share))] = student, share
-        for done, future in enumerate(pool.as_completed(jobs), 1):
+        for future in pool.as_completed(jobs):
             student, share = jobs[future]
             for request, episode in zip(share, future.result(), strict=True):
                 insort(self.played[student, request.condition], episode, key=lambda x: x.seed)
-            self._report(done, "the student" if student else "the original", len(jobs))
+        if jobs:
+            self._report(sum(map(len, self.played.values())), "episodes played")
 
     def _test(self, match: Match, share: float) -> Margins:
         """As in an audit, an episode might be as bad as the floor's, or at first as any at all."""

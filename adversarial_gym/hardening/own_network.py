@@ -219,9 +219,10 @@ def _copy(agent: Victim, actions: Any) -> Victim:
     module = module_of(agent)
     if Access.GRADIENTS not in agent.access(actions) or not (module and [*module.parameters()]):
         raise UsageError(
-            f'network="own" needs a torch module with weights, and {agent.name} shows none. Pass '
-            "victim_from_module(module, ...), or Victim(policy, network=..., module=...) with "
-            f"get_state= and set_state= if it has memory. {_INSTEAD}"
+            f'network="own" needs the gradients of a torch module, and {agent.name} gives none. '
+            'Say what your module returns, as in victim_from_module(module, "logits"). Or pass '
+            "Victim(policy, network=..., module=...), with get_state= and set_state= if it has "
+            f"memory. {_INSTEAD}"
         )
     (agent := copy.copy(agent)).module = module
     return copy_victim(agent)

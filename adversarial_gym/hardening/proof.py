@@ -14,7 +14,14 @@ from adversarial_gym.evaluation.screening import has_dead_gradients, has_masked_
 from adversarial_gym.evaluation.statistics import ABOVE, BELOW, LEAST_EPISODES, least_episodes
 from adversarial_gym.evaluation.threshold import FLOORS
 from adversarial_gym.hardening.demands import Demand
-from adversarial_gym.hardening.matches import ORIGINAL, RANDOM, Match, Matches, under_a_fresh_patch
+from adversarial_gym.hardening.matches import (
+    ORIGINAL,
+    QUERIES,
+    RANDOM,
+    Match,
+    Matches,
+    under_a_fresh_patch,
+)
 from adversarial_gym.playing.conditions import CLEAN, Condition, attacked_by
 from adversarial_gym.playing.outcomes import Metric
 from adversarial_gym.playing.pool import Pool
@@ -33,7 +40,6 @@ _SUSPECT = 0.75  # an aim that leaves less is confirmed too
 _NOTABLE = 0.1
 
 _MOST_SUSPECTS = 3
-_QUERIES = 10
 _QUERIES_FOR_AN_AIM = 5
 _STEPS_IN_A_LOOK = 2_000  # over all the strengths
 _LARGEST_LOOK = 30  # episodes
@@ -82,7 +88,7 @@ def prove(
     metric: Metric | None = None,
 ) -> Proof:
     """The pool's engine has the original."""
-    with progress_bar("proof", 1, progress) as report:
+    with progress_bar("proof", None, progress) as report:
         matches = Matches(pool, metric, report)
         judge = _Judge(pool, matches, student, demands, first_look)
         rows = [judge.clean(), *map(judge.under, demands)]
@@ -183,7 +189,8 @@ class _Judge:
             return [f"nothing is shown. {faults[0]}"]
         if not self._is_skilled:
             return ["the original is not clearly better than a random policy, so nothing is shown."]
-        failures, way = [], f"of the way from {FLOORS[self._matches.floor]} up to the original"
+        floor = FLOORS[self._matches.floor].replace("its own", "the original's")
+        failures, way = [], f"of the way from {floor} up to the original"
         for title, (match, decision) in self._doubtful.items():
             kept = f"{max(0, self._matches.share(match)):.0%} {way}"
             bar, count = _SKILL if title == "Clean" else _STANDING, len(self._matches.played[match])
@@ -199,9 +206,10 @@ class _Judge:
                 )
             else:
                 failures.append(
-                    f"{title.lower()}: the student keeps less than half {way}. Start a new run "
-                    "with more env_steps. If the change hides what the task needs, no student can "
-                    "stand it: lower epsilon or area, or name milder factors."
+                    f"{title.lower()}: the student keeps {kept}, which is less than half. Start a "
+                    "new run with more env_steps, or with another network= if its checks did not "
+                    "rise. If the change hides what the task needs, no student can stand it: lower "
+                    "epsilon or area, or name milder factors."
                 )
         if self._masked:
             failures.append(
@@ -256,7 +264,7 @@ class _Judge:
     def _attacks(self, student: Victim | None, demand: Demand) -> dict[str, Match]:
         if student is None and not self._original_has_gradients:
             return {name: self._attack(student, name, demand) for name in _CONTROLS}
-        pgd = partial(self._attack, student, "pgd", demand, queries=_QUERIES)
+        pgd = partial(self._attack, student, "pgd", demand, queries=QUERIES)
         return {f"pgd objective={aim}": pgd(objective=aim) for aim in ("change", "hold")}
 
     def _aims(self, demand: Demand) -> dict[str, Match]:

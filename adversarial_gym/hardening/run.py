@@ -94,6 +94,8 @@ def harden(
     The agent is only asked, and never altered. Read the student's `proof`: a failure also warns.
 
     Args:
+        make_env: Builds the env as the agent sees it: a single env, or a batched one.
+        policy: The agent: a function from an observation to an action, a model, or a `Victim`.
         epsilon: For an attack, by default 8/255.
         area: For a patch, as a share of the image. By default 0.02.
         threat: `"observation"` (the default), `"camera"`, `"timed"`, `"patch"`, `"natural"`,
@@ -113,6 +115,8 @@ def harden(
         run_dir: Where each round is saved. A call resumes from it, and takes from it the settings
             that it leaves at `None`.
         scene: Where the env's MuJoCo model is, as for `NaturalShiftWrapper`.
+        max_steps: With `seed`, `layout`, `key`, `pixel_range`, `device` and `progress`, as for
+            `audit`.
     """
     stated: Any = {"epsilon": epsilon, "area": area, "pictures": find_pictures(pictures) or None}
     stated |= {"env_steps": env_steps, "samples_per_step": samples_per_step, "network": network}

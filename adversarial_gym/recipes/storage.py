@@ -18,6 +18,7 @@ from adversarial_gym.runtime.errors import UsageError
 from adversarial_gym.runtime.stored_files import (
     PathLike,
     blame_checkpoint,
+    is_checkpoint,
     load_checkpoint,
     read_manifest,
     save_checkpoint,
@@ -73,10 +74,14 @@ def load_victim(source: PathLike, device: str | torch.device = "cpu") -> Victim:
         >>> victim(np.zeros((9, 84, 84), np.uint8)).shape
         (6,)
     """
-    if (
-        read_manifest(folder := zoo.locate(source, "victim"), KIND).get("architecture")
-        == ARCHITECTURE
-    ):
+    folder = zoo.locate(source, "victim")
+    if (folder / "proof.json").is_file() and not is_checkpoint(folder):
+        raise UsageError(
+            f"{source} holds your own network, in the form that it came in. Open it as you did the "
+            "original: pass an SB3 or a LeRobot folder itself as the agent, or load state_dict.pt "
+            "into your module."
+        )
+    if read_manifest(folder, KIND).get("architecture") == ARCHITECTURE:
         return _load_hardened(folder, str(source), resolve_device(device))
     network, spaces = load_network(source)
     victim = as_network_victim(network.to(resolve_device(device)), spaces, str(source))

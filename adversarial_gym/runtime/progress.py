@@ -10,7 +10,7 @@ from rich.console import Console
 
 @contextmanager
 def progress_bar(
-    description: str, total: float, enabled: bool = True
+    description: str, total: float | None, enabled: bool = True
 ) -> Iterator[Callable[..., None]]:
     """Yields `report(completed, note)`. Away from a terminal, each report is one line."""
     console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
@@ -28,10 +28,11 @@ def progress_bar(
     ) as display:
         task = display.add_task(description, total=total, note="")
 
-        def report(completed: float, note: str, total: float = total) -> None:
+        def report(completed: float, note: str, total: float | None = total) -> None:
             display.update(task, completed=completed, total=total, note=note)
             if enabled and not live:
-                console.print(f"{description}: {completed:g}/{total:g} {note}")
+                of_all = "" if total is None else f"/{total:g}"
+                console.print(f"{description}: {completed:g}{of_all} {note}")
 
         yield report
 

@@ -224,7 +224,7 @@ class Perturber(Change):
         """Probes start from the victim's own state, of which it has only one."""
         if self._needs and self.victim.recurrent:
             raise UsageError(
-                "A recurrent victim has one state, and these envs are in different episodes. "
+                "A recurrent victim has one state, and a batch is of different episodes. "
                 "Wrap each env in AdversarialObservationWrapper, with a Victim of its own."
             )
 

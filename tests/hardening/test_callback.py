@@ -3,6 +3,7 @@
 import csv
 from functools import partial
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -86,3 +87,17 @@ def test_mistakes_are_named_before_any_training():
         with pytest.raises(ag.AdversarialGymError, match=words):
             model.learn(16, callback=RobustnessCallback(make_env, **options))
         assert model.num_timesteps == 0
+
+
+class MoreActions(Noisy):
+    def __init__(self):
+        super().__init__()
+        self.action_space = gym.spaces.Discrete(5)
+
+
+@pytest.mark.parametrize("arguments", [(MoreActions, None), (Noisy, "cost")])
+def test_a_wrong_env_or_metric_is_refused_before_any_training(arguments):
+    (make_env, metric), model = arguments, dqn()
+    with pytest.raises(ag.AdversarialGymError):
+        model.learn(96, callback=RobustnessCallback(make_env, metric=metric))
+    assert model.num_timesteps == 0

@@ -145,7 +145,7 @@ def test_the_module_is_found_and_a_resumed_run_has_its_weights(tmp_path):
 @pytest.mark.parametrize(
     ("agent", "words"),
     [
-        (hint_policy, "needs a torch module"),
+        (hint_policy, "needs the gradients of a torch module"),
         (ag.Victim(hint_policy, network=NETWORK), "does not act by"),
     ],
 )

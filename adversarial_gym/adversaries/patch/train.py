@@ -45,6 +45,7 @@ def train_patch(
     It follows the agent's gradients where there are any, and otherwise its scores or its actions.
 
     Args:
+        make_env: With `policy` and the arguments not listed here, as for `audit`.
         area: The largest share of the image that it may cover.
         place: Its top row and left column. By default it is searched for.
         metric: What the agent is judged by, as for `audit`.

@@ -191,7 +191,8 @@ def _layers(holder: nn.Module, prefix: str) -> _Layers:
     if not numbers or any(f"{prefix}.{number}.weight" not in keys for number in numbers):
         raise UsageError(
             f"This is not a DrQ or DrQ-v2 state dict: it has no layers under {prefix!r}. "
-            f"Its keys begin {keys[:3]}."
+            f"Its keys begin {keys[:3]}. Load any other into its own module, and pass "
+            "victim_from_module(module, ...)."
         )
     return [holder.get_submodule(f"{prefix}.{number}") for number in numbers]
 
