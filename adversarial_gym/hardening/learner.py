@@ -20,6 +20,7 @@ from adversarial_gym.victims.victim import Victim
 Sequences = dict[str, Any]
 """Rows of steps: `label` and `counts` are `(B, T, ...)`, and `image` and `extras`, which hold the
 frames that a look reads, `(B, T, F, ...)`. With memory, `history` has each row's `History`."""
+_STEPS = (0.625, 0.375, 0.3, 0.2, 0.2)  # of the width of the box
 _USUAL_LEAD = 3.0  # of the best logit over the mean one
 
 
@@ -106,16 +107,20 @@ class Learner(nn.Module, ABC):
     def _attack(
         self, low: Tensor, high: Tensor, batch: Sequences, rng: np.random.Generator
     ) -> Tensor:
-        """Two steps of PGD from a random place, between `low` at 0 and `high` at 1.
+        """PGD from a random place, between `low` at 0 and `high` at 1.
 
-        One alone is soon outwitted by masked gradients.
+        One step is soon outwitted by masked gradients. Two can be too, so it goes on while no
+        decision in the batch has changed.
         """
         place = torch.from_numpy(rng.random(low.shape[3:], np.float32)).to(low.device)
-        for step in (0.625, 0.375):
+        for number, step in enumerate(_STEPS):
             with torch.enable_grad():
                 attacked = low.lerp(high, place).requires_grad_()
-                uphill = slope(self.harm(self.outputs(attacked, batch)[0], batch), attacked)
+                outputs = self.outputs(attacked, batch)[0]
+                uphill = slope(self.harm(outputs, batch), attacked)
             place = torch.add(place, uphill.sign_(), alpha=step, out=uphill).clamp_(0, 1)
+            if number and self.loss(outputs, batch, _is_a_mistake).any():
+                break
         return low.lerp_(high, place)
 
     def advance(self, inputs: Tensor, batch: Sequences) -> Tensor:
@@ -138,6 +143,10 @@ def draw_seed() -> int:
 
 def _cross_entropy(scores: Tensor, wanted: Tensor, _: Tensor) -> Tensor:
     return F.cross_entropy(scores, wanted, reduction="none")
+
+
+def _is_a_mistake(scores: Tensor, wanted: Tensor, _: Tensor) -> Tensor:
+    return (scores.argmax(1) != wanted.argmax(1)).float()
 
 
 def _squared_error(outputs: Tensor, wanted: Tensor, reach: Tensor) -> Tensor:

@@ -31,6 +31,7 @@ import adversarial_gym as ag
 from adversarial_gym.cli.main import main
 from adversarial_gym.hardening.changes import Changes
 from adversarial_gym.hardening.demands import Demand
+from adversarial_gym.hardening.learner import Learner
 from adversarial_gym.hardening.lessons import Lessons
 from adversarial_gym.hardening.new_network import NewNetwork
 from adversarial_gym.hardening.proof import prove
@@ -41,6 +42,7 @@ from adversarial_gym.playing.pool import Pool
 from adversarial_gym.runtime.run_directory import RunDirectory
 from adversarial_gym.runtime.seeding import seeded_globals
 from adversarial_gym.runtime.stored_files import read_manifest
+from adversarial_gym.spaces.actions import action_codec
 from adversarial_gym.spaces.batches import map_arrays, stack, to_tensors
 from adversarial_gym.spaces.whole_games import layers
 from adversarial_gym.threats.linf import Linf
@@ -429,3 +431,20 @@ def test_a_proof_is_the_same_in_other_processes():
             threat = Linf(engine.testbed.image(engine.envs))
             proofs.append(prove(pool, band_victim(), [Demand(threat, 3 / 255)], 5, progress=False))
     assert proofs[0] == proofs[1]
+
+
+def test_the_training_attack_goes_on_while_it_has_changed_no_decision():
+    class Summing(Learner):
+        extras = update = victim = None
+
+        def outputs(self, inputs, batch):
+            self.passes += 1
+            total = inputs.flatten(2).mean(2, keepdim=True)
+            return torch.cat([torch.full_like(total, self.lead), total], 2), []
+
+    learner = Summing(action_codec(spaces.Discrete(2)), None)
+    batch = {"label": torch.tensor([[[1.0, 0.0]]]), "counts": torch.ones(1, 1)}
+    for learner.lead, passes in ((0.1, 2), (2.0, 5)):
+        learner.passes, low = 0, torch.zeros(1, 1, 1, 3, 4, 4)
+        assert learner._attack(low, low + 1, batch, np.random.default_rng(0)).min() == 1
+        assert learner.passes == passes
