@@ -443,6 +443,7 @@ def test_the_training_attack_goes_on_while_it_has_changed_no_decision():
             return torch.cat([torch.full_like(total, self.lead), total], 2), []
 
     learner = Summing(action_codec(spaces.Discrete(2)), None)
+    learner.reach = torch.ones(2)
     batch = {"label": torch.tensor([[[1.0, 0.0]]]), "counts": torch.ones(1, 1)}
     for learner.lead, passes in ((0.1, 2), (2.0, 5)):
         learner.passes, low = 0, torch.zeros(1, 1, 1, 3, 4, 4)
