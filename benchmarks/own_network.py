@@ -38,6 +38,7 @@ def main():
     parser.add_argument("--max-steps", type=int, help="of the episodes after training")
     parser.add_argument("--objectives", nargs="*", default=["change", "hold"])
     parser.add_argument("--skip-proof", action="store_true")
+    parser.add_argument("--audit", action="store_true", help="the result, at that ε alone")
     args = parser.parse_args()
     make_env, agent, epsilon = ENVS[args.agent], getattr(third_party, args.agent), args.levels / 255
     sizes = {"env_steps": args.env_steps, "samples_per_step": args.samples_per_step, "workers": 0}
@@ -56,6 +57,8 @@ def main():
         for aim in args.objectives[: None if victim is robust else 1]:
             attacked = play(victim, "pgd", epsilon=epsilon, queries=args.queries, objective=aim)
             print(f"{name}, pgd={aim}: {attacked.returns}", flush=True)
+    if args.audit:
+        print(ag.audit(make_env, robust, epsilons=[epsilon], seed=FIRST_SEED, workers=0))
 
 
 if __name__ == "__main__":

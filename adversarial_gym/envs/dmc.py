@@ -1,5 +1,6 @@
 """DeepMind Control tasks, from state and from pixels, preprocessed as in DrQ."""
 
+import warnings
 from collections import deque
 from typing import Any
 
@@ -23,7 +24,8 @@ class DMCStateEnv(gym.Env[np.ndarray, np.ndarray]):
         self, domain: str, task: str, action_repeat: int = 2, rescale_actions: bool = True
     ) -> None:
         suite = import_suite()
-        from shimmy.dm_control_compatibility import DmControlCompatibilityV0
+        with warnings.catch_warnings():  # dm_control's composer turns on every DeprecationWarning
+            from shimmy.dm_control_compatibility import DmControlCompatibilityV0
 
         if (domain, task) not in suite.ALL_TASKS:
             known = ", ".join(suite.TASKS_BY_DOMAIN.get(domain, ())) or "none"
