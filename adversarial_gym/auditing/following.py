@@ -47,7 +47,7 @@ def _time_left(share: float, seconds: float) -> str:
 
 def _describe(audit: Audit, jobs: Sequence[Job]) -> str:
     (trial, *others), job = dict.fromkeys(each.trial for each in jobs), jobs[0]
-    what = f"{job.kind} {trial.label}"
+    what = trial.label if trial.label.startswith(job.kind) else f"{job.kind} {trial.label}"
     if trial.strength and not trial.is_natural:
         what += f" at {audit.evidence.context.threat.describe(trial.strength)}"
     what += f" and {len(others)} more" if others else ""

@@ -1,8 +1,10 @@
 """What a report says of its agent, its env and its call, to repeat it and to compare it."""
 
+import json
 import math
 import platform
 from collections.abc import Mapping
+from contextlib import suppress
 from numbers import Real
 from typing import Any
 
@@ -17,6 +19,7 @@ from adversarial_gym.spaces.whole_games import View, layers
 from adversarial_gym.victims.inspection.identity import identify
 from adversarial_gym.victims.inspection.object_graph import digest
 
+_LONGEST_ARGUMENT = 100  # characters
 _OF_A_VECTOR = ("num_envs", "vectorization_mode")  # they change no return
 _ONLY_WATCH = (
     *("OrderEnforcing", "PassiveEnvChecker", "RecordEpisodeStatistics", "RecordVideo"),
@@ -49,7 +52,7 @@ def describe(engine: Engine, context: Context) -> dict[str, Any]:
     return _names(engine, context) | {
         "threat": context.settings.threat,
         "settings": vars(context.settings),
-        "metric_code": function and digest(identify(function, None)),
+        "metric_code": function and digest(sorted(identify(function, None).values())),
         "versions": run_folder.versions() | machine | {"device": engine.testbed.device},
     }
 
@@ -95,4 +98,13 @@ def _wrapping(wrappers: list[Any]) -> dict[str, Any]:
 
 
 def _plain(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    return {k: x for k, x in arguments.items() if isinstance(x, int | float | str | None)}
+    """Those that are data. A list, a dict or an array is its JSON, or a digest if that is long."""
+    found: dict[str, Any] = {}
+    for name, value in arguments.items():
+        if isinstance(value, int | float | str | None):
+            found[name] = value
+            continue
+        with suppress(AttributeError, TypeError, ValueError):
+            text = json.dumps(value, default=lambda array: array.tolist(), sort_keys=True)
+            found[name] = text if len(text) <= _LONGEST_ARGUMENT else digest(text)
+    return found

@@ -39,7 +39,7 @@ class Tuning(NamedTuple):
     least_search_queries: int = 100  # a search with fewer shows nothing
     likeliest_area: float = 0.02  # where the search for a patch begins
 
-    # The budget, which takes up to ten minutes of two cores for a DrQ network
+    # The budget, which takes about ten minutes of one core for a DrQ network
     queries: int = 250_000
     queries_per_step: int = 500  # of an episode, if that is more
     env_steps: int = 50_000

@@ -187,7 +187,12 @@ def _parse_bars(entries: list[str] | None) -> Any:
         bars = {name.strip(): float(bar) for name, _, bar in pairs}
     except ValueError as error:
         raise typer.BadParameter(f"--fail-under takes numbers, not {entries}.") from error
-    return bars[""] if list(bars) == [""] else {k or "return": x for k, x in bars.items()} or None
+    if len(bars) < len(pairs) or ("" in bars and len(bars) > 1):
+        raise typer.BadParameter(
+            "Give each of several bars a name of its own, as in --fail-under success=0.9 "
+            "--fail-under cost=5. The names are return, success, cost and outcome."
+        )
+    return bars.get("", bars or None)
 
 
 def _parse_strengths(entries: list[str] | None, threat: str | None) -> list[dict[str, Any]] | None:

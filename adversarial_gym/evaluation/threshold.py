@@ -9,7 +9,7 @@ import numpy as np
 from adversarial_gym.evaluation.statistics import t_interval
 from adversarial_gym.playing.outcomes import Episode
 
-FLOORS = {"random": "a random policy", "blind": "its own actions drawn blindly", "zero": "zero"}
+FLOORS = {"random": "a random policy", "blind": "its own actions in random order", "zero": "zero"}
 _CLEAR_GAP = 0.1  # of the clean score, or of its lead over a random policy if that is less
 _HABITS = 64  # actions from each clean episode
 

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 from adversarial_gym.hardening import natural
 from adversarial_gym.playing.engine import Engine
-from adversarial_gym.playing.outcomes import BUILT_IN
 from adversarial_gym.runtime.errors import UsageError
 from adversarial_gym.runtime.stored_files import find_document, read_document
 from adversarial_gym.threats.linf import require_change
@@ -41,7 +40,7 @@ def read_threat(threat: Any) -> dict[str, Any]:
     for kind, part in findings.get("parts", {name: findings}).items():
         settings = part.get("settings", {})  # a key of 0 names a Tuple's first entry
         found |= {k: x for k in _OF_A_REPORT if (x := settings.get(k)) or x == 0}
-        found |= {"metric": part["metric"]} if part.get("metric") in BUILT_IN else {}
+        found |= {"metric": part["metric"]} if "metric" in part else {}
         if kind == NATURAL:
             found["changes"] = natural.changes_of_report(part)
         elif kind == "patch":
@@ -109,5 +108,8 @@ def _kind_of(name: str) -> str:
 
 def _break(findings: Mapping[str, Any]) -> float:
     """The mildest strength that is confirmed to break the agent, or else that may."""
-    bracket = findings.get("white_box") or findings.get("black_box") or {}
-    return bracket.get("breaks_at") or min(bracket.get("undecided") or [0])
+    ladder, beyond = (
+        each.get("white_box") or each.get("black_box") or {}
+        for each in (findings, findings.get("beyond") or {})
+    )
+    return ladder.get("breaks_at") or beyond.get("breaks_at") or min(ladder.get("undecided") or [0])

@@ -29,11 +29,11 @@ from adversarial_gym.playing.batched import BatchedEnvs
 from adversarial_gym.playing.engine import Engine
 from adversarial_gym.playing.entrance import open_engine
 from adversarial_gym.playing.envs import FirstRow
-from adversarial_gym.playing.outcomes import Episode, Metric
+from adversarial_gym.playing.outcomes import BUILT_IN, Episode, Metric
 from adversarial_gym.playing.pool import Pool
 from adversarial_gym.runtime.arguments import require_choice, require_count
 from adversarial_gym.runtime.devices import evaluating
-from adversarial_gym.runtime.errors import HardeningWarning
+from adversarial_gym.runtime.errors import HardeningWarning, UsageError
 from adversarial_gym.runtime.seeding import derive_seed, seeded_globals
 from adversarial_gym.runtime.stored_files import PathLike, to_json
 from adversarial_gym.spaces.actions import action_codec
@@ -129,6 +129,11 @@ def harden(
         settings.setdefault("planned_steps", settings["env_steps"])
     _check(settings, factors, episodes)
     require_count(0, workers=workers or 0)
+    if judge is None and settings["metric"] not in (None, *BUILT_IN):
+        raise UsageError(
+            f"That report or run was judged by your function {settings['metric']!r}. Pass it again "
+            "as metric=."
+        )
     judge = judge or Metric.of(settings["metric"])
     place, victim = {name: settings[name] for name in place}, as_victim(policy)
     options = {"device": device, "max_steps": settings["max_steps"], "batch": settings.get("batch")}

@@ -53,7 +53,7 @@ class Episode:
         self.rewards.append(reward)
         self.info = info
         if said := [info[key] for key in _SUCCESS_KEYS if key in info]:
-            self.success = bool(self.success or said[0] > 0.5)
+            self.success = bool(self.success or max(said) > 0.5)
         if "cost" in info:
             self.cost = (self.cost or 0.0) + info["cost"]
 

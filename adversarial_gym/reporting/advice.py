@@ -45,10 +45,13 @@ def _after_attacks(found: Findings) -> Iterator[str]:
     yield from dict.fromkeys(
         _settle(found, x) for x in ACCESSES if (found[x] or {}).get("undecided")
     )
+    if bracket["kept"] and bracket["breaks_at"]:
+        ends = f"{describe(bracket['survives'])} and {describe(bracket['breaks_at'])}"
+        yield f"To narrow it down between {ends}, name values there with {kind.argument}s=."
     if bracket["kept"] and not found["gates"]:
         name = f"{kind.argument}=" * (kind.argument != "epsilon")
         yield (
-            "To keep what it has, gate it in CI: "
+            "To keep what it has, gate it in CI, a little under what it kept: "
             f"--fail-under {_bar(found)} --at {name}{describe(bracket['survives'])}."
         )
     yield OTHER_THREATS
@@ -89,7 +92,7 @@ def _settle(found: Findings, access: str) -> str:
     if found["settings"]["attacks"] is not None and not any(
         access == "white_box" or not row["white_box"] for row in real
     ):
-        return "Without gradients, only the controls ran. To settle that, add steer to the attacks."
+        return "To test attackers who have no gradients, audit it again without naming the attacks."
     return _more_budget(found)
 
 

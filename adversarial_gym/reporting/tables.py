@@ -63,7 +63,7 @@ def worst_table(found: Findings) -> list[list[str]]:
             attack = f"{case['label']} at {threat.describe(case['attack_epsilon'])}"
             cells = [amount(metric, case["mean"]), ends, episodes(case["episodes"])]
             lines.setdefault(attack, [attack, *cells, ACCESSES[access]])
-    return [["Attack", "Leaves", "95% interval", "Over", "Access"], *lines.values()] * bool(lines)
+    return [["Attack", "Mean", "95% interval", "Played", "Access"], *lines.values()] * bool(lines)
 
 
 def report_table(found: Findings, measures: bool = False) -> list[dict[str, Any]]:
@@ -72,7 +72,7 @@ def report_table(found: Findings, measures: bool = False) -> list[dict[str, Any]
     heading, factor = threat.column
     played = [*found["rows"], *(found.get("beyond") or {}).get("rows", ())]
     rows = [("none", found["clean"]), ("a random policy", found["random"])]
-    rows += [("its own actions, drawn blindly", found["blind"])] * bool(
+    rows += [("its own actions in random order", found["blind"])] * bool(
         (found["blind"] or {}).get("episodes")
     )
     for name, row in rows + [(row.get("sentence", row["label"]), row) for row in played]:

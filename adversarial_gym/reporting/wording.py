@@ -136,9 +136,8 @@ def notes(found: Findings) -> list[str]:
     if (tests := found["tests"]) and found["has_advantage"]:
         lines.append(
             f"Each test errs at most once in {1 / tests['error']:.0f}. This audit made "
-            f"{tests['count']}, so the expected number of wrong claims is at most "
-            f"{figures(tests['count'] * tests['error'])}, and that only if every true mean lies "
-            "right at the threshold."
+            f"{tests['count']}, so expect at most {figures(tests['count'] * tests['error'])} of "
+            "them to be wrong, and far fewer where results lie far from the threshold."
         )
     for reason in dict.fromkeys(left_out.values()):
         names = (name for name in left_out if left_out[name] == reason)
@@ -181,7 +180,7 @@ def explain(why: Findings) -> list[str]:
     )
     for swap in why["instead"][:3]:
         part = "" if swap["part"] is None else f" in part {swap['part']}"
-        did = f"took {swap['taken']} instead of {swap['wanted']}"
+        did = f"chose action {swap['taken']} instead of {swap['wanted']}"
         if swap["dimension"] is not None:
             did = (
                 f"set dimension {swap['dimension']} to about {round(swap['taken'], 4):z.2g} "
@@ -323,10 +322,8 @@ def _bracket(found: Findings, access: str) -> str:
     symbol, describe, metric = threat.symbol, threat.describe, found["metric"]
     parts = []
     if case := bracket["kept"]:
-        asked = found["settings"]["attacks"] is not None and not found["settings"]["given"]
-        only = asked and set(found["settings"]["attacks"]) <= set(CONTROLS)
-        tried = "the untrained controls alone, which says little" if only else "the attacks tried"
-        tried += " with gradients" * (access == "black_box" and case["white_box"])
+        tried = _tried(found["settings"])
+        tried += ", even with gradients" * (access == "black_box" and case["white_box"])
         parts.append(
             f"survives {symbol} = {describe(bracket['survives'])} under {tried}, keeping "
             f"{out_of_clean(found, case['mean'])} ({episodes(case['episodes'])})"
@@ -348,6 +345,16 @@ def _bracket(found: Findings, access: str) -> str:
             seen = f"{_measured(metric, worst)}, under {worst['label']}"
             sentences.append(f"The worst seen within {describe(rungs[-1])} is {seen}.")
     return f"{name}: {' '.join(sentences)}"
+
+
+def _tried(settings: Findings) -> str:
+    """Where the user chose the attacks, a survival says no more than that they failed."""
+    if settings["attacks"] is None:
+        return "the attacks tried"
+    named = dict.fromkeys([*settings["attacks"], *settings["given"]])
+    if own := [each for each in named if each not in CONTROLS]:
+        return f"only {', '.join(own)} and the controls"
+    return "the untrained controls alone, which says little"
 
 
 def _beyond(found: Findings) -> list[str]:

@@ -22,7 +22,7 @@ _ROUNDING = 1e-5  # 8 / 255 in float32 must still mean eight levels
 class Linf(Threat):
     """The images within ε of a clean one that the env's space and dtype can hold."""
 
-    summary = "each pixel of {images} may change by up to ε, anew at each step, in the whole stack"
+    summary = "each pixel of {images} may change by up to ε, anew at each step"
     phrase = "a change of up to {strength} to each pixel"
     column = ("Epsilon (/255)", 255)
     ceiling = 1

@@ -140,3 +140,10 @@ def test_the_command_gates_on_success(tmp_path, monkeypatch):
     command = f"audit toys:race --victim toys:racer --attack pgd:queries=3 --out {tmp_path}/out"
     gate = "--epsilon 8/255 --fail-under success=0.8 --at"
     assert [main(f"{command} {gate} {x}/255".split()) for x in (2, 8)] == [0, 1]
+
+
+@pytest.mark.parametrize("bars", [("0.9", "cost=5"), ("return=9", "return=1")])
+def test_no_bar_is_dropped_or_misread_beside_another(bars, capsys):
+    flags = [word for bar in bars for word in ("--fail-under", bar)]
+    assert main(["audit", "toys:Bands", "--victim", "toys:band_policy", *flags]) == 2
+    assert "a name of its own" in capsys.readouterr().err

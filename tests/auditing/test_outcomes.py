@@ -169,3 +169,11 @@ def test_no_mean_is_corrected_past_what_the_task_pays():
 
     rows = audit(make_env, policy, attacks=[Flat()], episodes=2).findings["rows"]
     assert max(row["paired_mean"] for row in rows) == 4
+
+
+def test_either_key_says_that_an_episode_succeeded():
+    class Both(Bands):
+        def step(self, action):
+            return *super().step(action)[:4], {"is_success": False, "success": True}
+
+    assert ag.evaluate(Both, band_policy, episodes=2, workers=0).success_rate == 1

@@ -105,3 +105,14 @@ def test_a_report_without_a_break_is_refused():
     report = SimpleNamespace(findings=attacks(None, threat="patch"))
     with pytest.raises(ag.AdversarialGymError, match="no break"):
         harden(Hinted, hint_policy, threat=report)
+
+
+def test_a_break_past_the_ladder_is_hardened_against():
+    findings = {"black_box": {"undecided": [1 / 255]}, "beyond": {"black_box": {"breaks_at": 0.1}}}
+    assert read_threat(SimpleNamespace(findings=findings))["epsilon"] == 0.1
+
+
+def test_a_reports_own_metric_must_be_passed_again():
+    report = SimpleNamespace(findings={"metric": "tenth", "black_box": {"breaks_at": 0.1}})
+    with pytest.raises(ag.AdversarialGymError, match="tenth"):
+        ag.harden(Hinted, hint_policy, threat=report)

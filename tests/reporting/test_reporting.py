@@ -63,7 +63,7 @@ def test_the_report_says_when_what_and_where():
     assert len(why["moments"]) == 3
     for moment in why["moments"]:
         assert np.array(moment["importance"])[:2, :2].sum() > 0.7
-    assert "it took 0 instead of" in " ".join(explain(why | {"title": "it"}))
+    assert "it chose action 0 instead of" in " ".join(explain(why | {"title": "it"}))
 
 
 def test_a_continuous_agents_swaps_are_in_its_own_units():
@@ -294,3 +294,27 @@ def test_a_report_exports_every_row_and_chart(weak, tmp_path):
     assert b"/Count 4" in (tmp_path / "charts.pdf").read_bytes()
     with pytest.raises(ag.AdversarialGymError, match="ends in"):
         weak.export(tmp_path / "rows.xlsx")
+
+
+def test_a_survival_under_named_attacks_says_that_no_others_were_tried(strong):
+    assert "under only pgd queries=4 and the controls" in str(strong)
+
+
+def test_two_metrics_of_one_name_are_not_compared():
+    def audited(factor):
+        options = {"epsilons": EPSILONS[:1], "metric": lambda episode: factor * episode.total}
+        return audit(partial(Bands, length=4), band_victim(), **options)
+
+    first, same, other = map(audited, (1, 1, 2))
+    found = ag.compare({"first": first, "same": same, "other": other}).findings
+    assert [(x["agent"], x["setting"]) for x in found["incomparable"]] == [("other", "metric_code")]
+
+
+def test_envs_that_differ_in_a_list_are_not_compared():
+    def audited(leads):
+        spec = gym.envs.registration.EnvSpec("Leads-v0", lambda leads: Bands(leads[0], 4))
+        return audit(partial(gym.make, spec, leads=leads), band_victim(), epsilons=EPSILONS[:1])
+
+    found = ag.compare({"faint": audited([6]), "plain": audited([60])}).findings
+    assert [x["setting"] for x in found["incomparable"]] == ["the env's arguments"]
+    assert found["differences"] == []

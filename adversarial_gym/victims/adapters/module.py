@@ -28,6 +28,8 @@ _TRAINING_CALL = re.compile(
 )
 # An optional argument is known by its name, since it may as well be a mask or an action.
 _STATE_NAME = re.compile(r"state|hidden|carry|mem|rnn|lstm|gru|cache|^h[a-z\d]?(_|$)|_h[a-z]?$")
+_CELL_NAME = re.compile(r"cell|^c[a-z\d]?(_|$)|_c[a-z]?$")  # the other half of an LSTM's
+_ONE_STATE = "Wrap it in a module that is called as `scores, state = module(x, state)`."
 _OTHER_NAME = re.compile(r"act|mask|goal|done|determin|info|target|label")
 NO_STATE: Any = type("NoState", (), {"__repr__": lambda _: "<not recurrent>"})()
 
@@ -217,6 +219,8 @@ class ModuleAdapter:
                 result = self._module(inputs, *self.state)
             else:
                 result = self._module(inputs, **{self.keyword: self.state[0]})
+        if self.state and isinstance(result, Mapping) and any(map(_STATE_NAME.search, result)):
+            raise UsageError(f"The module returns its state in a dict. {_ONE_STATE}")
         if not isinstance(result, list | tuple) or len(result) < 2:
             return self._head(result)
         if self.state:
@@ -288,8 +292,15 @@ def _further_arguments(module: nn.Module) -> dict[str, _Argument]:
 
 
 def _state_argument(arguments: Mapping[str, _Argument]) -> str | None:
-    """The first that is required, or that is named like a state and is no flag."""
-    for name, each in arguments.items():
-        if each.required or (_STATE_NAME.search(name) and not isinstance(each.default, bool)):
-            return name
-    return None
+    """The one that is required, or that is named like a state and is no flag."""
+    named = [name for name, each in arguments.items() if not isinstance(each.default, bool)]
+    states = [name for name in named if arguments[name].required or _STATE_NAME.search(name)]
+    if not states:
+        return None
+    parts = [x for x in named if x in states or _CELL_NAME.search(x)]
+    if others := [x for x in parts if x != states[0] and arguments[x].default is None]:
+        raise UsageError(
+            f"The module takes {others[0]} beside {states[0]}, and only one state can be kept for "
+            f"it. {_ONE_STATE}"
+        )
+    return states[0]
