@@ -18,3 +18,21 @@ def test_an_audit_without_gradients_trains_one_clone(agent):
     assert all(row["mean"] < 2 and row["queries_per_step"] == 0 for row in rows)
     assert found["black_box"]["breaks_at"] == 8 / 255
     assert found["failures"] == []
+
+
+class Flatten(ag.Attack):
+    def propose(self, images, context):
+        return torch.full_like(images, 123 / 255)
+
+
+def dazzled(observation):
+    """A control breaks it at 12/255."""
+    return (band_policy(observation) + int(observation.mean() > 130)) % 4
+
+
+@pytest.mark.parametrize(("budget", "grows"), [(0.017, True), (0.03, False)])
+def test_the_budget_grows_only_for_a_milder_break_that_it_could_not_confirm(budget, grows):
+    options = {"epsilons": [4 / 255, 12 / 255], "attacks": [Flatten()], "episodes": 2, "workers": 0}
+    found = ag.audit(partial(Bands, length=4), dazzled, budget=budget, **options).findings
+    assert found["black_box"]["breaks_at"] == 4 / 255
+    assert (found["work"]["budget"]["env_steps"] > 2 * budget * 50_000) == grows
