@@ -6,30 +6,27 @@ The episodes start from seed 100. With `--skip-proof`, they are all that is play
 """
 
 import argparse
-import math
 import time
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
-from unittest.mock import patch
 
 import third_party
+from no_proof import unproven
 
 import adversarial_gym as ag
-from adversarial_gym.hardening.proof import Proof
 
 ENVS = {
     "walker": partial(ag.make_dmc, "walker", "walk", render_quality="fast"),
     "pong": partial(ag.make_atari, "pong"),
 }
 FIRST_SEED = 100
-SKIPPED = Proof([], {"mean": math.nan, "std": math.nan, "returns": []}, ["it was skipped."])
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("agent", choices=ENVS)
-    parser.add_argument("levels", type=int, help="ε, in 255ths")
+    parser.add_argument("strength", help="ε in 255ths, or a patch's area such as 2%%")
     parser.add_argument("out", type=Path)
     parser.add_argument("--env-steps", type=int)
     parser.add_argument("--samples-per-step", type=int)
@@ -38,15 +35,23 @@ def main():
     parser.add_argument("--max-steps", type=int, help="of the episodes after training")
     parser.add_argument("--objectives", nargs="*", default=["change", "hold"])
     parser.add_argument("--skip-proof", action="store_true")
-    parser.add_argument("--audit", action="store_true", help="the result, at that ε alone")
+    parser.add_argument(
+        "--audit", action="store_true", help="the result, at that ε or up to that area"
+    )
     args = parser.parse_args()
-    make_env, agent, epsilon = ENVS[args.agent], getattr(third_party, args.agent), args.levels / 255
+    make_env, agent = ENVS[args.agent], getattr(third_party, args.agent)
+    if args.strength.endswith("%"):
+        area, args.objectives = float(args.strength[:-1]) / 100, []
+        threat = {"threat": "patch", "area": area}
+        audited = {"threat": "patch", "areas": [area / 2, area]}
+    else:
+        epsilon = int(args.strength) / 255
+        threat, audited = {"epsilon": epsilon}, {"epsilons": [epsilon]}
     sizes = {"env_steps": args.env_steps, "samples_per_step": args.samples_per_step, "workers": 0}
-    unproven = patch("adversarial_gym.hardening.run.prove", return_value=SKIPPED)
     began = time.process_time()
-    with unproven if args.skip_proof else nullcontext():
+    with unproven() if args.skip_proof else nullcontext():
         robust = ag.harden(
-            make_env, agent, network="own", epsilon=epsilon, run_dir=f"{args.out}.run", **sizes
+            make_env, agent, network="own", run_dir=f"{args.out}.run", **threat, **sizes
         )
     print(f"{time.process_time() - began:.0f} s of CPU: {robust.training}", flush=True)
     robust.save(args.out)
@@ -58,7 +63,7 @@ def main():
             attacked = play(victim, "pgd", epsilon=epsilon, queries=args.queries, objective=aim)
             print(f"{name}, pgd={aim}: {attacked.returns}", flush=True)
     if args.audit:
-        print(ag.audit(make_env, robust, epsilons=[epsilon], seed=FIRST_SEED, workers=0))
+        print(ag.audit(make_env, robust, seed=FIRST_SEED, workers=0, **audited))
 
 
 if __name__ == "__main__":
