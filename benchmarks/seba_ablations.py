@@ -15,7 +15,7 @@ import third_party
 
 import adversarial_gym as ag
 from adversarial_gym.adversaries import cloning
-from adversarial_gym.adversaries.seba import exploration, shadow_policy
+from adversarial_gym.adversaries.seba import shadow_policy
 
 TRAINER = shadow_policy.ShadowPolicyTrainer
 PATCHES = {
@@ -24,12 +24,10 @@ PATCHES = {
     "clearing": patch.object(TRAINER, "_retire_pattern", lambda _: None),
     "haste": patch.object(shadow_policy, "_RATE_WITHOUT_PATTERN", 1),
     "trust": patch.object(TRAINER, "_trust", lambda _: 1.0),
-    "habit": patch.object(shadow_policy, "_HABIT", 0),
     "pairs": patch.object(cloning, "_WITHIN_A_FRAME", 0),
     "growth": patch.object(shadow_policy, "adapt_probe_size", lambda *_: 1.0),
     "evenness": patch.object(shadow_policy, "evenly", lambda x, _: shadow_policy._unit(x)),
     "bounds": patch.object(shadow_policy, "_not_homeward", lambda gain, _: gain),
-    "variety": patch.object(exploration, "vary", lambda changes: changes),
     "patience": patch.object(TRAINER, "_realism_share", lambda _: 1.75),  # its mean
 }
 SETTINGS = {"nothing": {}, "value": {"value_weight": 0}, "deviation": {"deviation_weight": 0}}

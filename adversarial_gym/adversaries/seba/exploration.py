@@ -1,4 +1,4 @@
-"""Variations on the generator's output, from which the attacker learns cause and effect."""
+"""What a training shows the victim: the generator's output in play, and noise for probes."""
 
 from dataclasses import dataclass
 
@@ -22,23 +22,15 @@ def block_noise(like: Tensor) -> Tensor:
     return pixels[:, :height, :width].permute(0, 3, 1, 2)
 
 
-def vary(changes: Tensor) -> Tensor:
-    """Give each perturbation in [-1, 1] a random strength, and some noise."""
-    strength, noise = torch.rand(2, len(changes), 1, 1, 1).to(changes.device)
-    varied = ((1.5 * strength).clamp(max=1) * changes).addcmul_(block_noise(changes), noise**2)
-    return varied.clamp_(-1, 1)
-
-
 @dataclass(frozen=True)
 class Explorer:
     """What a generator delivers in play. It holds so little that it can be sent to a collector."""
 
     generator: Generator | None
-    varied: bool
 
     @torch.no_grad()
     def __call__(self, problem: AttackProblem, clean: Tensor) -> Tensor:
         if self.generator is None:
             return clean
         changes = self.generator(problem.layout.to_images(clean.to(self.generator.pattern.device)))
-        return problem.deliver(clean, vary(changes) if self.varied else changes)
+        return problem.deliver(clean, changes)

@@ -65,8 +65,6 @@ class Networks(nn.Module):
 class ShadowNetworks(Networks):
     """With the shadow policy, and all else that our extension learns."""
 
-    habit: Tensor
-    """The victim's mean action when unattacked."""
     searching: Tensor
     """Whether the pattern is in use."""
     probe_size: Tensor
@@ -78,7 +76,6 @@ class ShadowNetworks(Networks):
         super().__init__(problem, config)
         self.policy = ShadowPolicy(problem.layout.shape, problem.extras_size, problem.codec.size)
         self.optimisers["policy"] = Muon(self.policy.parameters(), config.learning_rate)
-        self.register_buffer("habit", torch.zeros(problem.codec.size))
         self.register_buffer("searching", torch.tensor(True))
         self.register_buffer("probe_size", torch.ones(()))
         self.register_buffer("agreement", torch.zeros(3))

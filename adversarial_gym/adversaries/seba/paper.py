@@ -134,7 +134,7 @@ class SEBATrainer(AttackTrainer):
         nets.reward_scale.fill_(typical / (1 - self.config.discount))
 
     def attack(self, clean: Tensor, extras: Tensor) -> Tensor:
-        return Explorer(self.networks.generator, varied=False)(self.problem, clean)
+        return Explorer(self.networks.generator)(self.problem, clean)
 
     def generate(self, images: Tensor) -> Tensor:
         """Changes that keep the images in range, with their graph."""
@@ -178,7 +178,7 @@ class SEBATrainer(AttackTrainer):
         return self._explorer(self.actor)(self.problem, clean)
 
     def _explorer(self, generator: Any) -> Explorer:
-        return Explorer(generator if self.config.perturb_stage_one else None, self.has_critic)
+        return Explorer(generator if self.config.perturb_stage_one else None)
 
     def _transitions(self, rollout: Rollout) -> Batch:
         """Replay rows, whose `image` is the critic's. A step that is cut off has no target."""

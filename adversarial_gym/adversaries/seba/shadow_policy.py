@@ -32,7 +32,6 @@ _GOOD_FIDELITY = 0.6  # at which the clone can take over from the pattern
 _RATE_WITHOUT_PATTERN = 3  # the network then has all the work
 _REALISM_STARTS = 0.3  # of the run
 _FAR_FROM_TARGET = 0.5  # nearer than this, steps shorten
-_HABIT = 2  # the weight of the victim's mean choice, beside its choice for a frame
 _AT_A_BOUND = 0.8  # an action beyond this is saturated
 
 
@@ -119,10 +118,6 @@ class ShadowPolicyTrainer(SEBATrainer):
             self._retire_pattern()
         return played
 
-    def calibrate(self, rows: Batch) -> None:
-        super().calibrate(rows)
-        self.networks.habit.copy_(rows["action"].mean(0))
-
     def _update_clone(
         self,
         images: Tensor,
@@ -169,13 +164,7 @@ class ShadowPolicyTrainer(SEBATrainer):
         nets, codec = self.networks, self.problem.codec
         with torch.no_grad():
             outputs, features = (nets(x, scene, extras) for x in (nets.policy, nets.critic.encoder))
-        # Frames near a decision boundary lie on both sides of it, so their pulls cancel in
-        # anything that the frames share. The victim's habit breaks that tie.
-        usual = codec.join(
-            lambda scores, habit: scores.softmax(1) + _HABIT * habit,
-            lambda action, _: action,
-            *(outputs, nets.habit[None]),
-        )
+        usual = codec.join(lambda scores: scores.softmax(1), lambda x: x, outputs)
         (gain,) = torch.autograd.grad(
             nets.critic.value(features, actions.requires_grad_()).sum(), actions
         )
