@@ -61,6 +61,8 @@ nav:
       - docs/findings.md
       - docs/checkpoints.md
       - docs/method.md
+      - docs/hardening-method.md
+      - docs/seba-method.md
       - docs/results.md
       - docs/development.md
       - CHANGELOG.md
