@@ -1,6 +1,6 @@
 """The SEBA paper's Tables 1, 2 and 4 on a DrQ-SAC agent: `python drq_tables.py TASK FOLDER ROW...`.
 
-A row is an attack's name, or one of `SEBA`. What is trained is kept in FOLDER, and found again.
+A row is an attack's name, `paper` for Eq. 3, or one of `SEBA`. FOLDER keeps what is trained.
 """
 
 import argparse
@@ -17,7 +17,6 @@ from adversarial_gym.spaces.layout import ImageLayout
 
 SEBA = {
     "seba": {},
-    "paper": {"objective": "paper"},
     "no-discriminator": {"discriminator": False},
     "no-noise": {"perturb_stage_one": False},
     "world-model": {"world_model": True},
@@ -44,6 +43,8 @@ def attack_of(row):
     options = {"env_steps": args.env_steps, "run_dir": run_dir, "progress": False}
     if row in SEBA:
         return ag.train_seba(make_env, agent, config=ag.SEBAConfig(**SEBA[row]), **options)
+    if row == "paper":
+        return ag.train_seba(make_env, agent, objective="paper", **options)
     if row in ("optimal", "pa-ad"):
         return ag.train_adversary(row, make_env, agent, **options)
     return None if row == "none" else row
