@@ -12,7 +12,7 @@ from adversarial_gym.auditing.jobs import Context
 from adversarial_gym.auditing.settings import needs
 from adversarial_gym.auditing.trials import Trial
 from adversarial_gym.auditing.tuning import TUNING
-from adversarial_gym.evaluation.screening import GRADIENT_FAMILY, SCORE_FAMILY
+from adversarial_gym.evaluation.screening import GRADIENT_FAMILY, SCORE_FAMILY, lead_of
 from adversarial_gym.victims.access import Access
 
 Screen = Mapping[str, Any]
@@ -105,7 +105,7 @@ def plan_for(context: Context, screen: Screen, white_box: bool, short: bool) -> 
         strongest = grid(context)
     elif white_box:
         noisy = [Trial("apgd")] * bool(screen.get("noisy_network"))
-        strongest = [_lead(GRADIENT_FAMILY, screen), *noisy, *own]
+        strongest = [Trial(lead_of(GRADIENT_FAMILY, screen)), *noisy, *own]
     else:
         strongest = [*(_named(context, each.attack) for each in cheap if each.training), *own]
 
@@ -134,7 +134,9 @@ def plan_for(context: Context, screen: Screen, white_box: bool, short: bool) -> 
 def with_searches(plan: Plan, context: Context, screen: Screen) -> Plan:
     """The plan, with the attacks that need no gradients but many queries."""
     scored = Access.SCORES in context.access
-    other = _lead(SCORE_FAMILY, screen) if scored else Trial("steer").using(objective="change")
+    other = (
+        Trial(lead_of(SCORE_FAMILY, screen)) if scored else Trial("steer").using(objective="change")
+    )
     return replace(plan, searches=(Trial("steer"), other))
 
 
@@ -183,14 +185,6 @@ def _cheap(context: Context, white_box: bool) -> list[Trial]:
 def _named(context: Context, name: str) -> Trial:
     """One clone serves every strength."""
     return Trial(name, trained_at=context.clone_epsilon if name == "clone" else None)
-
-
-def _lead(family: Sequence[str], screen: Screen) -> Trial:
-    """The family's first, unless another moved stored frames clearly further."""
-    gains = {name: sum(screen.get("gains", {}).get(name, [0])) for name in family}
-    best = max(family, key=gains.__getitem__)
-    better = gains[best] > TUNING.better_on_frames * max(0, gains[family[0]])
-    return Trial(best if better else family[0])
 
 
 def _fewest_queries(screen: Screen) -> int | None:

@@ -16,7 +16,6 @@ class Tuning(NamedTuple):
     harmful: float = 0.05  # the least loss, or share of the worst aim's, that is pursued
     most_suspects: int = 3  # the others did less harm than these
     notable: float = 0.5  # a difference in loss that two looks do not show by chance
-    better_on_frames: float = 1.25  # times PGD's gain, for another attack to take its place
     enough_of_the_gain: float = 0.9  # of 20 queries' on stored frames, for fewer to stand in
 
     # Sizes

@@ -29,6 +29,7 @@ from adversarial_gym.victims.access import Access
 GRADIENT_FAMILY = ("pgd", "apgd", "cw", "mad")
 SCORE_FAMILY = ("square", "simba")
 _FRAMES = 6
+_CLEARLY_FURTHER = 1.25  # times the usual attack's gain, for another to take its place
 _ROUNDING = 1e-4  # between a row alone and in a batch, or with and without gradients
 _STEPS = 150  # of clean play, from which they are drawn
 
@@ -58,6 +59,13 @@ def screen(
             for queries in (fewer_queries if "pgd" in gains else ())
         ]
     return {**found, "gains": gains, **frames.spent}
+
+
+def lead_of(family: Sequence[str], found: Mapping[str, Any]) -> str:
+    """The family's first, unless another moved the stored frames clearly further."""
+    gains = {name: sum(found.get("gains", {}).get(name, [0])) for name in family}
+    best = max(family, key=gains.__getitem__)
+    return best if gains[best] > _CLEARLY_FURTHER * max(0, gains[family[0]]) else family[0]
 
 
 def has_dead_gradients(found: Mapping[str, Any]) -> bool:

@@ -10,7 +10,13 @@ from typing import Any
 from adversarial_gym.adversaries.patch.search import USUAL_QUERIES
 from adversarial_gym.evaluation.numbers import amount, episodes, number
 from adversarial_gym.evaluation.reach import as_options, find_aims
-from adversarial_gym.evaluation.screening import has_dead_gradients, has_masked_gradients, screen
+from adversarial_gym.evaluation.screening import (
+    GRADIENT_FAMILY,
+    has_dead_gradients,
+    has_masked_gradients,
+    lead_of,
+    screen,
+)
 from adversarial_gym.evaluation.statistics import ABOVE, BELOW, LEAST_EPISODES, least_episodes
 from adversarial_gym.evaluation.threshold import FLOORS
 from adversarial_gym.hardening.demands import Demand
@@ -165,7 +171,12 @@ class _Judge:
                     attacks[label] = aims[label]
                     self._confirm(title, aims[label], _STANDING)
         engine, (threat, strength) = self._engine.playing(self._student), demand
-        found = screen(engine, ("pgd", "square"), [strength], 0, threat=threat)
+        found = screen(engine, (*GRADIENT_FAMILY, "square"), [strength], 0, threat=threat)
+        # A student may have learnt to resist only the PGD that it was trained against.
+        if (lead := lead_of(GRADIENT_FAMILY, found)) != "pgd" and title not in self._doubtful:
+            attacks[lead] = self._attack(self._student, lead, demand)
+            matches.play({attacks[lead]: min(self._look, LEAST_EPISODES)})
+            self._confirm(title, attacks[lead], _STANDING)
         self._masked |= has_dead_gradients(found)
         if has_masked_gradients(found):  # six frames are only a hint, so Square plays too
             pgd = min(attacks.values(), key=matches.share)

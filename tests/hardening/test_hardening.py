@@ -449,3 +449,12 @@ def test_the_training_attack_goes_on_while_it_has_changed_no_decision():
         learner.passes, low = 0, torch.zeros(1, 1, 1, 3, 4, 4)
         assert learner._attack(low, low + 1, batch, np.random.default_rng(0)).min() == 1
         assert learner.passes == passes
+
+
+def test_a_student_that_resists_only_pgd_fails_its_proof(monkeypatch):
+    monkeypatch.setattr(
+        type(ag.load_attack("pgd")), "propose", lambda _, images, __: images + 1 / 255
+    )
+    proof = prove_on(Bands, band_victim(), Linf, 4 / 255, 6)
+    assert not proof.passed
+    assert proof.rows[1]["student"]["attack"] in ("apgd", "cw", "mad")
