@@ -126,9 +126,13 @@ class AttackTrainer(Trainer):
             metrics |= self.improve(index, judged)
         return {"round": index, **budget.spent, **metrics}
 
+    @property
+    def score_name(self) -> str:
+        """What `score` measures."""
+        return "share off target" if self.run.problem.target else self.run.player.metric.name
+
     def describe(self, metrics: Metrics) -> str:
-        name = "share off target" if self.run.problem.target else self.run.player.metric.name
-        note = f"{name} {metrics['return']:.4g} " if "return" in metrics else ""
+        note = f"{self.score_name} {metrics['return']:.4g} " if "return" in metrics else ""
         return f"{note}(clean {self.best.clean_return:.4g}) after {metrics['env_steps']} env steps"
 
     def save(self, **more: Any) -> None:
@@ -248,7 +252,7 @@ def train_attack(
     trainer.actor.load_state_dict(best.weights)
     returns = {"clean": best.clean_return, "attacked": best.attacked_return}
     kept = {"round": best.round, "window": budget.window, "returns": returns}
-    kept["metric"] = "share off target" if problem.target else player.metric.name
+    kept["metric"] = trainer.score_name
     training = {"victim": victim.name, "settings": settings, "spent": budget.spent, "kept": kept}
     return product(trainer.actor.cpu(), problem.epsilon, training)
 

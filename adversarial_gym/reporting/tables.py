@@ -4,6 +4,7 @@ import math
 from typing import Any, NamedTuple
 
 from adversarial_gym.evaluation.numbers import amount, episodes, number
+from adversarial_gym.evaluation.threshold import FLOORS
 from adversarial_gym.reporting.exports import Table, cells
 from adversarial_gym.reporting.scales import ACCESSES, Findings, threat_of
 from adversarial_gym.reporting.wording import is_undecided, plain
@@ -71,10 +72,8 @@ def report_table(found: Findings, measures: bool = False) -> list[dict[str, Any]
     threat, table = threat_of(found), []
     heading, factor = threat.column
     played = [*found["rows"], *(found.get("beyond") or {}).get("rows", ())]
-    rows = [("none", found["clean"]), ("a random policy", found["random"])]
-    rows += [("its own actions in random order", found["blind"])] * bool(
-        (found["blind"] or {}).get("episodes")
-    )
+    rows = [("none", found["clean"]), (FLOORS["random"], found["random"])]
+    rows += [(FLOORS["blind"], found["blind"])] * bool((found["blind"] or {}).get("episodes"))
     for name, row in rows + [(row.get("sentence", row["label"]), row) for row in played]:
         strength = round(factor * row.get("epsilon", 0), 6)
         line = {"Attack": name, heading: strength} if threat.chosen else {"Change": name}
