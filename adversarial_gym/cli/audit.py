@@ -2,24 +2,24 @@
 
 import shlex
 import sys
-from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from adversarial_gym.cli import options, outcomes
-from adversarial_gym.cli.names import find_attack, find_env, find_victim
-from adversarial_gym.cli.options import print_json, prints_to_stderr
+from adversarial_gym.cli import options
+from adversarial_gym.cli.names import find_attack, find_metric
+from adversarial_gym.cli.options import print_result, prints_to_stderr
+from adversarial_gym.cli.subject import Subject, with_subject
 
 _INTERRUPTED = 130  # the shell's status for Ctrl-C
 
 
+@with_subject
 def audit_command(
+    subject: Subject,
     context: typer.Context,
-    env: options.Env,
-    victim: options.VictimName = None,
     out: Annotated[Path, typer.Option(help="For report.html and report.json.")] = Path("report"),
     preset: Annotated[str | None, typer.Option(help="quick, the default, or thorough.")] = None,
     threat: Annotated[
@@ -27,28 +27,19 @@ def audit_command(
         typer.Option(help="observation, the default, camera, patch, timed, natural or all."),
     ] = None,
     epsilon: Annotated[
-        list[float] | None,
-        typer.Option(
-            parser=options.parse_epsilon,
-            metavar="FRACTION",
-            help="Repeatable. Default: 1/255, 2/255, 4/255 and 8/255.",
-        ),
+        list[float] | None, options.fraction("Repeatable. Default: 1/255, 2/255, 4/255 and 8/255.")
     ] = None,
     area: Annotated[
         list[float] | None,
-        typer.Option(
-            parser=options.parse_epsilon,
-            metavar="PART",
-            help="Of the image, for a patch; repeatable. Default: from 0.25% to 8%.",
+        options.fraction(
+            "Of the image, for a patch; repeatable. Default: from 0.25% to 8%.", "PART"
         ),
     ] = None,
     place: options.Place = None,
     share: Annotated[
         list[float] | None,
-        typer.Option(
-            parser=options.parse_epsilon,
-            metavar="PART",
-            help="Of the steps, for a timed attack; repeatable. Default: from 1% to all.",
+        options.fraction(
+            "Of the steps, for a timed attack; repeatable. Default: from 1% to all.", "PART"
         ),
     ] = None,
     attack: Annotated[
@@ -75,7 +66,7 @@ def audit_command(
     max_steps: options.MaxSteps = None,
     batch: options.Batch = None,
     fid: Annotated[bool | None, typer.Option("--fid", help="Measure FID (extra: vision).")] = None,
-    metric: outcomes.Metric = None,
+    metric: options.Metric = None,
     threshold: Annotated[
         float | None,
         typer.Option(help="The mean at which the agent breaks. Default: half way down."),
@@ -99,17 +90,12 @@ def audit_command(
     time_limit: Annotated[
         float | None, typer.Option(help="Seconds, after which it reports what is known.")
     ] = None,
-    max_queries: outcomes.MaxQueries = None,
+    max_queries: options.MaxQueries = None,
     workers: options.Workers = None,
     ray: Annotated[bool, typer.Option("--ray", help="Run the jobs on Ray (extra: ray).")] = False,
     run_dir: options.RunDir = None,
-    render_quality: options.RenderQuality = None,
-    layout: options.Layout = None,
-    key: options.Keys = None,
-    pixel_range: options.PixelRange = None,
     scene: options.Scene = None,
     seed: options.SeedOrStored = None,
-    device: options.VictimsDevice = None,
     as_json: options.Json = False,
 ) -> None:
     """Find how small a change to its pixels makes an agent fail, and write a report.
@@ -123,56 +109,49 @@ def audit_command(
     check_writable(out, KIND)
     if at and not fail_under:
         raise typer.BadParameter("--at needs --fail-under.")
-    factors = options.parse_factors(factor or [])
     with prints_to_stderr():
-        source = find_env(env, render_quality, victim=victim)
-        run = partial(
-            audit,
-            source.make_env,
-            find_victim(victim, source, device),
-            metric=outcomes.find_metric(metric),
-            threshold=threshold,
-            fail_under=_parse_bars(fail_under),
-            at=_parse_strengths(at, threat),
-            time_limit=time_limit,
-            max_queries=max_queries,
-            preset=preset,
-            threat=threat,
-            epsilons=epsilon or None,
-            attacks=list(map(find_attack, attack)) if attack else None,
-            trained=trained or (),
-            areas=area or None,
-            place=place,
-            shares=share or None,
-            factors=factors,
-            pictures=pictures or None,
-            episodes=episodes,
-            env_steps=env_steps,
-            budget=budget,
-            max_steps=max_steps,
-            batch=batch,
-            fid=fid,
-            seed=seed,
-            run_dir=options.choose_run_dir(out, run_dir),
-            workers=workers,
-            ray=ray,
-            layout=layout,
-            key=key or None,
-            pixel_range=pixel_range,
-            scene=scene,
-            device=device,
-        )
+        source, agent = subject.find()
         try:
-            report = run()
+            report = audit(
+                source.make_env,
+                agent,
+                metric=find_metric(metric),
+                threshold=threshold,
+                fail_under=_parse_bars(fail_under),
+                at=_parse_strengths(at, threat),
+                time_limit=time_limit,
+                max_queries=max_queries,
+                preset=preset,
+                threat=threat,
+                epsilons=epsilon or None,
+                attacks=list(map(find_attack, attack)) if attack else None,
+                trained=trained or (),
+                areas=area or None,
+                place=place,
+                shares=share or None,
+                factors=options.parse_factors(factor),
+                pictures=pictures or None,
+                episodes=episodes,
+                env_steps=env_steps,
+                budget=budget,
+                max_steps=max_steps,
+                batch=batch,
+                fid=fid,
+                seed=seed,
+                run_dir=options.choose_run_dir(out, run_dir),
+                workers=workers,
+                ray=ray,
+                scene=scene,
+                **subject.placement,
+            )
         except AuditInterrupted as stop:
             report = stop.report
-    report.findings.update(command=shlex.join(context.obj), victim=victim or source.task or env)
+    victim = subject.victim or source.task or subject.env
+    report.findings.update(command=shlex.join(context.obj), victim=victim)
     report.save(out)
     interrupted = report.findings["unfinished"] == "interrupt"
-    if as_json:
-        print_json(report.findings)
-    else:  # an interrupted audit has printed its own
-        print(*[report] * (not interrupted), f"See {out / PAGE}", sep="\n")
+    summary = "" if interrupted else f"{report}\n"  # an interrupted audit has printed its own
+    print_result(as_json, report.findings, f"{summary}See {out / PAGE}")
     if interrupted:
         raise typer.Exit(_INTERRUPTED)
     if fail_under and (reason := report.why_not()):
@@ -208,7 +187,7 @@ def _parse_strengths(entries: list[str] | None, threat: str | None) -> list[dict
                 "share=5% or epsilon=2/255."
             )
         name = name.strip() or usual
-        parse = options.parse_value if threat_with(name) == "natural" else options.parse_epsilon
+        parse = options.parse_value if threat_with(name) == "natural" else options.parse_fraction
         strengths.setdefault(name, []).append(parse(text))
     choices = product(*strengths.values())
     return [dict(zip(strengths, each, strict=True)) for each in choices] if strengths else None

@@ -27,7 +27,7 @@ def compare_command(
         raise typer.BadParameter("Give two reports or more, each under a name of its own.")
     comparison = compare(named)
     comparison.save(out)
-    options.print_json(comparison.findings) if as_json else print(f"{comparison}\nSee {out / PAGE}")
+    options.print_result(as_json, comparison.findings, f"{comparison}\nSee {out / PAGE}")
 
 
 def export_command(
@@ -43,9 +43,8 @@ def export_command(
     from adversarial_gym.runtime.stored_files import blame_checkpoint, find_document, read_document
 
     found: Any
-    if (file := find_document(source, DOCUMENT)).is_file() and (
-        document := read_document(file, None)
-    )["kind"] == KIND:
+    file = find_document(source, DOCUMENT)
+    if file.is_file() and (document := read_document(file, None))["kind"] == KIND:
         with blame_checkpoint(file):
             found = as_comparison(document)
             str(found)  # a damaged one is named now

@@ -88,9 +88,8 @@ def edit_command(
         )
         own, assistant = editor and import_if_code(editor), _assistant(verifier, endpoint)
         if replay is not None:
-            back_ends = choose_for_replay(
-                saved := SavedScenarios.load(replay), own, assistant, device
-            )
+            saved = SavedScenarios.load(replay)
+            back_ends = choose_for_replay(saved, own, assistant, device)
             found = transfer.measure_transfer(env, saved, scores, back_ends)
             found |= {"classifier": classifier, **back_ends.names}
         else:
@@ -144,13 +143,13 @@ def _read_classes(file: Path) -> list[str]:
 
 
 def _strategy(name: str, row: dict[str, Any]) -> tuple[str, str, str, str]:
-    fooled, interval = f"{row['fooled']} of {row['photos']}", _rate(name, row)[2]
-    return name, fooled, interval, ", ".join(list(row["kinds"])[:3])
+    fooled, kinds = f"{row['fooled']} of {row['photos']}", ", ".join(list(row["kinds"])[:3])
+    return name, fooled, _interval(row), kinds
 
 
-def _rate(name: str, found: dict[str, Any]) -> tuple[str, str, str]:
-    return (
-        name.replace("_", " "),
-        f"{found['rate']:.0%}",
-        "{:.0%} to {:.0%}".format(*found["interval"]),
-    )
+def _rate(name: str, row: dict[str, Any]) -> tuple[str, str, str]:
+    return name.replace("_", " "), f"{row['rate']:.0%}", _interval(row)
+
+
+def _interval(row: dict[str, Any]) -> str:
+    return "{:.0%} to {:.0%}".format(*row["interval"])

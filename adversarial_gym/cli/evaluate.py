@@ -9,17 +9,18 @@ import typer
 
 from adversarial_gym import zoo
 from adversarial_gym.attacks.registry import CONTROLS
-from adversarial_gym.cli import options, outcomes
-from adversarial_gym.cli.names import NamedEnv, find_attack, find_env, find_victim
+from adversarial_gym.cli import options
+from adversarial_gym.cli.names import NamedEnv, find_attack, find_metric
 from adversarial_gym.cli.options import print_json, print_table, prints_to_stderr
+from adversarial_gym.cli.subject import Subject, with_subject
 from adversarial_gym.runtime.errors import UsageError
 
 _ANIMATION_TYPES = (".gif", ".png", ".webp")
 
 
+@with_subject
 def evaluate_command(
-    env: options.Env,
-    victim: options.VictimName = None,
+    subject: Subject,
     attack: Annotated[
         list[str] | None,
         typer.Option(
@@ -31,22 +32,17 @@ def evaluate_command(
     epsilon: options.Epsilon = None,
     action_target: options.ActionTarget = None,
     episodes: Annotated[int, typer.Option(min=1, help="For each row.")] = 10,
-    metric: outcomes.Metric = None,
-    max_queries: outcomes.MaxQueries = None,
+    metric: options.Metric = None,
+    max_queries: options.MaxQueries = None,
     max_steps: options.MaxSteps = None,
     batch: options.Batch = None,
     workers: options.Workers = None,
-    fid: options.Fid = False,
+    fid: Annotated[bool, typer.Option("--fid", help="Measure FID (extra: vision).")] = False,
     animation: Annotated[
         Path | None, typer.Option(help="A .gif, .png or .webp file that shows the last attack.")
     ] = None,
-    render_quality: options.RenderQuality = None,
-    layout: options.Layout = None,
-    key: options.Keys = None,
-    pixel_range: options.PixelRange = None,
     threat: options.Threat = None,
     seed: options.Seed = 0,
-    device: options.VictimsDevice = None,
     as_json: options.Json = False,
 ) -> None:
     """Measure an agent's return when clean, under the controls and under attacks.
@@ -61,40 +57,36 @@ def evaluate_command(
     from adversarial_gym.playing.pool import Pool
 
     with prints_to_stderr():
-        target = find_env(env, render_quality, victim=victim)
+        target, agent = subject.find()
+        victim = subject.victim or target.task
         attacks = _choose_attacks(attack or [], controls, target)
         if animation and not (attacks and animation.suffix.lower() in _ANIMATION_TYPES):
             raise UsageError(
                 f"--animation needs an attack, and a name ending in {_ANIMATION_TYPES}."
             )
-        policy = find_victim(victim, target, device)
         for source, _ in attacks.values():
-            if source in zoo.names("seba") and source != (victim or target.task):
+            if source in zoo.names("seba") and source != victim:
                 print(
                     f"Note: the {source} generator was trained against the shipped victim. On "
                     "another agent it is only a transfer attack: see `adversarial-gym train seba`."
                 )
-        placement: Any = {"layout": layout, "key": key or None, "pixel_range": pixel_range}
-        placement |= {"device": device, "max_steps": max_steps, "batch": batch}
-        placement["max_queries"], judge = max_queries, Metric.of(outcomes.find_metric(metric))
+        judge = Metric.of(find_metric(metric)) or RETURN
         seeds, threat = range(seed, seed + episodes), threat or "observation"
+        limits: dict[str, Any] = {"max_steps": max_steps, "batch": batch}
         with (
-            open_engine(target.make_env, policy, **placement) as engine,
+            open_engine(
+                target.make_env, agent, max_queries=max_queries, **limits, **subject.placement
+            ) as engine,
             Pool(engine, workers) as pool,
         ):
             epsilon, played = compare_attacks(
-                pool, attacks, seeds, epsilon, threat, action_target, fid, judge or RETURN
+                pool, attacks, seeds, epsilon, threat, action_target, fid, judge
             )
 
-    rows = [row.summary() for row in played]
+    env, rows = subject.env, [row.summary() for row in played]
     if as_json:
-        settings = {
-            "env": env,
-            "victim": victim or target.task,
-            "epsilon": epsilon,
-            "threat": threat,
-        }
-        print_json({**settings, "max_steps": max_steps, "batch": batch, "results": rows})
+        settings = {"env": env, "victim": victim, "epsilon": epsilon, "threat": threat}
+        print_json({**settings, **limits, "results": rows})
     else:
         if attacks and all(isinstance(source, PatchAttack) for source, _ in attacks.values()):
             print(f"{env}, episodes: {episodes}, threat: patch")
@@ -107,6 +99,7 @@ def evaluate_command(
 
 
 def _choose_attacks(names: list[str], controls: bool, target: NamedEnv) -> dict[str, Any]:
+    """Each row's source and options, by its name. The controls come first."""
     from adversarial_gym.attacks.loading import load_attack
     from adversarial_gym.attacks.patch import PATCH_CONTROLS, PatchAttack
 

@@ -7,24 +7,20 @@ from typing import Annotated
 
 import typer
 
-from adversarial_gym.cli import options, outcomes
-from adversarial_gym.cli.names import find_env, find_victim
-from adversarial_gym.cli.options import print_json, prints_to_stderr
+from adversarial_gym.cli import options
+from adversarial_gym.cli.names import find_metric
+from adversarial_gym.cli.options import print_result, prints_to_stderr
+from adversarial_gym.cli.subject import Subject, with_subject
 from adversarial_gym.runtime.errors import HardeningWarning
 
 
+@with_subject
 def harden_command(
-    env: options.Env,
+    subject: Subject,
     out: options.Out,
-    victim: options.VictimName = None,
     epsilon: options.Epsilon = None,
     area: Annotated[
-        float | None,
-        typer.Option(
-            parser=options.parse_epsilon,
-            metavar="FRACTION",
-            help="For a patch, its share of the image. Default: 2%.",
-        ),
+        float | None, options.fraction("For a patch, its share of the image. Default: 2%.")
     ] = None,
     threat: Annotated[
         str | None,
@@ -53,7 +49,7 @@ def harden_command(
     episodes: Annotated[
         int | None, typer.Option(help="For the proof's first look at each row.")
     ] = None,
-    metric: outcomes.Metric = None,
+    metric: options.Metric = None,
     export: Annotated[
         Path | None, typer.Option(help="Also write a .pt2 file, which needs only torch.")
     ] = None,
@@ -61,13 +57,8 @@ def harden_command(
     batch: Annotated[int | None, typer.Option(help="The most envs that play in step.")] = None,
     workers: options.Workers = None,
     run_dir: options.RunDir = None,
-    render_quality: options.RenderQuality = None,
-    layout: options.Layout = None,
-    key: options.Keys = None,
-    pixel_range: options.PixelRange = None,
     scene: options.Scene = None,
     seed: options.SeedOrStored = None,
-    device: options.VictimsDevice = None,
     as_json: options.Json = False,
 ) -> None:
     """Train a student that acts like an agent and is harder to break. Exits with 1 if it fails.
@@ -82,16 +73,16 @@ def harden_command(
 
     is_a_file = network == "own" and out.suffix in (".zip", ".pt", ".pth")
     check_writable(out.parent if is_a_file else out, "victim")
-    if victim is not None and Path(victim).resolve() == out.resolve():
+    if subject.victim is not None and Path(subject.victim).resolve() == out.resolve():
         raise typer.BadParameter("--out would replace the agent itself. Name another folder.")
     if export is not None and network == "own":
         raise typer.BadParameter(f"--export is for a new network. {NO_EXPORT}")
     if export is not None:
         check_export(export)
-    with prints_to_stderr(), warnings.catch_warnings():
-        warnings.simplefilter("ignore", HardeningWarning)  # the proof is printed
-        source = find_env(env, render_quality, victim=victim)
-        if isinstance(agent := find_victim(victim, source, device), Victim):
+    # The proof that it would warn of is printed below.
+    with prints_to_stderr(), warnings.catch_warnings(action="ignore", category=HardeningWarning):
+        source, agent = subject.find()
+        if isinstance(agent, Victim):
             check_destination(agent, out)
         robust = harden(
             source.make_env,
@@ -99,33 +90,29 @@ def harden_command(
             epsilon=epsilon,
             area=area,
             threat=threat,
-            factors=options.parse_factors(factor or []),
+            factors=options.parse_factors(factor),
             pictures=pictures or None,
             env_steps=env_steps,
             samples_per_step=samples_per_step,
             network=network,
             episodes=episodes,
-            metric=outcomes.find_metric(metric),
+            metric=find_metric(metric),
             max_steps=max_steps,
             batch=batch,
             workers=workers,
             seed=seed,
             run_dir=options.choose_run_dir(out, run_dir),
-            layout=layout,
-            key=key or None,
-            pixel_range=pixel_range,
             scene=scene,
-            device=device,
+            **subject.placement,
         )
         saved = robust.save(out)
         if export is not None:
             robust.export(export)
-    if as_json:
-        written = {"out": str(out), "saved": str(saved), "passed": robust.proof.passed}
-        print_json(written | asdict(robust.proof))
-    elif saved.suffix in (".pt", ".pth"):
-        print(f"{robust.proof}\nSaved {saved}, a state dict with your network's names.")
+    if saved.suffix in (".pt", ".pth"):
+        advice = f"Saved {saved}, a state dict with your network's names."
     else:
-        print(f"{robust.proof}\nSaved {out}. Use it with --victim {out}.")
+        advice = f"Saved {out}. Use it with --victim {out}."
+    written = {"out": str(out), "saved": str(saved), "passed": robust.proof.passed}
+    print_result(as_json, written | asdict(robust.proof), f"{robust.proof}\n{advice}")
     if not robust.proof.passed:
         raise typer.Exit(1)

@@ -31,6 +31,7 @@ train_attack.app.add_typer(train_model.app)
 app.add_typer(train_attack.app, name="train")
 
 
+@app.command("list")
 def list_command(as_json: Json = False) -> None:
     """List the tasks, env ids, attacks and shipped weights.
 
@@ -49,34 +50,19 @@ def list_command(as_json: Json = False) -> None:
         attacks = {name: {"needs": needs[name], "trained": name in TRAINED} for name in needs}
         print_json({"tasks": CLEAN_IDS, "envs": ids, "attacks": attacks, **shipped})
         return
-    print_table(
-        ("task", "clean env", "shipped"),
-        (
-            (task, env_id, ", ".join(part[:-1] for part in shipped if task in shipped[part]))
-            for task, env_id in CLEAN_IDS.items()
-        ),
+    tasks = (
+        (task, env_id, ", ".join(part[:-1] for part in shipped if task in shipped[part]))
+        for task, env_id in CLEAN_IDS.items()
     )
-    print()
-    print(
-        "Hardened victims:",
-        ", ".join(name for name in shipped["victims"] if name not in CLEAN_IDS),
-        end="\n\n",
-    )
-    example = CLEAN_IDS["cheetah-run"]
-    print_table(
-        ("attack", "needs, while attacking", "env id, for cheetah-run"),
-        (
-            (
-                name,
-                ", ".join(needs[name]) or "nothing",
-                env_id if (env_id := attacked_id(example, name)) in ids else "train it first",
-            )
-            for name in needs
-        ),
-    )
-
-
-app.command("list")(list_command)
+    print_table(("task", "clean env", "shipped"), tasks)
+    hardened = (name for name in shipped["victims"] if name not in CLEAN_IDS)
+    print(f"\nHardened victims: {', '.join(hardened)}\n")
+    rows = []
+    for name, needed in needs.items():
+        env_id = attacked_id(CLEAN_IDS["cheetah-run"], name)
+        example = env_id if env_id in ids else "train it first"
+        rows.append((name, ", ".join(needed) or "nothing", example))
+    print_table(("attack", "needs, while attacking", "env id, for cheetah-run"), rows)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

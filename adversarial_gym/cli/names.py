@@ -80,9 +80,8 @@ def _look_up(
                 f"Cannot make {name!r}: {error} See `adversarial-gym list`."
             ) from error
 
-    return NamedEnv(
-        make_env, {id_: task for task, id_ in CLEAN_IDS.items()}.get(env_id), None, attack
-    )
+    tasks = {clean_id: task for task, clean_id in CLEAN_IDS.items()}
+    return NamedEnv(make_env, tasks.get(env_id), attack=attack)
 
 
 def find_victim(name: str | None, target: NamedEnv, device: str | None) -> Any:
@@ -124,6 +123,11 @@ def find_attack(name: str) -> Any:
         return attack, {key.strip(): parse_value(value) for key, _, value in pairs}
     found = import_if_code(name)
     return found() if isinstance(found, type) else found
+
+
+def find_metric(name: str | None) -> Any:
+    """As `metric=` takes it."""
+    return import_attribute(name) if name and ":" in name else name
 
 
 def import_if_code(name: str) -> Any:

@@ -15,13 +15,18 @@ from rich.console import Console
 from rich.table import Table
 
 
-def parse_epsilon(text: str) -> float:
+def parse_fraction(text: str) -> float:
     """A fraction such as 8/255, a percentage, or a decimal."""
     numerator, _, denominator = str(text).replace("%", "/100").partition("/")
     try:
         return float(Fraction(numerator) / Fraction(denominator or 1))
     except (ValueError, ArithmeticError) as error:
         raise typer.BadParameter(f"{text!r} is not a number such as 8/255 or 0.03.") from error
+
+
+def fraction(help: str, metavar: str = "FRACTION") -> Any:
+    """An option that `parse_fraction` reads."""
+    return typer.Option(parser=parse_fraction, metavar=metavar, help=help)
 
 
 def parse_target(text: str) -> Any:
@@ -49,10 +54,10 @@ def parse_value(text: str) -> Any:
         return text.strip()
 
 
-def parse_factors(entries: list[str]) -> Any:
+def parse_factors(entries: list[str] | None) -> Any:
     """Names such as `blur`, or strengths such as `exposure=0.7`."""
     strengths: dict[str, list[Any]] = {}
-    for name, stated, strength in (each.partition("=") for each in entries):
+    for name, stated, strength in (each.partition("=") for each in entries or ()):
         strengths.setdefault(name.strip(), []).extend([parse_value(strength)] if stated else [])
     if any(strengths.values()):
         return {name: each or None for name, each in strengths.items()}
@@ -83,22 +88,8 @@ Env = Annotated[
         "RL Zoo run folder."
     ),
 ]
-VictimName = Annotated[
-    str | None,
-    typer.Option(
-        "--victim",
-        help="A shipped victim or its folder, a LeRobot folder or hub name, an .onnx file, an SB3 "
-        ".zip, an RL Zoo folder, a DrQ-v2 snapshot, or module:attribute naming any agent. "
-        "Default: the task's shipped victim.",
-    ),
-]
 Epsilon = Annotated[
-    float | None,
-    typer.Option(
-        parser=parse_epsilon,
-        metavar="FRACTION",
-        help="The budget, as a fraction of the pixel range. Default: 8/255.",
-    ),
+    float | None, fraction("The budget, as a fraction of the pixel range. Default: 8/255.")
 ]
 ActionTarget = Annotated[
     Any,
@@ -111,18 +102,9 @@ ActionTarget = Annotated[
 ]
 RenderQuality = Annotated[str | None, typer.Option(help="For DMC tasks: default or fast.")]
 Layout = Annotated[str | None, typer.Option(help="CHW, HWC and so on, if the shape is ambiguous.")]
-Key = Annotated[str | None, typer.Option(help="The image to attack in a Dict observation.")]
-Keys = Annotated[
-    list[str] | None,
-    typer.Option("--key", help="An image to attack; repeatable. Default: all of them."),
-]
 Scene = Annotated[
     str | None,
     typer.Option(help="Where the env keeps its MuJoCo model, if it is not found: sim.model."),
-]
-PixelRange = Annotated[
-    tuple[float, float] | None,
-    typer.Option(metavar="LOW HIGH", help="The pixels' true range, if the space's is wrong."),
 ]
 Threat = Annotated[
     str | None,
@@ -140,9 +122,6 @@ Pictures = Annotated[
 ]
 Seed = Annotated[int, typer.Option(min=0, help="Seeds everything that is random.")]
 Device = Annotated[str, typer.Option(help="A torch device, such as cuda.")]
-VictimsDevice = Annotated[
-    str | None, typer.Option("--device", help="A torch device. Default: the victim's.")
-]
 SeedOrStored = Annotated[
     int | None, typer.Option("--seed", min=0, help="Default: 0, or the resumed run's.")
 ]
@@ -161,12 +140,26 @@ Batch = Annotated[int | None, typer.Option(help="The most episodes in step, in e
 Workers = Annotated[
     int | None, typer.Option(help="The most processes. Default: the cores, up to 8. 0: none.")
 ]
-Fid = Annotated[bool, typer.Option("--fid", help="Measure FID (extra: vision).")]
+Metric = Annotated[
+    str | None,
+    typer.Option(help="What episodes are judged by: success, return, cost or module:function."),
+]
+MaxQueries = Annotated[
+    int | None, typer.Option(help="The most observations that the agent may be sent.")
+]
 
 
 def print_json(result: Any) -> None:
     """Indented, on standard output."""
     print(json.dumps(result, indent=2))
+
+
+def print_result(as_json: bool, result: Any, text: str) -> None:
+    """The result for a program, or the text for a reader."""
+    if as_json:
+        print_json(result)
+    else:
+        print(text)
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

@@ -2,16 +2,16 @@
 
 import warnings
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from functools import partial
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from adversarial_gym.cli import options, outcomes
-from adversarial_gym.cli.names import NamedEnv, find_env, find_victim
-from adversarial_gym.cli.options import print_json, prints_to_stderr
+from adversarial_gym.cli import options
+from adversarial_gym.cli.names import find_metric
+from adversarial_gym.cli.options import print_json, print_result, prints_to_stderr
+from adversarial_gym.cli.subject import Subject, with_subject
 
 app = typer.Typer(
     help="Train an attack, an agent or a world model. Run the same command again to resume.\n\n"
@@ -20,11 +20,48 @@ app = typer.Typer(
 )
 
 
+@dataclass(frozen=True, kw_only=True)
+class _Training(Subject):
+    """The options of every training that can resume."""
+
+    out: options.Out
+    run_dir: options.RunDir = None
+    threat: options.Threat = None
+    seed: options.SeedOrStored = None
+    as_json: options.Json = False
+
+    def run(self, kind: str, train: Callable[..., Any], max_steps: int | None = None) -> None:
+        """Train the attack, save it, and say what it does."""
+        from adversarial_gym.runtime.stored_files import check_writable
+
+        check_writable(out := self.out, kind)
+        with prints_to_stderr():
+            source, agent = self.find(max_steps)
+            attack = train(
+                source.make_env,
+                agent,
+                run_dir=options.choose_run_dir(out, self.run_dir),
+                threat=self.threat,
+                seed=self.seed,
+                **self.placement,
+            )
+        attack.save(out)
+        if self.as_json:
+            print_json({"out": str(out), **attack.training})
+            return
+        returns, spent = attack.training["kept"]["returns"], attack.training["spent"]
+        measure = attack.training["kept"]["metric"]
+        print(
+            f"Saved {out}, after {spent['env_steps']} env steps and {spent['victim_queries']} "
+            f"queries. On its training seeds, the {measure} fell from {returns['clean']:.4g} to "
+            f"{returns['attacked']:.4g}. Measure it with `adversarial-gym evaluate --attack {out}`."
+        )
+
+
 @app.command("seba")
+@with_subject
 def seba_command(
-    env: options.Env,
-    out: options.Out,
-    victim: options.VictimName = None,
+    training: _Training,
     epsilon: options.Epsilon = None,
     preset: Annotated[
         str | None,
@@ -54,15 +91,6 @@ def seba_command(
         int, typer.Option(help="Collect on Ray, with this many collectors (extra: ray).")
     ] = 0,
     max_steps: options.MaxSteps = None,
-    run_dir: options.RunDir = None,
-    render_quality: options.RenderQuality = None,
-    layout: options.Layout = None,
-    key: options.Keys = None,
-    pixel_range: options.PixelRange = None,
-    threat: options.Threat = None,
-    seed: options.SeedOrStored = None,
-    device: options.VictimsDevice = None,
-    as_json: options.Json = False,
 ) -> None:
     """Train a SEBA generator against an agent, from its actions alone.
 
@@ -73,13 +101,15 @@ def seba_command(
     from adversarial_gym.learning.loop import settle
     from adversarial_gym.runtime.arguments import apply_preset, build_settings
 
-    known = settle(options.choose_run_dir(out, run_dir), "seba")
+    known = settle(options.choose_run_dir(training.out, training.run_dir), "seba")
     resumes = preset is None and "rounds" in known
     base = stored_config(known) if resumes else apply_preset(PRESETS, preset or "default")["config"]
     flags = {"discriminator": discriminator, "world_model": world_model}
     values = asdict(base) | {name: flag for name, flag in flags.items() if flag is not None}
     train = partial(
         train_seba,
+        epsilon=epsilon,
+        env_steps=env_steps,
         preset=preset,
         victim_queries=victim_queries,
         objective=objective,
@@ -87,17 +117,13 @@ def seba_command(
         ray_collectors=ray_collectors,
         config=build_settings(SEBAConfig, values | options.parse_settings(settings)),
     )
-    shared: Any = {"env_steps": env_steps, "seed": seed, "device": device, "threat": threat}
-    shared |= {"layout": layout, "key": key or None, "pixel_range": pixel_range}
-    target = find_env(env, render_quality, max_steps, victim)
-    _train_attack("seba", train, target, victim, epsilon, out, run_dir, as_json, shared)
+    training.run("seba", train, max_steps)
 
 
 @app.command("clone")
+@with_subject
 def clone_command(
-    env: options.Env,
-    out: options.Out,
-    victim: options.VictimName = None,
+    training: _Training,
     epsilon: options.Epsilon = None,
     env_steps: Annotated[
         int | None, typer.Option(help="The most env steps to spend. Default: 6000.")
@@ -107,15 +133,6 @@ def clone_command(
     ] = None,
     action_target: options.ActionTarget = None,
     max_steps: options.MaxSteps = None,
-    run_dir: options.RunDir = None,
-    render_quality: options.RenderQuality = None,
-    layout: options.Layout = None,
-    key: options.Keys = None,
-    pixel_range: options.PixelRange = None,
-    threat: options.Threat = None,
-    seed: options.SeedOrStored = None,
-    device: options.VictimsDevice = None,
-    as_json: options.Json = False,
 ) -> None:
     """Fit a clone to an agent's actions, through which PGD then attacks it without queries.
 
@@ -123,39 +140,38 @@ def clone_command(
     """
     from adversarial_gym.adversaries.train import train_adversary
 
-    train = partial(train_adversary, "clone", victim_queries=victim_queries, target=action_target)
-    shared: Any = {"env_steps": env_steps, "seed": seed, "device": device, "threat": threat}
-    shared |= {"layout": layout, "key": key or None, "pixel_range": pixel_range}
-    target = find_env(env, render_quality, max_steps, victim)
-    _train_attack("clone", train, target, victim, epsilon, out, run_dir, as_json, shared)
+    train = partial(
+        train_adversary,
+        "clone",
+        epsilon=epsilon,
+        env_steps=env_steps,
+        victim_queries=victim_queries,
+        target=action_target,
+    )
+    training.run("clone", train, max_steps)
 
 
-@app.command("patch")
-def patch_command(
-    env: options.Env,
-    out: options.Out,
-    victim: options.VictimName = None,
-    area: Annotated[
-        float,
-        typer.Option(
-            parser=options.parse_epsilon, metavar="PART", help="The most of the image to cover."
-        ),
-    ] = 0.02,
-    place: options.Place = None,
-    metric: outcomes.Metric = None,
-    victim_queries: Annotated[int, typer.Option(help="The most queries to spend.")] = 50_000,
-    max_steps: options.MaxSteps = None,
-    render_quality: options.RenderQuality = None,
-    layout: options.Layout = None,
+@dataclass(frozen=True, kw_only=True)
+class _PatchSubject(Subject):
     key: Annotated[
         list[str] | None,
         typer.Option(
             help="A camera that sees it; repeatable. Default: the one where it does most."
         ),
-    ] = None,
-    pixel_range: options.PixelRange = None,
+    ] = None
+
+
+@app.command("patch")
+@with_subject
+def patch_command(
+    subject: _PatchSubject,
+    out: options.Out,
+    area: Annotated[float, options.fraction("The most of the image to cover.", "PART")] = 0.02,
+    place: options.Place = None,
+    metric: options.Metric = None,
+    victim_queries: Annotated[int, typer.Option(help="The most queries to spend.")] = 50_000,
+    max_steps: options.MaxSteps = None,
     seed: options.Seed = 0,
-    device: options.VictimsDevice = None,
     as_json: options.Json = False,
 ) -> None:
     """Find one still picture, and a place for it, that makes an agent fail.
@@ -170,91 +186,39 @@ def patch_command(
     check_writable(out, PatchAttack.kind)
     # The judgement that it would warn of is printed below.
     with prints_to_stderr(), warnings.catch_warnings(action="ignore", category=AttackWarning):
-        target = find_env(env, render_quality, victim=victim)
+        source, agent = subject.find()
         patch = train_patch(
-            target.make_env,
-            find_victim(victim, target, device),
+            source.make_env,
+            agent,
             area,
             place=place,
-            metric=outcomes.find_metric(metric),
+            metric=find_metric(metric),
             victim_queries=victim_queries,
             max_steps=max_steps,
             seed=seed,
-            layout=layout,
-            key=key or None,
-            pixel_range=pixel_range,
-            device=device,
+            **subject.placement,
         )
     patch.save(out)
-    if as_json:
-        print_json({"out": str(out), **patch.stored()[0]})
-    else:
-        print(f"Saved {patch} in {out}, with {PICTURE}. {judgement(patch)}")
+    text = f"Saved {patch} in {out}, with {PICTURE}. {judgement(patch)}"
+    print_result(as_json, {"out": str(out), **patch.stored()[0]}, text)
 
 
 def _add_adversary_command(name: str, summary: str) -> None:
     example = f"Example: adversarial-gym train {name} cheetah-run --out my-{name}"
 
     @app.command(name, help=f"{summary}\n\n{example}")
+    @with_subject
     def command(
-        env: options.Env,
-        out: options.Out,
-        victim: options.VictimName = None,
+        training: _Training,
         epsilon: options.Epsilon = None,
         env_steps: Annotated[
             int | None, typer.Option(help="The most to spend. Default: 20000.")
         ] = None,
-        run_dir: options.RunDir = None,
-        render_quality: options.RenderQuality = None,
-        layout: options.Layout = None,
-        key: options.Keys = None,
-        pixel_range: options.PixelRange = None,
-        threat: options.Threat = None,
-        seed: options.SeedOrStored = None,
-        device: options.VictimsDevice = None,
-        as_json: options.Json = False,
     ) -> None:
         from adversarial_gym.adversaries.train import train_adversary
 
-        train = partial(train_adversary, name)
-        shared: Any = {"env_steps": env_steps, "seed": seed, "device": device, "threat": threat}
-        shared |= {"layout": layout, "key": key or None, "pixel_range": pixel_range}
-        target = find_env(env, render_quality, victim=victim)
-        _train_attack(name, train, target, victim, epsilon, out, run_dir, as_json, shared)
+        training.run(name, partial(train_adversary, name, epsilon=epsilon, env_steps=env_steps))
 
 
 _add_adversary_command("optimal", "Train the OPTIMAL adversary, from the env's rewards alone.")
 _add_adversary_command("pa-ad", "Train the PA-AD adversary, which needs the victim's gradients.")
-
-
-def _train_attack(
-    kind: str,
-    train: Callable[..., Any],
-    target: NamedEnv,
-    victim: str | None,
-    epsilon: float | None,
-    out: Path,
-    run_dir: Path | None,
-    as_json: bool,
-    arguments: dict[str, Any],
-) -> None:
-    from adversarial_gym.runtime.stored_files import check_writable
-
-    check_writable(out, kind)
-    if epsilon is not None:
-        arguments = {**arguments, "epsilon": epsilon}
-    with prints_to_stderr():
-        policy = find_victim(victim, target, arguments["device"])
-        run_dir = options.choose_run_dir(out, run_dir)
-        attack = train(target.make_env, policy, run_dir=run_dir, **arguments)
-    attack.save(out)
-    if as_json:
-        print_json({"out": str(out), **attack.training})
-        return
-    returns, spent = attack.training["kept"]["returns"], attack.training["spent"]
-    measure = attack.training["kept"]["metric"]
-    print(
-        f"Saved {out}, after {spent['env_steps']} env steps and {spent['victim_queries']} queries. "
-        f"On its training seeds, the {measure} fell from {returns['clean']:.4g} to "
-        f"{returns['attacked']:.4g}. Measure it with `adversarial-gym evaluate --attack {out}`."
-    )

@@ -10,7 +10,7 @@ import typer
 from adversarial_gym import zoo
 from adversarial_gym.cli import options
 from adversarial_gym.cli.names import find_env, find_victim
-from adversarial_gym.cli.options import print_json, print_table, prints_to_stderr
+from adversarial_gym.cli.options import print_json, print_result, print_table, prints_to_stderr
 
 app = typer.Typer()
 
@@ -27,7 +27,9 @@ def _add_algorithm_command(name: str, summary: str, task: str) -> None:
         run_dir: options.RunDir = None,
         render_quality: options.RenderQuality = None,
         layout: options.Layout = None,
-        key: options.Key = None,
+        key: Annotated[
+            str | None, typer.Option(help="The image to learn from in a Dict observation.")
+        ] = None,
         seed: options.Seed = 0,
         device: options.Device = "cpu",
         as_json: options.Json = False,
@@ -79,7 +81,7 @@ def victim_command(
     with prints_to_stderr():
         run_dir = options.choose_run_dir(out, run_dir)
         read_recipe(recipe).build(out, run_dir, teacher, recipe.parent, device)
-    print_json({"out": str(out)}) if as_json else print(f"Saved {out}")
+    print_result(as_json, {"out": str(out)}, f"Saved {out}")
 
 
 @app.command("world-model")
@@ -115,7 +117,7 @@ def world_model_command(
 
     check_writable(out, KIND)
     values = asdict(WorldModelConfig.preset(preset)) | options.parse_settings(settings)
-    source = find_env(env, render_quality, max_steps)
+    source = find_env(env, render_quality, max_steps, victim)
     with prints_to_stderr():
         has_player = victim is not None or source.task in zoo.names("victim")
         model = train_world_model(
@@ -129,4 +131,4 @@ def world_model_command(
             device=device,
         )
     model.save(out)
-    print_json({"out": str(out), **model.training_record}) if as_json else print(f"Saved {out}")
+    print_result(as_json, {"out": str(out), **model.training_record}, f"Saved {out}")

@@ -1,6 +1,8 @@
 import json
 
 import pytest
+from stable_baselines3 import PPO
+from toys import Picture
 
 from adversarial_gym.cli.main import main
 
@@ -146,3 +148,16 @@ def test_a_mistake_is_one_line_and_status_2(run, arguments, message):
     status, out, err = run(*arguments)
     assert (status, out, err.count("\n")) == (2, "", 1)
     assert message in err
+
+
+def test_a_world_model_learns_the_env_that_a_zoo_victims_packages_register(run, tmp_path):
+    (tmp_path / "own_lamps.py").write_text(
+        "import gymnasium\ngymnasium.register('OwnLamps-v0', 'toys:Picture')"
+    )
+    (settings := tmp_path / "run/settings").mkdir(parents=True)
+    PPO("MlpPolicy", Picture()).save(tmp_path / "run/settings.zip")
+    (settings / "config.yml").write_text("policy: MlpPolicy")
+    (settings / "args.yml").write_text("env: OwnLamps-v0\ngym_packages: [own_lamps]")
+    small = ["--set=tokenizer_updates=1", "--set=transformer_updates=1", "--set=context=1"]
+    options = ["--victim", "run", "--out", "model", "--env-steps", "100", *small]
+    assert run("train", "world-model", "OwnLamps-v0", *options)[:2] == (0, "Saved model\n")
