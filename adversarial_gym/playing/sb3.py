@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Sequence
-from itertools import compress
+from itertools import chain
 from pkgutil import resolve_name
 from typing import Any
 
@@ -19,15 +19,15 @@ from stable_baselines3.common.atari_wrappers import (
 
 from adversarial_gym.playing.batched import BatchedEnvs, as_vector_env, is_batched
 from adversarial_gym.playing.envs import FirstRow
+from adversarial_gym.playing.outcomes import numbers_of
 from adversarial_gym.runtime.errors import UsageError
 from adversarial_gym.spaces.actions import MASKS, action_codec
-from adversarial_gym.spaces.batches import map_arrays, stack, take, to_numpy
+from adversarial_gym.spaces.batches import map_arrays, stack, take
 from adversarial_gym.spaces.whole_games import Scoreboard, View, layers, whole_games
 from adversarial_gym.victims.adapters.sb3.normalisation import Normalisation
 from adversarial_gym.victims.adapters.sb3.policies import TrainingEnv
 
 _BOOKKEEPING = (vec_env.VecMonitor, vec_env.VecCheckNan, vec_env.VecVideoRecorder)
-_OUTCOMES = ("is_success", "success", "cost")  # the entries of `info` that judge an episode
 
 
 class VecEnvRows(gym.vector.VectorEnv, View):
@@ -52,8 +52,6 @@ class VecEnvRows(gym.vector.VectorEnv, View):
         self.envs = getattr(base, "envs", [])
         self.viewed = self.envs[0] if self.envs else None
         self.spec = getattr(self.viewed, "spec", None)
-        self.infos: Sequence[dict[str, Any]] = ()
-        """Those of the last step, one for each row."""
         self._scoreboards = [Scoreboard.of(env, monitored=True) for env in self.envs]
         trains = (base.env_is_wrapped(kind, 0)[0] for kind in (ClipRewardEnv, EpisodicLifeEnv))
         if not self.envs and any(trains):
@@ -78,7 +76,7 @@ class VecEnvRows(gym.vector.VectorEnv, View):
             if scoreboard is not None:
                 rewards[row], dones[row] = scoreboard.take(dones[row])
         truncated = dones & [bool(info.get("TimeLimit.truncated")) for info in infos]
-        self.infos, info = infos, _outcomes(infos)
+        info = _as_columns(infos)
         if dones.any():
             last = [x.get("terminal_observation", take(batch, n)) for n, x in enumerate(infos)]
             info["final_obs"] = self._observe(stack(last))
@@ -92,23 +90,14 @@ class VecEnvRows(gym.vector.VectorEnv, View):
         return {**(batch if isinstance(batch, dict) else {"observation": batch}), MASKS: masks}
 
 
-class _OnlyRow(FirstRow):
-    """A `VecEnv` of one as a single env."""
-
-    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        return *super().step(action)[:4], self.viewed.infos[0]
-
-
-def _outcomes(infos: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    """An array for each key, and under `_key` a mask of the rows that gave it."""
-    batched = {}
-    for key in _OUTCOMES:
-        given = np.array([info.get(key) is not None for info in infos])
-        if given.any():
-            values = np.array([to_numpy(info[key]) for info in compress(infos, given)])
-            batched[key] = np.zeros((len(infos), *values.shape[1:]), values.dtype)
-            batched[key][given], batched[f"_{key}"] = values, given
-    return batched
+def _as_columns(infos: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """An array for each key of a number, and under `_key` a mask if some rows lack it."""
+    rows, columns = list(map(numbers_of, infos)), {}
+    for key in dict.fromkeys(chain(*rows)):
+        columns[key] = np.array([row.get(key, 0.0) for row in rows])
+        if not all(given := [key in row for row in rows]):
+            columns[f"_{key}"] = np.array(given)
+    return columns
 
 
 def as_in_training(env: Any, training: TrainingEnv | None) -> Any:
@@ -131,7 +120,7 @@ def as_in_training(env: Any, training: TrainingEnv | None) -> Any:
             "Pass a factory that builds the env as it was in training."
         )
     if isinstance(env, VecEnvRows) and len(env.envs) == 1:  # more of it can then be built
-        return _OnlyRow(BatchedEnvs(env))
+        return FirstRow(BatchedEnvs(env))
     return env if is_batched(env) else whole_games(env, monitored=training is not None)
 
 

@@ -231,3 +231,25 @@ def test_an_env_with_few_starts_is_not_called_paired_by_luck(stream):
 
     with open_engine(make_env, band_policy) as engine:
         assert not engine.starts.paired
+
+
+class Measured(Bands):
+    def step(self, action):
+        *outcome, _ = super().step(action)
+        return *outcome, {"distance": 1.5, "name": "bands"}
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_a_metric_reads_any_number_in_a_vec_envs_info(count):
+    def distance(episode):
+        return episode.info.get("distance", 0)
+
+    found = ag.evaluate(lambda: DummyVecEnv([Measured] * count), band_policy, metric=distance)
+    assert found.mean == 1.5
+
+
+def test_an_attack_inside_a_vec_env_is_reported():
+    def make_env():
+        return ag.AdversarialVecEnv(DummyVecEnv([Bands] * 3), "brightness")
+
+    assert ag.evaluate(make_env, band_policy).linf == pytest.approx(8 / 255)
