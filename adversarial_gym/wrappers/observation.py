@@ -13,7 +13,8 @@ from adversarial_gym.runtime.errors import UsageError
 from adversarial_gym.spaces.batches import stack, take
 from adversarial_gym.spaces.image_search import ImageKey, PixelRange
 from adversarial_gym.wrappers.bypass import refuse_bypass, wrappers_around
-from adversarial_gym.wrappers.perturber import Change, Controls, NaturalChange, Perturber
+from adversarial_gym.wrappers.change import Change, NaturalChange
+from adversarial_gym.wrappers.perturber import Controls, Perturber
 
 
 class _Wrapper(gym.Wrapper, gym.utils.RecordConstructorArgs):
@@ -121,12 +122,11 @@ class AdversarialObservationWrapper(_Wrapper, Controls):
         super().__init__(
             env, ("AdversarialVectorWrapper", "AdversarialVecEnv", "AdversarialTransform")
         )
-        options |= {"epsilon": epsilon, "probability": probability, "when": when}
-        options |= {"layout": layout, "key": key, "pixel_range": pixel_range}
-        options |= {"threat": threat, "device": device}
+        options.update(epsilon=epsilon, probability=probability, when=when, threat=threat)
+        options.update(layout=layout, key=key, pixel_range=pixel_range, device=device)
         spaces = env.observation_space, env.action_space
         self._change = self._perturber = Perturber(*spaces, attack, victim=victim, **options)
-        options |= {"victim": self._perturber.victim, "render_attacked": render_attacked}
+        options.update(victim=self._perturber.victim, render_attacked=render_attacked)
         gym.utils.RecordConstructorArgs.__init__(
             self, _disable_deepcopy=True, attack=attack, **options
         )
@@ -153,10 +153,12 @@ class AdversarialObservationWrapper(_Wrapper, Controls):
 
     def _observe(self, observation: Any, info: Any, step: int) -> tuple[Any, dict[str, Any]]:
         self._take_settings()
-        if step == 0 and self._perturber.victim is not None:
-            self._perturber.victim.reset()
+        if step == 0:
+            self._attacked_steps = 0
+            if self._perturber.victim is not None:
+                self._perturber.victim.reset()
         observation, info = super()._observe(observation, info, step)
-        self._attacked_steps = bool(step) * self._attacked_steps + int(info["attack_applied"])
+        self._attacked_steps += int(info["attack_applied"])
         return observation, info
 
     def _take_settings(self) -> None:

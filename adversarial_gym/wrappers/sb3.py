@@ -9,7 +9,8 @@ from adversarial_gym.attacks.loading import AttackLike
 from adversarial_gym.runtime.arguments import require_extra
 from adversarial_gym.runtime.errors import UsageError
 from adversarial_gym.spaces.batches import stack, take
-from adversarial_gym.wrappers.perturber import Change, Controls, NaturalChange, Perturber
+from adversarial_gym.wrappers.change import Change, NaturalChange
+from adversarial_gym.wrappers.perturber import Controls, Perturber
 
 require_extra("sb3", "AdversarialVecEnv", "stable_baselines3")
 from stable_baselines3.common import vec_env  # noqa: E402
@@ -25,9 +26,7 @@ class _VecEnvWrapper(vec_env.VecEnvWrapper):
     def __init__(self, venv: vec_env.VecEnv) -> None:
         if not isinstance(venv, vec_env.VecEnv):
             raise UsageError(f"{venv!r} is not a Stable-Baselines3 VecEnv.")
-        beneath = vec_env.unwrap_vec_normalize(venv)
-        shapes = [each.mean.shape for each in _moments(beneath)]
-        if any(len(shape) > 1 for shape in shapes):
+        if _rescales_images(vec_env.unwrap_vec_normalize(venv)):
             raise UsageError(
                 f"VecNormalize has rescaled the pixels. Put {type(self).__name__} beneath it."
             )
@@ -96,8 +95,9 @@ class NaturalShiftVecEnv(_VecEnvWrapper):
         self._change = NaturalChange(venv.observation_space, venv.unwrapped, **arguments)
 
 
-def _moments(normaliser: Any) -> list[Any]:
+def _rescales_images(normaliser: Any) -> bool:
     if normaliser is None or not normaliser.norm_obs:
-        return []
+        return False
     moments = normaliser.obs_rms
-    return list(moments.values()) if isinstance(moments, dict) else [moments]
+    entries = moments.values() if isinstance(moments, dict) else [moments]
+    return any(each.mean.ndim > 1 for each in entries)

@@ -23,7 +23,8 @@ from torchrl.envs import Transform
 
 from adversarial_gym.attacks.loading import AttackLike
 from adversarial_gym.runtime.errors import UsageError
-from adversarial_gym.wrappers.perturber import Change, Controls, NaturalChange, Perturber
+from adversarial_gym.wrappers.change import Change, NaturalChange
+from adversarial_gym.wrappers.perturber import Controls, Perturber
 
 
 class _ImageTransform(Transform, ABC):

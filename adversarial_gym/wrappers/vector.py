@@ -12,7 +12,8 @@ from adversarial_gym.attacks.loading import AttackLike
 from adversarial_gym.playing.batched import FINAL, as_vector_env, is_batched
 from adversarial_gym.runtime.errors import UsageError
 from adversarial_gym.spaces.batches import stack, take, to_numpy
-from adversarial_gym.wrappers.perturber import Change, Controls, NaturalChange, Perturber
+from adversarial_gym.wrappers.change import Change, NaturalChange
+from adversarial_gym.wrappers.perturber import Controls, Perturber
 
 
 class _VectorWrapper(gym.vector.VectorWrapper):
@@ -24,9 +25,7 @@ class _VectorWrapper(gym.vector.VectorWrapper):
         if not is_batched(env):
             raise UsageError(f"{env!r} is not a Gymnasium vector env. Use {siblings}.")
         super().__init__(env := as_vector_env(env))
-        mode = AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
-        self._resets_on_next_step = mode is AutoresetMode.NEXT_STEP
-        self._resets_on_same_step = mode is AutoresetMode.SAME_STEP
+        self._mode = AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
         self._steps = np.zeros(env.num_envs, np.int64)
         self._clean: Any = None
 
@@ -57,10 +56,10 @@ class _VectorWrapper(gym.vector.VectorWrapper):
         for name in FINAL if done.any() else ():
             if name in info:
                 info = {**info, name: self._change_final(info[name], done)}
-        if self._resets_on_same_step:
+        if self._mode is AutoresetMode.SAME_STEP:
             self._steps[done] = 0
         batch, info = self._observe(batch, info)
-        if self._resets_on_next_step:
+        if self._mode is AutoresetMode.NEXT_STEP:
             self._steps[done] = -1
         return batch, rewards, terminated, truncated, info
 
