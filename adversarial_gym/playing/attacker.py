@@ -90,7 +90,8 @@ class Attacker:
             raise UsageError(
                 f"{type(conditions[nan.argmax()].attack).__name__} proposed NaN pixels."
             )
-        self._cadence.note(batch := threat.layout.write(batch, shown), rows)
+        batch = threat.layout.write(batch, shown)
+        self._cadence.note(batch, rows)
         return Delivery(batch, applied, linf, flat > 0)
 
     def _applies(self, condition: Condition, observe: Callable[[], Any], row: History) -> bool:
@@ -119,11 +120,8 @@ class Attacker:
         histories: Sequence[History],
     ) -> tuple[Tensor, Tensor]:
         """The planes, and for each row its largest change, and whether it was flat or NaN."""
-        layout, region, access = (
-            threat.layout,
-            threat.region(clean, strengths, histories),
-            attack.needs,
-        )
+        layout, access = threat.layout, attack.needs
+        region = threat.region(clean, strengths, histories)
         if self.policy is not None and attack.uses:
             access |= attack.uses & self.policy.victim.access(self._action_space)
         rows = list(map(AttackRow, histories, map(threat.reach, strengths)))

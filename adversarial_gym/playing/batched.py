@@ -86,7 +86,8 @@ class TimeLimited(gym.vector.VectorWrapper):
         self._limit, self._steps, self._close = steps, 0, close
 
     def reset(self, *, seed: Any = None, options: Any = None) -> Any:
-        self._steps *= options is not None  # with a mask, only ended rows are reset
+        if options is None:  # with a mask, only ended rows are reset
+            self._steps = 0
         return self.env.reset(seed=seed, options=options)
 
     def step(self, actions: Any) -> Any:
@@ -121,7 +122,8 @@ class BatchedEnvs(Envs):
         if busy:
             return []
         first, count = self._first_row, min(wanted, self.limit)
-        self._first_row += count * self.takes_turns
+        if self.takes_turns:
+            self._first_row += count
         return [(first + row) % self.count for row in range(count)]
 
     def single(self, row: int = 0) -> Any:

@@ -181,7 +181,8 @@ def _note_attacks(rows: Sequence[Row], delivery: Delivery) -> None:
             episode, doubt = row.episode, row.idleness.note(linf > 0, flat)
             episode.attacked_steps += 1
             episode.flat_steps += bool(flat)
-            episode.changed_steps += [row.history.step] * bool(linf)
+            if linf:
+                episode.changed_steps.append(row.history.step)
             episode.linf, episode.queries = max(episode.linf, float(linf)), row.history.queries
             episode.doubt = episode.doubt or doubt
 

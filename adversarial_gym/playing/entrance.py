@@ -62,11 +62,10 @@ def open_engine(
     victim = as_victim(policy)
     if max_queries is not None:
         require_count(1, max_queries=max_queries)
-        (victim := copy.copy(victim)).queries = Counter("queries of the agent", max_queries)
-    factory, device = (
-        Factory(make_env, victim.training_env),
-        str(resolve_device(device or victim.device)),
-    )
+        victim = copy.copy(victim)
+        victim.queries = Counter("queries of the agent", max_queries)
+    factory = Factory(make_env, victim.training_env)
+    device = str(resolve_device(device or victim.device))
     testbed = Testbed(factory, victim, device=device, batch=batch, **placement)
     with ExitStack() as stack:
         envs = stack.enter_context(open_envs_of(testbed))
@@ -114,7 +113,8 @@ def _with_memory(testbed: Testbed, envs: Envs, seed: int, may_step: bool) -> Vic
     try:
         layout = testbed.image(envs)
     except UsageError:  # without an attack no image is needed, and an attack names this mistake
-        (victim := copy.copy(victim)).may_remember = True
+        victim = copy.copy(victim)
+        victim.may_remember = True
         return victim
 
     def observe() -> list[Any]:
@@ -124,7 +124,8 @@ def _with_memory(testbed: Testbed, envs: Envs, seed: int, may_step: bool) -> Vic
         steps = roll_out([env], [repeat(seed)], lambda seen: [(guess(seen[0]), None)])
         return [copy.deepcopy(step.next_observation) for step in islice(steps, _STEPS_FOR_MEMORY)]
 
-    (observations := copy.deepcopy(envs.observation_space)).seed(0)
+    observations = copy.deepcopy(envs.observation_space)
+    observations.seed(0)
     grey = layout.from_planes(layout.quantise(torch.full((1, *layout.shape), 0.45)))
     example = layout.replace(observations.sample(), grey[0].numpy())
     thorough = may_step and not isinstance(victim.module, nn.Module)  # a module hides nothing

@@ -93,6 +93,7 @@ class SingleEnvs(Envs):
         self.draws_globally = False
         """Whether the envs draw from the global generators, so that each row needs its own."""
         self._streams: dict[int, Any] = {}
+        """Each row's state of those, or its seed until its first call."""
 
     def vacancies(self, busy: Collection[int], wanted: int) -> list[int]:
         while len(self._envs) < min(self.limit, len(busy) + wanted):
@@ -140,8 +141,10 @@ class SingleEnvs(Envs):
             return getattr(env, method)(*arguments, **options)
         outside = global_state()
         try:
-            fresh = not isinstance(stream, tuple)
-            seed_globals(derive_seed(stream, "env")) if fresh else set_global_state(stream)
+            if isinstance(stream, tuple):
+                set_global_state(stream)
+            else:
+                seed_globals(derive_seed(stream, "env"))
             return getattr(env, method)(*arguments, **options)
         finally:
             self._streams[row] = global_state()

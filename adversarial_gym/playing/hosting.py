@@ -155,7 +155,8 @@ def _answers(engine: Engine, frames: Sequence[Any]) -> list[np.ndarray]:
     policy = engine.policy()
     batch, rows = stack(frames), [History(0, state=policy.initial_state()) for _ in frames]
     found = [policy.actions(batch, rows)]
-    found += [policy.scores(batch, rows)] if policy.victim.scores else []
+    if policy.victim.scores:
+        found.append(policy.scores(batch, rows))
     leaves = (tree_leaves(take(tuple(found), row)) for row in range(len(frames)))
     return [np.concatenate([np.ravel(to_numpy(x)) for x in each], dtype=float) for each in leaves]
 

@@ -184,13 +184,15 @@ def usual_metric(records: list[Any]) -> Metric:
 
 def numbers_of(info: Any) -> Info:
     """Of a single env's `info`."""
+    if not isinstance(info, Mapping):
+        return {}
     found = {}
-    for key, value in info.items() if isinstance(info, Mapping) else ():
+    for key, value in info.items():
         if isinstance(value, Real | np.bool_):
             found[key] = float(value)
         elif (column := _column(value, 1)) is not None:
             found[key] = float(column[0])
-    final = info.get("final_info") if isinstance(info, Mapping) else None
+    final = info.get("final_info")
     return found if final is None else {**found, **numbers_of(final)}
 
 

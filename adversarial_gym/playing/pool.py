@@ -8,7 +8,7 @@ import time
 import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Self, TypeVar
@@ -37,7 +37,7 @@ _FEWEST_IN_A_JOB = 16  # episodes, if there are enough: with fewer rows, a job r
 class _Task:
     job: Callable[[Engine], Any]
     future: Future[Any] = field(default_factory=Future)
-    deaths: int = 0
+    retried: bool = False
 
 
 class Pool:
@@ -50,8 +50,8 @@ class Pool:
         self.engine, self._ray, cores = engine, ray, loky.cpu_count()
         wanted = workers if _can_be_copied(engine, ray) else 0
         on_gpu = engine.testbed.device != "cpu" and not ray
-        self._env_processes = min(cores - 1, _MOST_ENV_PROCESSES) if wanted is None else wanted
-        self._env_processes *= on_gpu
+        env_processes = min(cores - 1, _MOST_ENV_PROCESSES) if wanted is None else wanted
+        self._env_processes = env_processes if on_gpu else 0
         self._plays_here = on_gpu or wanted == 0 or (wanted is None and not ray)
         self.size = 1 if on_gpu or wanted == 0 else wanted or min(cores, _MOST_ENGINES)
         """The jobs that can run at once."""
@@ -63,17 +63,17 @@ class Pool:
         self._opened, self._began = ExitStack(), time.perf_counter()
 
     def __enter__(self) -> Self:
-        self._opened.callback(torch.set_num_threads, threads := torch.get_num_threads())
-        self._threads, self.engine.on_tick = threads, self._dispatch
+        self._threads = torch.get_num_threads()
+        self._opened.callback(torch.set_num_threads, self._threads)
+        self.engine.on_tick = self._dispatch
         if self.size > 1:
             torch.set_num_threads(1)
         if self._ray and not self._plays_here:
             self._opened.enter_context(ray_connection(self.size))
         if self._env_processes and self.engine.starts.slow:
             with suppress(AdversarialGymError):  # envs that cannot be copied stay here
-                envs = self._opened.enter_context(
-                    closing(ProcessEnvs(self.engine, self._env_processes))
-                )
+                envs = ProcessEnvs(self.engine, self._env_processes)
+                self._opened.callback(envs.close)
                 self._opened.callback(setattr, self.engine, "envs", self.engine.envs)
                 self.engine.envs = envs
         return self
@@ -156,8 +156,8 @@ class Pool:
         try:
             value = result()
         except Exception as error:
-            task.deaths += (died := isinstance(error, WorkerDiedError))
-            if died and task.deaths == 1:
+            if isinstance(error, WorkerDiedError) and not task.retried:
+                task.retried = True
                 self._queue.insert(0, task)
             else:
                 task.future.set_exception(error)

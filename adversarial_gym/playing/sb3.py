@@ -107,13 +107,12 @@ def as_in_training(env: Any, training: TrainingEnv | None) -> Any:
         env = _with_wrappers(env, training)
         env = vec_env.DummyVecEnv([lambda: env]) if masked and isinstance(env, gym.Env) else env
     if isinstance(env, vec_env.VecEnv):
-        space = (env := VecEnvRows(env, masked)).trained_space
+        env = VecEnvRows(env, masked)
+        space = env.trained_space
+    elif is_batched(env):
+        space = as_vector_env(env).single_observation_space
     else:
-        space = (
-            as_vector_env(env).single_observation_space
-            if is_batched(env)
-            else env.observation_space
-        )
+        space = env.observation_space
     if training is not None and _stacked_frames(space, training.observation_space) != 1:
         raise UsageError(
             f"The model was trained on {training.observation_space}, and the env gives {space}. "
@@ -130,9 +129,8 @@ def _with_wrappers(env: gym.Env, training: TrainingEnv) -> Any:
     if any(isinstance(layer, VecEnvRows) for layer in layers(env)):
         return env
     skipped = _skips_frames(env)
-    listed, above = (
-        _wrappers(recipe.get(key), trusted) for key in ("env_wrapper", "vec_env_wrapper")
-    )
+    listed = _wrappers(recipe.get("env_wrapper"), trusted)
+    above = _wrappers(recipe.get("vec_env_wrapper"), trusted)
     if listed or above:
         env = _with_listed(env, listed)
     if hasattr(env.unwrapped, "ale") and not _stacked_frames(env.observation_space, trained):
@@ -188,11 +186,9 @@ def _frames(shape: Any, trained: Any) -> int:
     for own in (shape, (shape[-1], *shape[:-1])):
         if own[1:] == trained[1:] and trained[0] % own[0] == 0:
             return trained[0] // own[0]
-    return (
-        trained[-1] // shape[-1]
-        if shape[:-1] == trained[:-1] and not trained[-1] % shape[-1]
-        else 0
-    )
+    if shape[:-1] == trained[:-1] and trained[-1] % shape[-1] == 0:
+        return trained[-1] // shape[-1]
+    return 0
 
 
 def _wrappers(names: Any, trusted: bool) -> list[tuple[Any, dict[str, Any]]]:

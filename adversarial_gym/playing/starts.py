@@ -4,6 +4,7 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from copy import deepcopy
+from operator import eq
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -45,8 +46,8 @@ class Opening(NamedTuple):
 
     def matches(self, other: "Opening", pixels: bool = True) -> bool:
         """As far as both got."""
-        pairs = [(self.rewards, other.rewards), *[(self.pixels, other.pixels)] * pixels]
-        return all(a == b for pair in pairs for a, b in zip(*pair, strict=False))
+        same_rewards = all(map(eq, self.rewards, other.rewards))
+        return same_rewards and (not pixels or all(map(eq, self.pixels, other.pixels)))
 
 
 class Starts(NamedTuple):
@@ -68,7 +69,7 @@ class Starts(NamedTuple):
         """What the env has in common with itself in any later run."""
         if not self.paired or self.opening is None:
             return None
-        parts = self.opening.rewards, self.opening.pixels * self.look_alike
+        parts = self.opening.rewards, self.opening.pixels if self.look_alike else []
         return digest([each[:_FEWEST_STEPS] for each in parts])
 
     @property
@@ -149,7 +150,8 @@ def _of_batch(envs: BatchedEnvs) -> Starts:
     seeds = [_SEEDS[0] + row for row in range(envs.count)]
     first = _open(envs, seeds)
     if repeats := _repeats(envs, seeds, first):
-        for envs.seed_form in (list, np.array):
+        for form in (list, np.array):
+            envs.seed_form = form
             with suppress(Exception):  # it takes no seeds in this form
                 forwards, backwards = _open(envs, seeds), _open(envs, seeds[::-1])
                 if _match(forwards, backwards[::-1]):
@@ -195,7 +197,8 @@ def _open(envs: Envs, seeds: Sequence[int], most_steps: int = _MOST_STEPS) -> li
         steps = envs.step(rows, [guesses[row](latest[row]) for row in rows])
         for row, step in zip(list(rows), steps, strict=True):
             latest[row] = step.observation
-            seen[row] += [deepcopy(step.observation)] if count < _FEWEST_STEPS else []
+            if count < _FEWEST_STEPS:
+                seen[row].append(deepcopy(step.observation))
             pixels[row].append(_pixels(step.observation))
             rewards[row].append(str(step[1:4]))
             if step.terminated or step.truncated:
