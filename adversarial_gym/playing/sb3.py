@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Sequence
-from itertools import compress
+from itertools import chain
 from pkgutil import resolve_name
 from typing import Any
 
@@ -19,15 +19,15 @@ from stable_baselines3.common.atari_wrappers import (
 
 from adversarial_gym.playing.batched import BatchedEnvs, as_vector_env, is_batched
 from adversarial_gym.playing.envs import FirstRow
+from adversarial_gym.playing.outcomes import numbers_of
 from adversarial_gym.runtime.errors import UsageError
 from adversarial_gym.spaces.actions import MASKS, action_codec
-from adversarial_gym.spaces.batches import map_arrays, stack, take, to_numpy
+from adversarial_gym.spaces.batches import map_arrays, stack, take
 from adversarial_gym.spaces.whole_games import Scoreboard, View, layers, whole_games
 from adversarial_gym.victims.adapters.sb3.normalisation import Normalisation
 from adversarial_gym.victims.adapters.sb3.policies import TrainingEnv
 
 _BOOKKEEPING = (vec_env.VecMonitor, vec_env.VecCheckNan, vec_env.VecVideoRecorder)
-_OUTCOMES = ("is_success", "success", "cost")  # the entries of `info` that judge an episode
 
 
 class VecEnvRows(gym.vector.VectorEnv, View):
@@ -52,8 +52,6 @@ class VecEnvRows(gym.vector.VectorEnv, View):
         self.envs = getattr(base, "envs", [])
         self.viewed = self.envs[0] if self.envs else None
         self.spec = getattr(self.viewed, "spec", None)
-        self.infos: Sequence[dict[str, Any]] = ()
-        """Those of the last step, one for each row."""
         self._scoreboards = [Scoreboard.of(env, monitored=True) for env in self.envs]
         trains = (base.env_is_wrapped(kind, 0)[0] for kind in (ClipRewardEnv, EpisodicLifeEnv))
         if not self.envs and any(trains):
@@ -78,7 +76,7 @@ class VecEnvRows(gym.vector.VectorEnv, View):
             if scoreboard is not None:
                 rewards[row], dones[row] = scoreboard.take(dones[row])
         truncated = dones & [bool(info.get("TimeLimit.truncated")) for info in infos]
-        self.infos, info = infos, _outcomes(infos)
+        info = _as_columns(infos)
         if dones.any():
             last = [x.get("terminal_observation", take(batch, n)) for n, x in enumerate(infos)]
             info["final_obs"] = self._observe(stack(last))
@@ -92,23 +90,14 @@ class VecEnvRows(gym.vector.VectorEnv, View):
         return {**(batch if isinstance(batch, dict) else {"observation": batch}), MASKS: masks}
 
 
-class _OnlyRow(FirstRow):
-    """A `VecEnv` of one as a single env."""
-
-    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        return *super().step(action)[:4], self.viewed.infos[0]
-
-
-def _outcomes(infos: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    """An array for each key, and under `_key` a mask of the rows that gave it."""
-    batched = {}
-    for key in _OUTCOMES:
-        given = np.array([info.get(key) is not None for info in infos])
-        if given.any():
-            values = np.array([to_numpy(info[key]) for info in compress(infos, given)])
-            batched[key] = np.zeros((len(infos), *values.shape[1:]), values.dtype)
-            batched[key][given], batched[f"_{key}"] = values, given
-    return batched
+def _as_columns(infos: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """An array for each key of a number, and under `_key` a mask if some rows lack it."""
+    rows, columns = list(map(numbers_of, infos)), {}
+    for key in dict.fromkeys(chain(*rows)):
+        columns[key] = np.array([row.get(key, 0.0) for row in rows])
+        if not all(given := [key in row for row in rows]):
+            columns[f"_{key}"] = np.array(given)
+    return columns
 
 
 def as_in_training(env: Any, training: TrainingEnv | None) -> Any:
@@ -118,20 +107,19 @@ def as_in_training(env: Any, training: TrainingEnv | None) -> Any:
         env = _with_wrappers(env, training)
         env = vec_env.DummyVecEnv([lambda: env]) if masked and isinstance(env, gym.Env) else env
     if isinstance(env, vec_env.VecEnv):
-        space = (env := VecEnvRows(env, masked)).trained_space
+        env = VecEnvRows(env, masked)
+        space = env.trained_space
+    elif is_batched(env):
+        space = as_vector_env(env).single_observation_space
     else:
-        space = (
-            as_vector_env(env).single_observation_space
-            if is_batched(env)
-            else env.observation_space
-        )
+        space = env.observation_space
     if training is not None and _stacked_frames(space, training.observation_space) != 1:
         raise UsageError(
             f"The model was trained on {training.observation_space}, and the env gives {space}. "
             "Pass a factory that builds the env as it was in training."
         )
     if isinstance(env, VecEnvRows) and len(env.envs) == 1:  # more of it can then be built
-        return _OnlyRow(BatchedEnvs(env))
+        return FirstRow(BatchedEnvs(env))
     return env if is_batched(env) else whole_games(env, monitored=training is not None)
 
 
@@ -141,9 +129,8 @@ def _with_wrappers(env: gym.Env, training: TrainingEnv) -> Any:
     if any(isinstance(layer, VecEnvRows) for layer in layers(env)):
         return env
     skipped = _skips_frames(env)
-    listed, above = (
-        _wrappers(recipe.get(key), trusted) for key in ("env_wrapper", "vec_env_wrapper")
-    )
+    listed = _wrappers(recipe.get("env_wrapper"), trusted)
+    above = _wrappers(recipe.get("vec_env_wrapper"), trusted)
     if listed or above:
         env = _with_listed(env, listed)
     if hasattr(env.unwrapped, "ale") and not _stacked_frames(env.observation_space, trained):
@@ -199,11 +186,9 @@ def _frames(shape: Any, trained: Any) -> int:
     for own in (shape, (shape[-1], *shape[:-1])):
         if own[1:] == trained[1:] and trained[0] % own[0] == 0:
             return trained[0] // own[0]
-    return (
-        trained[-1] // shape[-1]
-        if shape[:-1] == trained[:-1] and not trained[-1] % shape[-1]
-        else 0
-    )
+    if shape[:-1] == trained[:-1] and trained[-1] % shape[-1] == 0:
+        return trained[-1] // shape[-1]
+    return 0
 
 
 def _wrappers(names: Any, trusted: bool) -> list[tuple[Any, dict[str, Any]]]:
