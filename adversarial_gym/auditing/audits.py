@@ -1,20 +1,16 @@
-"""An audit under any threat: a search, then the user's gates, then pictures."""
+"""An audit under any threat: a search, the user's gates, the controls, and pictures."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from adversarial_gym.auditing.evidence import Evidence
-from adversarial_gym.auditing.findings import Findings, attack_findings, attack_rows, title_of
-from adversarial_gym.auditing.jobs import FILM_STEPS
-from adversarial_gym.auditing.strategy import Search
+from adversarial_gym.auditing.findings import Findings
 from adversarial_gym.auditing.trials import CLEAN, Job, Steps, Trial
 from adversarial_gym.auditing.tuning import TUNING
 from adversarial_gym.playing.outcomes import Metric
 from adversarial_gym.reporting.gate import Gate, Ruling
 from adversarial_gym.reporting.report import FAILURE
-from adversarial_gym.reporting.scales import ACCESSES
-from adversarial_gym.reporting.wording import ends
 
 
 class Audit(ABC):
@@ -57,8 +53,13 @@ class Audit(ABC):
             self.evidence.raise_limits(TUNING.gate_budget)
             for gate in gates:
                 yield from self._decide(gate)
+        yield from self.play_controls()  # only now, as a gate may have found a milder break
         yield from self.illustrate()
         self.is_finished = True
+
+    def play_controls(self) -> Steps[None]:
+        """Those that each break must be set beside, under a threat that has any."""
+        yield from ()
 
     def draw(
         self, shown: Mapping[str, Job], broken: Mapping[str, Trial], weakest: Trial | None
@@ -66,7 +67,7 @@ class Audit(ABC):
         """Pictures of the `shown`, why each of the `broken` failed, and a film of the weakest."""
         evidence = self.evidence
         diagnoses = {title: evidence.diagnosis(trial) for title, trial in broken.items()}
-        jobs = {**{f"why {title}": job for title, job in diagnoses.items()}, **shown}
+        jobs = {f"why {title}": job for title, job in diagnoses.items()} | dict(shown)
         if weakest is not None:
             jobs = {FAILURE: evidence.diagnosis(weakest)._replace(kind="replay"), **jobs}
         yield list(jobs.values())
@@ -109,49 +110,3 @@ class Audit(ABC):
         found |= {"threat": self.evidence.settings.threat, "unfinished": None, "inherited": []}
         trials = {id(row): trial for trial, row in rows.items()} | {id(found["clean"]): CLEAN}
         return gate.rule(found), trials
-
-
-class AttackAudit(Audit):
-    def __init__(self, evidence: Evidence, search: Callable[[Evidence], Search]) -> None:
-        super().__init__(evidence)
-        self._search = search(evidence)
-
-    def search(self) -> Steps[None]:
-        return self._search.search()
-
-    def prepare_gate(self, strengths: Mapping[str, Any]) -> Steps[None]:
-        widest = self._search.widest
-        wanted = strengths.get(self.evidence.context.threat.argument, widest.strengths[-1])
-        rung = min(range(len(widest.strengths)), key=lambda n: abs(widest.strengths[n] - wanted))
-        yield from self.evidence.screen(
-            [each.at(widest.strengths[rung]) for each in widest.plan.cheap]
-        )
-        yield from widest.exert(rung)
-
-    def rows(self) -> dict[Trial, Findings]:
-        return attack_rows(self._search)
-
-    def findings(self, rows: Mapping[Trial, Findings]) -> Findings:
-        return attack_findings(self._search, rows)
-
-    def so_far(self) -> str:
-        known, describe = [], self.evidence.context.threat.describe
-        for access, bracket in reversed(self._search.brackets.items()):
-            rungs = {"survives": bracket.survived, "breaks_at": bracket.broken}
-            found = {k: None if x is None else bracket.strengths[x] for k, x in rungs.items()}
-            known += [f"{ACCESSES[access].lower()} {x}" for x in [ends(found, describe)] if x]
-        return ", ".join(known) or "no break yet"
-
-    def illustrate(self) -> Steps[None]:
-        """For each access, a film of the attack that broke it, or else of the worst."""
-        yield from self._search.play_controls()  # by now, a gate may have found a milder break
-        films, broken, evidence = {}, dict[str, Trial](), self.evidence
-        limit = min(FILM_STEPS, evidence.settings.max_steps or FILM_STEPS)
-        for bracket in reversed(self._search.brackets.values()):
-            breaker = bracket.first_breaker
-            for trial in [breaker] if breaker else bracket.within(len(bracket.strengths) - 1)[:1]:
-                films[title := title_of(evidence, trial)] = Job("film", trial, limit=limit)
-                broken |= {title: trial} if breaker else {}
-        further = (each.first_breaker for each in reversed(self._search.further.values()))
-        weakest = next(filter(None, (*broken.values(), *further)), None)
-        yield from self.draw(films, broken, weakest)

@@ -12,6 +12,8 @@ from adversarial_gym.auditing.trials import Steps, Trial, together
 from adversarial_gym.auditing.tuning import TUNING
 from adversarial_gym.evaluation.statistics import LEAST_EPISODES, least_episodes
 
+BLACK_BOX, WHITE_BOX = "black_box", "white_box"
+
 
 class Bracket:
     """Rungs are indices into `strengths`. It reads the evidence, so a rerun repeats no work."""
@@ -304,3 +306,7 @@ class Bracket:
             x.using(queries=queries) if queries < most else x
             for x, most in zip(searches, full, strict=True)
         ]
+
+
+Brackets = dict[str, Bracket]
+"""By access, the weaker first."""

@@ -1,7 +1,7 @@
 """From an audit's evidence to `report.json`: its rows, its brackets and its doubts."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Sequence
 from statistics import fmean
 from typing import Any
 
@@ -9,13 +9,12 @@ import torch
 
 from adversarial_gym.attacks.trained import TrainedAttack
 from adversarial_gym.auditing.aiming import HIDDEN_MEMORY, memory_is_hidden
-from adversarial_gym.auditing.bracket import Bracket
+from adversarial_gym.auditing.bracket import BLACK_BOX, WHITE_BOX, Bracket, Brackets
 from adversarial_gym.auditing.evidence import Evidence
 from adversarial_gym.auditing.jobs import FID_FRAMES
 from adversarial_gym.auditing.plan import CONTROL_TRIALS
 from adversarial_gym.auditing.records import BREAKS, SURVIVES
 from adversarial_gym.auditing.settings import attack_name
-from adversarial_gym.auditing.strategy import BLACK_BOX, WHITE_BOX, Search
 from adversarial_gym.auditing.trials import BASELINES, BLIND, CLEAN, RANDOM, Trial
 from adversarial_gym.auditing.tuning import TUNING
 from adversarial_gym.evaluation import image_metrics
@@ -71,39 +70,33 @@ def trial_summary(evidence: Evidence, trial: Trial) -> Findings:
     }
 
 
-def attack_rows(search: Search) -> dict[Trial, Findings]:
+def attack_rows(widest: Bracket) -> dict[Trial, Findings]:
     """The controls come first."""
-    evidence, vouching = search.evidence, search.widest.vouching
+    evidence, vouching = widest.evidence, widest.vouching
     trials = sorted(
         evidence.trials(), key=lambda x: (x.at(0) not in CONTROL_TRIALS, x.label, x.strength)
     )
     return {x: _row(evidence, x) | {"vouches": x in vouching.get(x.strength, ())} for x in trials}
 
 
-def attack_findings(search: Search, by_trial: Mapping[Trial, Findings]) -> Findings:
-    """All but the illustrations."""
-    evidence, widest, rows = search.evidence, search.widest, list(by_trial.values())
-    found, ladder = common_findings(evidence), widest.strengths
-    describe = evidence.context.threat.describe
-    found["warnings"] += [*search.doubts, *widest.plan.doubts]
-    found["warnings"] += [HIDDEN_MEMORY] * memory_is_hidden(evidence)
-    # A timed attack may let every step pass, and a grey patch may lie on grey.
-    idle = [] if (threat := evidence.context.threat).refusal else rows
-    found["warnings"] += [
-        f"{x['label']} at {describe(x['epsilon'])} changed no pixel." for x in idle if not x["linf"]
-    ]
-    found |= {"epsilon": threat.epsilon} if isinstance(threat, Timed) else {}
-    if flat := sorted({each.attack for each in evidence.flat_trials()}):
-        found["warnings"].append(
-            f"{', '.join(flat)} at times had no gradient to follow. Those episodes are left out."
-        )
-    further = {name: _break(each) for name, each in search.further.items()}
+def attack_findings(
+    brackets: Brackets, further: Brackets, doubts: Sequence[str], rows: Sequence[Findings]
+) -> Findings:
+    """All but the illustrations. `further` has the brackets past the ladder."""
+    *_, widest = brackets.values()
+    evidence, ladder = widest.evidence, widest.strengths
+    found, beyond = common_findings(evidence), None
+    found["warnings"] += [*doubts, *widest.plan.doubts, *_idle_attacks(evidence, rows)]
+    if isinstance(threat := evidence.context.threat, Timed):
+        found["epsilon"] = threat.epsilon
+    if further:
+        harsher = [row for row in rows if row["epsilon"] not in ladder]
+        beyond = {name: _break(each) for name, each in further.items()} | {"rows": harsher}
     return {
         BLACK_BOX: None,
         WHITE_BOX: None,
-        **{name: _bracket(each, widest) for name, each in search.brackets.items()},
-        "beyond": (further and further | {"rows": [x for x in rows if x["epsilon"] not in ladder]})
-        or None,
+        **{name: _bracket(each, widest) for name, each in brackets.items()},
+        "beyond": beyond,
         **found,
         "rows": [row for row in rows if row["epsilon"] in ladder],
         "access": [str(kind.name).lower() for kind in evidence.context.access],
@@ -117,11 +110,23 @@ def title_of(evidence: Evidence, trial: Trial) -> str:
     return f"{_label(evidence, trial)} at {evidence.context.threat.describe(trial.strength)}"
 
 
+def _idle_attacks(evidence: Evidence, rows: Sequence[Findings]) -> Iterator[str]:
+    """A warning for each that could not do its work."""
+    threat = evidence.context.threat
+    if memory_is_hidden(evidence):
+        yield HIDDEN_MEMORY
+    if not threat.refusal:  # a timed attack may let every step pass, and a grey patch lie on grey
+        for row in (each for each in rows if not each["linf"]):
+            yield f"{row['label']} at {threat.describe(row['epsilon'])} changed no pixel."
+    if flat := ", ".join(sorted({each.attack for each in evidence.flat_trials()})):
+        yield f"{flat} at times had no gradient to follow. Those episodes are left out."
+
+
 def _bracket(bracket: Bracket, widest: Bracket) -> Findings:
     """What withstands gradients withstands less."""
     evidence, ladder, found = bracket.evidence, bracket.strengths, _break(bracket)
     failed = (trial.strength for trial in evidence.failures if trial.strength)
-    ceiling = min([found["breaks_at"] or float("inf"), *failed])
+    ceiling = min([found["breaks_at"] or math.inf, *failed])
     survived = {ladder[x.survived]: x for x in (widest, bracket) if x.survived is not None}
     survives = max((each for each in survived if each < ceiling), default=None)
     case = None
@@ -132,9 +137,7 @@ def _bracket(bracket: Bracket, widest: Bracket) -> Findings:
         "survives": survives,
         "kept": case,
         "survival_episodes": case and case["episodes"],
-        "undecided": [
-            x for x in ladder if (survives or 0) < x < (found["breaks_at"] or float("inf"))
-        ],
+        "undecided": [x for x in ladder if (survives or 0) < x < (found["breaks_at"] or math.inf)],
         "worst": [
             {"epsilon": strength, **_case(evidence, trial)}
             for rung, strength in enumerate(ladder)

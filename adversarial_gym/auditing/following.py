@@ -11,6 +11,7 @@ from adversarial_gym.playing.outcomes import Metric
 from adversarial_gym.reporting.gate import Gate
 from adversarial_gym.runtime.deadline import seconds_left
 from adversarial_gym.runtime.progress import progress_bar
+from adversarial_gym.threats.threat import Threat
 
 _TELLING_SHARE = 0.03  # of the budget, after which the pace is known
 
@@ -27,7 +28,8 @@ def follow(
                 shares = (x / max(1, evidence.limits[name]) for name, x in evidence.spent.items())
                 share = min(1, max(shares))
                 left = _time_left(share, time.monotonic() - began)
-                report(round(100 * share), f"{audit.so_far()}{left}; {_describe(audit, jobs)}")
+                done = _describe(evidence.context.threat, jobs)
+                report(round(100 * share), f"{audit.so_far()}{left}; finished {done}")
 
         for wave in audit.steps(gates):
             scheduler.start(evidence.ahead)
@@ -38,17 +40,20 @@ def follow(
 def _time_left(share: float, seconds: float) -> str:
     """If the whole budget is spent at the pace so far."""
     estimates = [seconds * (1 - share) / share] if share >= _TELLING_SHARE else []
-    estimates += [limit] if (limit := seconds_left()) is not None else []
+    if (limit := seconds_left()) is not None:
+        estimates.append(limit)
     if not estimates:
         return ""
     left = min(estimates)
     return f"; up to about {f'{left:.0f} s' if left < 90 else f'{left / 60:.0f} min'} left"
 
 
-def _describe(audit: Audit, jobs: Sequence[Job]) -> str:
-    (trial, *others), job = dict.fromkeys(each.trial for each in jobs), jobs[0]
-    what = trial.label if trial.label.startswith(job.kind) else f"{job.kind} {trial.label}"
+def _describe(threat: Threat, jobs: Sequence[Job]) -> str:
+    """Such as "pgd at 2/255 and 3 more, 8 episodes"."""
+    trial, *others = dict.fromkeys(job.trial for job in jobs)
+    what = trial.label
     if trial.strength and not trial.is_natural:
-        what += f" at {audit.evidence.context.threat.describe(trial.strength)}"
-    what += f" and {len(others)} more" if others else ""
-    return f"{what}, {episodes(len(jobs))}" if job.kind in EPISODES else what
+        what += f" at {threat.describe(trial.strength)}"
+    if others:
+        what += f" and {len(others)} more"
+    return f"{what}, {episodes(len(jobs))}" if jobs[0].kind in EPISODES else what

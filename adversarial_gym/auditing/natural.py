@@ -1,7 +1,6 @@
 """The audit of natural changes: a bracket for each direction of each factor, and their findings."""
 
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -183,7 +182,7 @@ def _row(evidence: Evidence, trial: Trial) -> Findings:
     return names | trial_summary(evidence, trial)
 
 
-def prepare(context: Context, engine: Engine, gates: Sequence[Gate]) -> Callable[[Evidence], Audit]:
+def prepare(context: Context, engine: Engine, gates: Sequence[Gate]) -> NaturalAudit:
     """Every mistake that can be named before the work is named here."""
     settings, env = context.settings, engine.envs.single()
     threat: Any = context.threat
@@ -196,4 +195,4 @@ def prepare(context: Context, engine: Engine, gates: Sequence[Gate]) -> Callable
         elif threat.factors[name].restyle and not threat.has_scene(env):
             left_out[name] = "the env has no MuJoCo scene"
     ladders = [each for each in ladders if each.name not in left_out]
-    return partial(NaturalAudit, ladders=ladders, left_out=left_out)
+    return NaturalAudit(Evidence(context), ladders, left_out)

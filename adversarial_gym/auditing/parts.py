@@ -1,15 +1,13 @@
 """From a call's settings to the audit of each threat that it asks for, checked before any work."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from numbers import Real
 from typing import Any
 
 from adversarial_gym.auditing import natural, patch, strategy, timed
-from adversarial_gym.auditing.audits import AttackAudit, Audit
-from adversarial_gym.auditing.evidence import Evidence
+from adversarial_gym.auditing.audits import Audit
 from adversarial_gym.auditing.jobs import Context
 from adversarial_gym.auditing.settings import Settings
 from adversarial_gym.playing.engine import Engine
@@ -65,11 +63,8 @@ def reaching(gates: Sequence[Gate], stated: Mapping[str, Any]) -> dict[str, Any]
     return ladders | ({"factors": {**own, **new_factors}} if new_factors else {})
 
 
-def prepare(
-    context: Context, engine: Engine, gates: Sequence[Gate]
-) -> tuple[Context, Callable[[Evidence], Audit]]:
-    """The threat's own context, and what begins its audit."""
+def prepare(context: Context, engine: Engine, gates: Sequence[Gate]) -> Audit:
+    """The audit of the context's threat, before any of its work."""
     if not context.threat.chosen:
-        return context, natural.prepare(context, engine, gates)
-    context, search = _PREPARE.get(context.settings.threat, strategy.prepare)(context, engine)
-    return context, partial(AttackAudit, search=search)
+        return natural.prepare(context, engine, gates)
+    return _PREPARE.get(context.settings.threat, strategy.prepare)(context, engine)

@@ -1,6 +1,6 @@
 """The audit of patches: one is trained for each area that the search asks about."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -10,11 +10,11 @@ from adversarial_gym.adversaries.patch.search import USUAL_QUERIES, PatchSearch,
 from adversarial_gym.attacks.attack import Attack
 from adversarial_gym.attacks.patch import PATCH_CONTROLS, PatchAttack
 from adversarial_gym.attacks.registry import require_access
-from adversarial_gym.auditing.bracket import Bracket
+from adversarial_gym.auditing.attack_audit import AttackAudit
+from adversarial_gym.auditing.bracket import BLACK_BOX, WHITE_BOX, Bracket
 from adversarial_gym.auditing.evidence import Evidence
 from adversarial_gym.auditing.jobs import Context, Outcome
 from adversarial_gym.auditing.plan import Plan
-from adversarial_gym.auditing.strategy import BLACK_BOX, WHITE_BOX, Search
 from adversarial_gym.auditing.trials import Job, Steps, Trial
 from adversarial_gym.auditing.tuning import TUNING
 from adversarial_gym.playing.engine import Engine
@@ -60,20 +60,26 @@ class PatchContext(Context):
     def work(self, jobs: Sequence[Job], home: Path | None) -> Callable[[Engine], list[Outcome]]:
         if (job := jobs[0]).kind != "train":
             return super().work(jobs, home)
-        settings = self.settings
-        options: dict[str, Any] = {"gradients": self.is_white_box(job.trial), "metric": self.metric}
-        options |= {"queries": self._most_queries, "seed": settings.seed}
-        return partial(_train, job.trial.strength, settings.place, options)
+        search = partial(
+            PatchSearch,
+            area=job.trial.strength,
+            corner=self.settings.place,
+            gradients=self.is_white_box(job.trial),
+            metric=self.metric,
+            queries=self._most_queries,
+            seed=self.settings.seed,
+        )
+        return partial(_train, search)
 
 
-class PatchBrackets(Search):
+class PatchAudit(AttackAudit):
     def __init__(self, evidence: Evidence) -> None:
         has_gradients = Access.GRADIENTS in evidence.context.access
         ladder = evidence.context.threat.ladders(evidence.settings.areas)[0].strengths
         likeliest = min(ladder, key=lambda area: abs(area - TUNING.likeliest_area))
         super().__init__(evidence, {})
         trials: tuple[Trial, ...] = ()
-        for access in (BLACK_BOX, *[WHITE_BOX] * has_gradients):
+        for access in (BLACK_BOX, WHITE_BOX) if has_gradients else (BLACK_BOX,):
             # Gradients may be masked in just the place that matters, so they never vouch alone.
             trials = Trial(_PATCHES[access], refits=True), *trials
             plan = Plan(cheap=trials[:1], strongest=trials, white_box=access == WHITE_BOX)
@@ -101,17 +107,17 @@ class PatchBrackets(Search):
         yield from self.settle()
 
 
-def prepare(context: Context, engine: Engine) -> tuple[Context, Callable[[Evidence], Search]]:
+def prepare(context: Context, engine: Engine) -> PatchAudit:
     """Every mistake that can be named before the work is named here."""
     settings, threat = context.settings, context.threat
     assert isinstance(threat, Patch)
     require_access("A patch", Access.ACTIONS, engine.testbed.victim, context.action_space)
     ((_, ladder),) = threat.ladders(settings.areas)
     settings = replace(settings, place=check_corner(threat, ladder[-1], settings.place))
-    return PatchContext(**vars(replace(context, settings=settings))), PatchBrackets
+    return PatchAudit(Evidence(PatchContext(**vars(replace(context, settings=settings)))))
 
 
-def _train(area: float, place: Any, options: Mapping[str, Any], engine: Engine) -> list[Outcome]:
-    search = PatchSearch(engine, area, place, **options)
+def _train(make_search: Callable[[Engine], PatchSearch], engine: Engine) -> list[Outcome]:
+    search = make_search(engine)
     details, tensors = search.run().stored()
     return [({**search.spent, "warnings": [], "attack": details}, tensors)]

@@ -19,7 +19,6 @@ from adversarial_gym.attacks.attack import Attack
 from adversarial_gym.attacks.trained import TrainedAttack
 from adversarial_gym.auditing import origin, parts, run_folder
 from adversarial_gym.auditing.audits import Audit
-from adversarial_gym.auditing.evidence import Evidence
 from adversarial_gym.auditing.following import follow
 from adversarial_gym.auditing.jobs import Context, Outcome
 from adversarial_gym.auditing.scheduler import Scheduler
@@ -180,7 +179,7 @@ def audit(
     try:
         with ExitStack() as stack:
             engine = stack.enter_context(open_engine(make_env, policy, examines=True, **placement))
-            begun = {
+            prepared = {
                 name: parts.prepare(
                     _context(engine, each, given if each.given else {}, judge, settings.threat),
                     engine,
@@ -188,7 +187,7 @@ def audit(
                 )
                 for name, each in own.items()
             }
-            contexts = [context for context, _ in begun.values()]
+            contexts = [each.evidence.context for each in prepared.values()]
             abouts = {x.settings.threat: call | origin.describe(engine, x) for x in contexts}
             pool, shared = Pool(engine, workers, ray), dict[Job, Outcome]()
             log = stack.enter_context(
@@ -197,7 +196,7 @@ def audit(
             stack.enter_context(pool)
             if workers == 0:  # as in a worker: sums round differently on more threads
                 torch.set_num_threads(1)
-            audits |= {name: begin(Evidence(context)) for name, (context, begin) in begun.items()}
+            audits |= prepared  # from here on, a stop has a report
             with deadline(end):
                 for name, each in audits.items():
                     scheduler = Scheduler(each.evidence.context, pool, log.of(name), ray, shared)
@@ -211,7 +210,8 @@ def audit(
             report.save(Path(run_dir, _UNFINISHED))
         if not isinstance(stop, KeyboardInterrupt):
             return report
-        print(*[report] * progress, file=sys.stderr, end="\n" * progress)
+        if progress:
+            print(report, file=sys.stderr)
         raise AuditInterrupted(report) from None
     if run_dir is not None:  # that of an earlier stop is out of date
         shutil.rmtree(Path(run_dir, _UNFINISHED), ignore_errors=True)
@@ -253,18 +253,18 @@ def _spent(audits: Mapping[str, Audit]) -> dict[str, int]:
 
 
 def _report(
-    search: Audit,
+    audit: Audit,
     about: dict[str, Any],
     gates: Callable[[Metric], list[Gate]],
     unfinished: str | None,
 ) -> Report:
-    search.evidence.reconsider()
-    asked, unfinished = gates(search.evidence.metric), None if search.is_finished else unfinished
-    found = about | search.findings(search.rows()) | {"why": search.why, "unfinished": unfinished}
+    audit.evidence.reconsider()
+    asked, unfinished = gates(audit.evidence.metric), None if audit.is_finished else unfinished
+    found = about | audit.findings(audit.rows()) | {"why": audit.why, "unfinished": unfinished}
     found = json.loads(to_json(found | {"gates": [gate._asdict() for gate in asked]}))
     for gate, stored in zip(asked, found["gates"], strict=True):
         stored["why_not"] = gate.rule(found).reason
-    return Report(found, search.pictures)
+    return Report(found, audit.pictures)
 
 
 def _end_after(seconds: float | None) -> float | None:

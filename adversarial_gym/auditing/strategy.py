@@ -1,82 +1,22 @@
-"""The audit of a threat under which an attacker chooses the pixels: a bracket for each access."""
+"""The audit of a threat that any attack can be played under, such as noise on every pixel."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable
 from dataclasses import replace
 
 from adversarial_gym.auditing import checks, plan
-from adversarial_gym.auditing.bracket import Bracket
+from adversarial_gym.auditing.attack_audit import AttackAudit
+from adversarial_gym.auditing.bracket import BLACK_BOX, WHITE_BOX, Bracket, Brackets
 from adversarial_gym.auditing.evidence import Evidence
 from adversarial_gym.auditing.jobs import Context
 from adversarial_gym.auditing.plan import CONTROL_TRIALS, Screen
 from adversarial_gym.auditing.settings import check_attacks
-from adversarial_gym.auditing.trials import Job, Steps, Trial, together
+from adversarial_gym.auditing.trials import Steps, Trial
 from adversarial_gym.auditing.tuning import TUNING
 from adversarial_gym.playing.engine import Engine
 from adversarial_gym.runtime.arguments import require_extra
 from adversarial_gym.threats.linf import require_change
 
-BLACK_BOX, WHITE_BOX = "black_box", "white_box"
-Brackets = dict[str, Bracket]
-"""By access, the weaker first."""
 
-
-class Search(ABC):
-    """Its brackets hold what is known, at whatever point `search` is stopped."""
-
-    def __init__(self, evidence: Evidence, brackets: Brackets) -> None:
-        self.evidence, self.brackets = evidence, brackets
-        self.further: Brackets = {}
-        """For the strengths past the ladder, if it went on to them."""
-        self.doubts: list[str] = []
-        self._controlled: set[Trial] = set()
-
-    @property
-    def widest(self) -> Bracket:
-        """That of the most access."""
-        return list(self.brackets.values())[-1]
-
-    @abstractmethod
-    def search(self) -> Steps[None]:
-        """The whole strategy."""
-
-    def screen(self, context: Context) -> Steps[Screen]:
-        """Try attacks and gradients on stored frames."""
-        evidence = self.evidence
-        if not (context.access and plan.grid(context)):
-            return {}
-        is_poor = evidence.left("victim_queries") < TUNING.queries_for_stored_frames
-        job = Job("screen", Trial("screening"), screened=() if is_poor else plan.to_screen(context))
-        yield [job]
-        screen = evidence.outcomes[job][0] if job in evidence.outcomes else {}
-        if not evidence.settings.episodes and checks.is_stochastic(screen):
-            evidence.lengthen_looks()
-            self.doubts.append(checks.STOCHASTIC)
-        return screen
-
-    def settle(self) -> Steps[None]:
-        """Later episodes may have shown a worse failure, and so have reopened a test."""
-        for bracket in reversed(self.brackets.values()):
-            if bracket.vouching and self.widest.survived is None:
-                self.evidence.raise_limits(TUNING.retest_budget)
-                yield from bracket.retest()
-
-    def play_controls(self) -> Steps[None]:
-        """Those of each break's own, and a test of any that seems to break the agent too."""
-        evidence = self.evidence
-        while unplayed := [
-            control
-            for breaker in filter(None, (each.first_breaker for each in self.brackets.values()))
-            for control in evidence.context.controls(breaker)
-            if control not in self._controlled
-        ]:
-            self._controlled.update(unplayed)
-            yield from evidence.look(unplayed, always=True)
-            doubtful = (x for x in dict.fromkeys(unplayed) if evidence.loss(x) >= TUNING.suspect)
-            yield from together(evidence.confirm(x, TUNING.for_a_control) for x in doubtful)
-
-
-class AttackSearch(Search):
+class NoiseAudit(AttackAudit):
     def __init__(self, evidence: Evidence) -> None:
         super().__init__(evidence, _brackets(evidence, {}))
 
@@ -132,9 +72,9 @@ class AttackSearch(Search):
                 yield from bracket.find_break()
 
 
-def prepare(context: Context, engine: Engine) -> tuple[Context, Callable[[Evidence], Search]]:
-    """For a threat that any attack can be played under."""
-    return check_for_attacks(context, engine), AttackSearch
+def prepare(context: Context, engine: Engine) -> NoiseAudit:
+    """The audit, ready to begin."""
+    return NoiseAudit(Evidence(check_for_attacks(context, engine)))
 
 
 def check_for_attacks(context: Context, engine: Engine) -> Context:

@@ -11,17 +11,12 @@ from adversarial_gym.attacks.attack import Attack
 from adversarial_gym.attacks.registry import require_access
 from adversarial_gym.attacks.timed import FROM, LEARNED, RANDOM, TimedAttack, Timings
 from adversarial_gym.auditing import checks, plan
-from adversarial_gym.auditing.bracket import Bracket
+from adversarial_gym.auditing.attack_audit import AttackAudit
+from adversarial_gym.auditing.bracket import BLACK_BOX, WHITE_BOX, Bracket
 from adversarial_gym.auditing.evidence import Evidence
 from adversarial_gym.auditing.jobs import Context, Outcome
 from adversarial_gym.auditing.plan import Plan, Screen
-from adversarial_gym.auditing.strategy import (
-    BLACK_BOX,
-    WHITE_BOX,
-    Search,
-    check_for_attacks,
-    search_with_checks,
-)
+from adversarial_gym.auditing.strategy import check_for_attacks, search_with_checks
 from adversarial_gym.auditing.trials import Job, Steps, Trial
 from adversarial_gym.auditing.tuning import TUNING
 from adversarial_gym.playing.engine import Engine
@@ -74,9 +69,9 @@ class TimedContext(Context):
 
     def learn(self, training: Trial, outcome: Outcome) -> None:
         if training != _TIMING:
-            return self.untimed.learn(training, outcome)
-        self.learnt["timings"] = Timings(outcome[0]["length"], outcome[0]["checks"], outcome[1])
-        return None
+            self.untimed.learn(training, outcome)
+        else:
+            self.learnt["timings"] = Timings(outcome[0]["length"], outcome[0]["checks"], outcome[1])
 
     def label(self, trial: Trial) -> str:
         return trial.using(timing=self._timing(trial)).label
@@ -103,8 +98,8 @@ class TimedContext(Context):
         return dict(trial.options).get("timing") or self.timings.names[0]
 
 
-class TimedBracket(Search):
-    """One, for the most access that the agent gives."""
+class TimedAudit(AttackAudit):
+    """It has one bracket, for the most access that the agent gives."""
 
     def __init__(self, evidence: Evidence) -> None:
         assert isinstance(evidence.context, TimedContext)
@@ -136,7 +131,8 @@ class TimedBracket(Search):
         yield from search_with_checks(bracket, screen) if self._is_white else bracket.search()
         yield from self.settle()
         is_bracketed = bracket.survived is not None and bracket.broken is not None
-        self.doubts += [_NO_MOMENTS] * (is_bracketed and LEARNED not in context.timings.names)
+        if is_bracketed and LEARNED not in context.timings.names:
+            self.doubts.append(_NO_MOMENTS)
 
     def _close_in(self) -> Steps[None]:
         """Attack ever shorter runs of steps within the last one that seemed to break the agent."""
@@ -168,7 +164,7 @@ class TimedBracket(Search):
         return checks.revise(timed, self.evidence, screen) if self._is_white else timed
 
 
-def prepare(context: Context, engine: Engine) -> tuple[Context, Callable[[Evidence], Search]]:
+def prepare(context: Context, engine: Engine) -> TimedAudit:
     """Every mistake that can be named before the work is named here."""
     settings, layout = context.settings, context.threat.layout
     if len(settings.epsilons or ()) > 1:
@@ -182,7 +178,8 @@ def prepare(context: Context, engine: Engine) -> tuple[Context, Callable[[Eviden
         replace(context, settings=every_step, threat=Linf(layout), _attacks={}), engine
     )
     threat = Timed(layout, untimed.settings.ladder[-1])
-    return TimedContext(**vars(replace(context, threat=threat)), untimed=untimed), TimedBracket
+    timed = TimedContext(**vars(replace(context, threat=threat)), untimed=untimed)
+    return TimedAudit(Evidence(timed))
 
 
 def _learn(metric: Metric, sizes: tuple[Any, ...], engine: Engine) -> list[Outcome]:
