@@ -139,17 +139,21 @@ def _bracket(bracket: Bracket, widest: Bracket) -> Findings:
         "survival_episodes": case and case["episodes"],
         "undecided": [x for x in ladder if (survives or 0) < x < (found["breaks_at"] or math.inf)],
         "worst": [
-            {"epsilon": strength, **_case(evidence, trial)}
+            {"epsilon": strength, **_case(evidence, _worst(evidence, ranked))}
             for rung, strength in enumerate(ladder)
-            for trial in _worst(evidence, bracket.within(rung))
+            if (ranked := bracket.within(rung))
         ],
     }
 
 
-def _worst(evidence: Evidence, ranked: list[Trial]) -> list[Trial]:
-    """The first, if any. A brief look gives way to a confirmed break that is about as bad."""
-    close = (x for x in ranked if evidence.loss(x) >= evidence.loss(ranked[0]) - TUNING.suspect)
-    return [*(x for x in close if evidence.decision(x) == BREAKS), *ranked][:1]
+def _worst(evidence: Evidence, ranked: Sequence[Trial]) -> Trial:
+    """The first, unless it is only a look and a confirmed result says much the same."""
+    first, loss, decision = ranked[0], evidence.loss, evidence.decision
+    about_as_bad = (x for x in ranked if loss(x) >= loss(first) - TUNING.suspect)
+    confirmed = [x for x in about_as_bad if decision(x) == BREAKS]
+    if loss(first) < TUNING.suspect:  # a look that did more harm may be a break, and must show
+        confirmed += [x for x in ranked if decision(x) == SURVIVES and x.strength >= first.strength]
+    return confirmed[0] if confirmed else first
 
 
 def _break(bracket: Bracket) -> Findings:

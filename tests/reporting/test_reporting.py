@@ -23,6 +23,7 @@ from adversarial_gym.playing.engine import Request
 from adversarial_gym.playing.entrance import open_engine
 from adversarial_gym.reporting.charts import draw_report
 from adversarial_gym.reporting.exports import export
+from adversarial_gym.reporting.tables import worst_table
 from adversarial_gym.reporting.wording import explain
 from adversarial_gym.threats.linf import Linf
 
@@ -239,6 +240,17 @@ def test_the_page_opens_with_the_answer_the_bracket_and_the_failure(weak, tmp_pa
     parts = (str(weak).splitlines()[0], 'class="breaks"', 'data-name="the failure"', "to do next")
     places = [page.index(each) for each in parts]
     assert places == sorted(places)
+
+
+def test_the_table_by_strength_prefers_a_confirmed_survival_to_a_brief_look():
+    sturdy = partial(Bands, lead=40, length=4)
+    found = audit(sturdy, band_victim(), epsilons=EPSILONS, episodes=2).findings
+    at_largest = [row for row in found["rows"] if row["epsilon"] == 4 / 255]
+    (confirmed,) = (row for row in at_largest if row["confirmed"] == "survives")
+    assert any(len(row["episodes"]) == 2 for row in at_largest)
+    assert found["white_box"]["worst"][-1]["episodes"] == len(confirmed["episodes"])
+    played = {attack: count for attack, _, _, count, _ in worst_table(found)}
+    assert played["pgd queries=4 at 4/255"] == f"{len(confirmed['episodes'])} episodes"
 
 
 def test_names_stay_text_in_every_export(weak, tmp_path):
