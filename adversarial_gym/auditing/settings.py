@@ -112,7 +112,7 @@ def inheritable(manifest: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def sort_attacks(
-    attacks: Sequence[Any] | None, trained: Sequence[Any]
+    attacks: Sequence[Any] | None, trained: Sequence[Any] | None
 ) -> tuple[list[str] | None, dict[str, Attack]]:
     """Those that are only named, and those that come as objects, by their labels."""
     for name, entries in (("attacks", attacks), ("trained", trained)):
@@ -122,6 +122,7 @@ def sort_attacks(
             raise UsageError(f"An audit takes at most {MAX_ATTACKS} attacks.")
     named = [each for each in attacks or () if isinstance(each, str) and each in ATTACK_NAMES]
     own = [each for each in attacks or () if not (isinstance(each, str) and each in named)]
+    trained = trained or ()
     given: dict[str, Attack] = {}
     for entry in (*own, *trained):
         source, options = _source_and_options(entry)

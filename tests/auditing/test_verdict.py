@@ -228,6 +228,7 @@ def test_an_episode_that_runs_on_is_cut_and_counted():
         ({"attacks": [("steer", {"querys": 1})]}, "querys"),
         ({"attacks": [7]}, "Each attack is"),
         ({"trained": "pong"}, "must be a list"),
+        ({"trained": None, "attacks": [7]}, "Each attack is"),
         ({"trained": ["sign-noise"]}, "not a trained attack"),
         ({"trained": [untrained("pa-ad")]}, "access allows"),
         ({"ray": True}, "at least one worker"),
