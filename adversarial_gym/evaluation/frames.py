@@ -1,6 +1,7 @@
 """Keeping some of the frames that an agent saw, and showing them as an animation."""
 
 import io
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,8 @@ from adversarial_gym.playing.engine import Decide, Row
 from adversarial_gym.spaces.batches import take
 from adversarial_gym.spaces.layout import ImageLayout
 
-_PANEL_WIDTH, _CAPTION_HEIGHT = 168, 20
+_PANEL_WIDTH = 168  # pixels: twice DMC's and Atari's frames
+_MARGINS = 8  # pixels above and below a caption, together
 _GAP = 3  # pixels between stills
 _EVERY, _MILLISECONDS = 2, 60
 
@@ -81,7 +83,7 @@ def animation_file(
     for step in range(0, max(len(clean), len(attacked)), _EVERY):
         left, right = min(step, len(clean) - 1), min(step, len(attacked) - 1)
         difference = (128 + gain * changes[right]).clip(0, 255).astype(np.uint8)
-        pages.append(_page((clean[left][0], attacked[right][1], difference), captions))
+        pages.append(captioned((clean[left][0], attacked[right][1], difference), captions))
     # Lossy compression would hide the perturbation.
     options = {"duration": _MILLISECONDS, "loop": 0, "lossless": True, "method": 0}
     kind = Image.registered_extensions()[suffix.lower()]
@@ -91,19 +93,23 @@ def animation_file(
 
 def still_file(frames: Sequence[np.ndarray], captions: Sequence[str]) -> bytes:
     """Frames side by side, as a lossless WebP."""
-    page = _page(frames, captions)
-    for left in range(_PANEL_WIDTH, page.width, _PANEL_WIDTH):
-        ImageDraw.Draw(page).line((left, 0, left, page.height), "white", _GAP)
-    page.save(file := io.BytesIO(), "webp", lossless=True)
+    captioned(frames, captions, gap=_GAP).save(file := io.BytesIO(), "webp", lossless=True)
     return file.getvalue()
 
 
-def _page(panels: Sequence[np.ndarray], captions: Sequence[str]) -> Image.Image:
-    height = round(_PANEL_WIDTH * panels[0].shape[0] / panels[0].shape[1])
-    page = Image.new("RGB", (_PANEL_WIDTH * len(panels), _CAPTION_HEIGHT + height), "white")
+def captioned(
+    panels: Sequence[np.ndarray],
+    captions: Sequence[str],
+    width: int = _PANEL_WIDTH,
+    gap: int = 0,
+    font_size: int = 12,
+) -> Image.Image:
+    """Frames side by side, each scaled to that width under its caption."""
+    height, top = math.ceil(width * panels[0].shape[0] / panels[0].shape[1]), font_size + _MARGINS
+    page = Image.new("RGB", ((width + gap) * len(panels) - gap, top + height), "white")
     for index, (panel, caption) in enumerate(zip(panels, captions, strict=True)):
-        left = index * _PANEL_WIDTH
-        scaled = Image.fromarray(panel).resize((_PANEL_WIDTH, height), Image.Resampling.NEAREST)
-        page.paste(scaled, (left, _CAPTION_HEIGHT))
-        ImageDraw.Draw(page).text((left + 4, 3), caption, fill="black", font_size=12)
+        left = index * (width + gap)
+        scaled = Image.fromarray(panel).resize((width, height), Image.Resampling.NEAREST)
+        page.paste(scaled, (left, top))
+        ImageDraw.Draw(page).text((left + 4, 3), caption, fill="black", font_size=font_size)
     return page

@@ -1,13 +1,12 @@
 """A film of one seed played twice: unchanged, and under a condition."""
 
 import io
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageDraw
 
+from adversarial_gym.evaluation.frames import captioned
 from adversarial_gym.playing.conditions import CLEAN
 from adversarial_gym.playing.engine import Engine, Request, Row
 from adversarial_gym.playing.outcomes import Episode
@@ -15,7 +14,7 @@ from adversarial_gym.spaces.batches import take
 
 _MOST_PAGES = 96
 _PANEL_WIDTH = 336  # pixels: four times DMC's and Atari's frames
-_CAPTION_HEIGHT = 28
+_FONT_SIZE = 16
 _GAP = 8
 _SHORTEST_PAGE, _LONGEST_PAGE, _WHOLE_FILM = 80, 500, 8_000  # milliseconds
 
@@ -38,16 +37,11 @@ def side_by_side(engine: Engine, request: Request) -> tuple[bytes, list[Episode]
 
     episodes = engine.play([request._replace(condition=CLEAN), request], watch)
     length = max(each.length for each in episodes)
-    pages = [
-        _page(
-            [own.get(step, end) for own, end in zip(frames, last, strict=True)],
-            [
-                _caption(*each, step)
-                for each in zip(("Unchanged", "Changed"), episodes, strict=True)
-            ],
-        )
-        for step in (*range(0, length, stride), length)
-    ]
+    pages = []
+    for step in (*range(0, length, stride), length):
+        panels = [own.get(step, end) for own, end in zip(frames, last, strict=True)]
+        captions = _caption("Unchanged", episodes[0], step), _caption("Changed", episodes[1], step)
+        pages.append(captioned(panels, captions, _PANEL_WIDTH, _GAP, _FONT_SIZE))
     duration = int(np.clip(_WHOLE_FILM / len(pages), _SHORTEST_PAGE, _LONGEST_PAGE))
     # It begins at the end, which shows the failure where only the first page is shown.
     options: Any = {"duration": [4 * _LONGEST_PAGE, *[duration] * (len(pages) - 1)], "loop": 0}
@@ -60,14 +54,3 @@ def _caption(name: str, episode: Episode, step: int) -> str:
     if step < episode.length or episode.success is None or episode.cut:
         return caption
     return f"{caption}, {'success' if episode.success else 'failure'}"
-
-
-def _page(panels: Sequence[np.ndarray], captions: Sequence[str]) -> Image.Image:
-    height = math.ceil(_PANEL_WIDTH * panels[0].shape[0] / panels[0].shape[1])
-    page = Image.new("RGB", (2 * _PANEL_WIDTH + _GAP, _CAPTION_HEIGHT + height), "white")
-    for index, (panel, caption) in enumerate(zip(panels, captions, strict=True)):
-        left = index * (_PANEL_WIDTH + _GAP)
-        scaled = Image.fromarray(panel).resize((_PANEL_WIDTH, height), Image.Resampling.NEAREST)
-        page.paste(scaled, (left, _CAPTION_HEIGHT))
-        ImageDraw.Draw(page).text((left + 4, 4), caption, fill="black", font_size=16)
-    return page
