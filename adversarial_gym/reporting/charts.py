@@ -18,7 +18,8 @@ from adversarial_gym.reporting.scales import ACCESSES, Findings, Scale, is_contr
 from adversarial_gym.runtime.pages import embed
 
 _LONGEST_NAME = 84  # three lines of a legend
-_SMALL = (5.4, 3.4)  # inches, for a chart whose legend is short
+_LARGE = (5.4, 4.8)  # inches
+_SMALL = (5.4, 3.4)  # for a chart whose legend is short
 _COLOURS = [f"C{index}" for index in range(10) if index != 7]  # grey is for the controls
 _CONTROL_MARKERS = dict(zip(CONTROLS, ".x+12", strict=True))
 
@@ -130,7 +131,7 @@ def _queries(row: Findings) -> float:
     return row["queries_per_step"] * steps + (row["training"] or {}).get("victim_queries", 0)
 
 
-def _baseline_axes(found: Findings, size: tuple[float, float] = (5.4, 4.8)) -> Axes:
+def _baseline_axes(found: Findings, size: tuple[float, float] = _LARGE) -> Axes:
     """With lines for the clean mean, the threshold and the floor."""
     axes = blank_axes(size)
     for name, height, dashes in (
@@ -160,7 +161,7 @@ def draw_timeline(why: Findings) -> Figure:
     return _finish(axes, "Step", "Return so far")
 
 
-def blank_axes(size: tuple[float, float] = (5.4, 4.8)) -> Axes:
+def blank_axes(size: tuple[float, float] = _LARGE) -> Axes:
     """In a figure of their own."""
     axes = Figure(size, layout="constrained").subplots()
     axes.spines[["top", "right"]].set_visible(False)

@@ -79,8 +79,7 @@ class CombinedReport(Report):
                 line = {"Threat": name, "Attack": row.pop("Attack", None) or row.pop("Change")}
                 line |= {"Unit": unit if unit in row else None, "Strength": row.pop(unit, None)}
                 table.append(line | row)
-        headings = dict.fromkeys(heading for row in table for heading in row)
-        return [headings | row for row in table]
+        return table
 
     def _charts(self) -> dict[str, Figure]:
         parts = self.parts.items()

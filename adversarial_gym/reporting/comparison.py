@@ -89,12 +89,11 @@ class Comparison:
     def export(self, file: PathLike) -> None:
         """Write its table as `.csv`, `.md` or `.tex`, or its charts into a `.pdf`."""
         table = [
-            {"Threat": threat, **row} if threat else dict(row)
+            {"Threat": threat, **row} if threat else row
             for threat, part in self._parts().items()
             for row in tables.comparison_table(part.findings)
         ]
-        headings = dict.fromkeys(heading for row in table for heading in row)
-        export(file, [headings | row for row in table], self._charts)
+        export(file, table, self._charts)
 
     def __str__(self) -> str:
         parts = self._parts().items()
@@ -102,9 +101,8 @@ class Comparison:
 
     def _parts(self) -> dict[str, "Comparison"]:
         """By their threats, if it is of reports on all."""
-        return {
-            k: Comparison(x) for k, x in self.findings.get("parts", {"": self.findings}).items()
-        }
+        parts = self.findings.get("parts", {"": self.findings})
+        return {threat: Comparison(found) for threat, found in parts.items()}
 
     def _charts(self) -> dict[str, Figure]:
         drawn = (charts.draw_comparison(x.findings["agents"]) for x in self._parts().values())

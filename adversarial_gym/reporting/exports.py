@@ -29,6 +29,8 @@ _LATEX = str.maketrans(
 
 def export(file: PathLike, table: Table, charts: Callable[[], Mapping[str, Figure]]) -> None:
     """In the format that the file's suffix names."""
+    headings = dict.fromkeys(heading for row in table for heading in row)
+    table = [headings | dict(row) for row in table]  # several threats have other columns
     writers = {".csv": _csv, ".md": _markdown, ".tex": _latex}
     if (suffix := Path(file).suffix.lower()) == ".pdf":
         if not (drawn := charts()):

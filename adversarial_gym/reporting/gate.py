@@ -174,8 +174,10 @@ def _tests(
         return fmean(own) - fmean(margins(row))
 
     plausible = margins(clean, *rows, found.get(floor))
-    if floor == "zero" or metric.is_rate:
-        plausible += [end - target for end in (0, 1)[: 1 + metric.is_rate]]
+    if metric.is_rate:
+        plausible += [0 - target, 1 - target]
+    elif floor == "zero":
+        plausible.append(0 - target)
     others = margins(found["random"], found["blind"], *found["rows"])
     suspects = [row for row in rows if not lost(row) < slack / 2]
     due = {id(row): row for row in (clean, *vouching, *suspects)}

@@ -103,9 +103,8 @@ def _condition(found: Findings, title: str, row: Findings) -> Row:
     metric, episodes = Metric(found["metric"]), row["episodes"]
     returns = [[each["seed"], each["return"]] for each in episodes]
     values = [[each["seed"], metric.value(each)] for each in episodes]
-    return {"condition": title, "returns": returns, "values": values} | _pick(
-        row, "mean", "interval"
-    )
+    estimate = _pick(row, "mean", "interval")
+    return {"condition": title, "returns": returns, "values": values} | estimate
 
 
 def _gains_between(before: Findings, after: Findings) -> tuple[float, float]:
@@ -113,9 +112,12 @@ def _gains_between(before: Findings, after: Findings) -> tuple[float, float]:
     metric = Metric(before["metric"])
 
     def values(found: Findings) -> list[float]:
-        rows = (found["clean"], *found["rows"], found.get(found["floor"]) or {"episodes": [{}]})
+        floor = found.get(found["floor"])  # that of zero has no episodes
+        rows = filter(None, (found["clean"], *found["rows"], floor))
         played = [metric.value(each) for row in rows for each in row["episodes"]]
-        return played + [0, 1] * metric.is_rate
+        if metric.is_rate:
+            return [*played, 0, 1]
+        return played if floor else [*played, 0]
 
     old, new = values(before), values(after)
     return min(new) - max(old), max(new) - min(old)
@@ -146,10 +148,11 @@ def _difference(
 def _mismatches(first: Findings, other: Findings) -> Iterator[Row]:
     usual, own = _setup(first), _setup(other)
     names = [name for name in usual if name in own and usual[name] != own[name]]
+    meaningful = [name for name in names if name in _MEANING or name.startswith("the env's")]
     for name in names:
-        withholds = name in _MEANING or name.startswith("the env's")
+        withholds = name in meaningful
         yield {"setting": name, "baseline": usual[name], "value": own[name], "withholds": withholds}
-    if not any(name in _MEANING or name.startswith("the env's") for name in names):
+    if not meaningful:
         yield from _other_rewards(first, other)
 
 
@@ -169,9 +172,8 @@ def _other_rewards(first: Findings, other: Findings) -> Iterator[Row]:
 
 def _setup(found: Findings) -> Row:
     settings, details = found["settings"], found["env_details"]
-    setup = _pick(
-        {"metric_code": None, "epsilon": None} | settings | dict(found) | details, *_MEANING
-    ) | _pick(settings, *_EFFORT)
+    known = {"metric_code": None, "epsilon": None} | settings | dict(found) | details
+    setup = _pick(known, *_MEANING) | _pick(settings, *_EFFORT)
     named = [*(settings["attacks"] or ()), *settings["given"]]
     chosen = "the controls" if settings["attacks"] == [] else "the audit's choice"
     setup["attacks"] = ", ".join(sorted(named)) or chosen
@@ -180,8 +182,7 @@ def _setup(found: Findings) -> Row:
     setup |= {name: settings.get(name) for name in ("threshold", "place", "pictures")}
     setup["epsilon"] = setup["epsilon"] and levels(setup["epsilon"])
     if "epsilons" in found:
-        setup[f"{threat_of(found).argument}s"] = list(
-            map(threat_of(found).describe, found["epsilons"])
-        )
+        threat = threat_of(found)
+        setup[f"{threat.argument}s"] = list(map(threat.describe, found["epsilons"]))
         setup["access"] = "white-box" if found["white_box"] else "black-box only"
     return setup

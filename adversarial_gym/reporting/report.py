@@ -10,9 +10,10 @@ from matplotlib.figure import Figure
 
 from adversarial_gym.attacks.patch import PatchAttack
 from adversarial_gym.reporting import advice, charts, tables, wording
+from adversarial_gym.reporting.explanation import explain
 from adversarial_gym.reporting.exports import export
 from adversarial_gym.reporting.gate import BARS, Gate, lowest_return
-from adversarial_gym.reporting.scales import ACCESSES, threat_of, widest_bracket
+from adversarial_gym.reporting.scales import ACCESSES, Findings, threat_of, widest_bracket
 from adversarial_gym.runtime.arguments import require_choice
 from adversarial_gym.runtime.errors import UsageError
 from adversarial_gym.runtime.pages import embed, render_page
@@ -65,16 +66,10 @@ class Report:
         """
         found = self.findings.get("parts", {}).get("patch", self.findings)
         require_choice((None, *filter(found.get, ACCESSES)), access=access)
-        bracket = (
-            (found[access] if access else widest_bracket(found)) if "epsilons" in found else {}
-        )
-        cases = [bracket.get("broken_by"), *reversed(bracket.get("worst", ()))]
-        for case in filter(None, cases if found["threat"] == "patch" else ()):
-            named = (x for x in found["rows"] if x["label"] == case["label"])
-            row = next(each for each in named if each["epsilon"] == case["attack_epsilon"])
-            details = {"place": row["place"], "area": row["epsilon"], "training": {}}
-            picture = torch.tensor(row["picture"], dtype=torch.uint8)
-            return PatchAttack.of_stored(details, {"picture": picture})
+        if found["threat"] == "patch":
+            bracket = found[access] if access else widest_bracket(found)
+            if case := bracket["broken_by"] or next(reversed(bracket["worst"]), None):
+                return _patch_of(found, case)
         raise UsageError('This report holds no patch. An audit with threat="patch" makes some.')
 
     def save(self, folder: PathLike) -> None:
@@ -83,7 +78,9 @@ class Report:
         An earlier report stays until both are whole.
         """
         found = self.findings
-        page = render_page(__package__, PAGE, found=found, wording=wording, **self._page())
+        page = render_page(
+            __package__, PAGE, found=found, wording=wording, explain=explain, **self._page()
+        )
         write_together(Path(folder), {PAGE: page, DOCUMENT: document_bytes(KIND, found)})
 
     def export(self, file: PathLike) -> None:
@@ -100,7 +97,7 @@ class Report:
         return gate.rule(self.findings).reason
 
     def _remarks(self) -> list[str]:
-        why = (" ".join(wording.explain(each)) for each in self.findings["why"][:1])
+        why = (" ".join(explain(each)) for each in self.findings["why"][:1])
         return [*why, *(f"Warning: {doubt}" for doubt in wording.doubts(self.findings))]
 
     def _page(self) -> dict[str, Any]:
@@ -127,3 +124,11 @@ class Report:
     def _charts(self) -> dict[str, Figure]:
         timelines = {f"why {x['title']}": charts.draw_timeline(x) for x in self.findings["why"]}
         return charts.draw_report(self.findings) | timelines
+
+
+def _patch_of(found: Findings, case: Findings) -> PatchAttack:
+    named = (row for row in found["rows"] if row["label"] == case["label"])
+    row = next(each for each in named if each["epsilon"] == case["attack_epsilon"])
+    details = {"place": row["place"], "area": row["epsilon"], "training": {}}
+    picture = torch.tensor(row["picture"], dtype=torch.uint8)
+    return PatchAttack.of_stored(details, {"picture": picture})

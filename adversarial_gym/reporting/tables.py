@@ -64,7 +64,8 @@ def worst_table(found: Findings) -> list[list[str]]:
             attack = f"{case['label']} at {threat.describe(case['attack_epsilon'])}"
             cells = [amount(metric, case["mean"]), ends, episodes(case["episodes"])]
             lines.setdefault(attack, [attack, *cells, ACCESSES[access]])
-    return [["Attack", "Mean", "95% interval", "Played", "Access"], *lines.values()] * bool(lines)
+    headings = ["Attack", "Mean", "95% interval", "Played", "Access"]
+    return [headings, *lines.values()] if lines else []
 
 
 def report_table(found: Findings, measures: bool = False) -> list[dict[str, Any]]:
@@ -73,7 +74,8 @@ def report_table(found: Findings, measures: bool = False) -> list[dict[str, Any]
     heading, factor = threat.column
     played = [*found["rows"], *(found.get("beyond") or {}).get("rows", ())]
     rows = [("none", found["clean"]), (FLOORS["random"], found["random"])]
-    rows += [(FLOORS["blind"], found["blind"])] * bool((found["blind"] or {}).get("episodes"))
+    if found["blind"] and found["blind"]["episodes"]:
+        rows.append((FLOORS["blind"], found["blind"]))
     for name, row in rows + [(row.get("sentence", row["label"]), row) for row in played]:
         strength = round(factor * row.get("epsilon", 0), 6)
         line = {"Attack": name, heading: strength} if threat.chosen else {"Change": name}
@@ -96,9 +98,9 @@ def comparison_table(found: Findings) -> Table:
             line |= {"Difference": gain.get("mean"), "Difference low": low, "Difference high": high}
             line["Pairs"] = None if name in found["unpaired"] else gain.get("pairs")
             line |= {"Confirmed": gain.get("confirmed"), "Metric": agent["metric"]}
-            table.append(
-                line | {"Differs in": ", ".join(unlike)} if found["incomparable"] else line
-            )
+            if found["incomparable"]:
+                line["Differs in"] = ", ".join(unlike)
+            table.append(line)
     return table
 
 

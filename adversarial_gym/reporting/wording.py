@@ -1,8 +1,8 @@
 """An audit's findings in plain sentences."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import groupby, takewhile
+from itertools import takewhile
 from operator import ne
 from typing import Any
 
@@ -25,7 +25,6 @@ _CAVEAT = (
     "failure too rare to show in these episodes."
 )
 _LADDERS_END = "Each ladder ends where the task would be unfair to anyone."
-_MOST_RUNS = 6  # of attacked steps, that are named
 _STOPS = {
     "time_limit": "its time limit",
     "max_queries": "its cap on queries",
@@ -131,8 +130,9 @@ def notes(found: Findings) -> list[str]:
     threat, settings, left_out = threat_of(found), found["settings"], found.get("left_out", {})
     lines = [_CAVEAT if threat.chosen else _LADDERS_END]
     if settings.get("factors"):
-        stated = isinstance(settings["factors"], dict)
-        lines[:stated] = [f"Only these factors were audited: {', '.join(settings['factors'])}."]
+        only = f"Only these factors were audited: {', '.join(settings['factors'])}."
+        # Stated strengths replace the usual ladders, and with them the note on their ends.
+        lines = [only] if isinstance(settings["factors"], dict) else [only, *lines]
     if (tests := found["tests"]) and found["has_advantage"]:
         lines.append(
             f"Each test errs at most once in {1 / tests['error']:.0f}. This audit made "
@@ -155,55 +155,9 @@ def notes(found: Findings) -> list[str]:
     return lines
 
 
-def explain(why: Findings) -> list[str]:
-    """One failed episode."""
-    timeline, lines = why["timeline"], []
-    returns = " instead of ".join(
-        figures(timeline[each][-1]) for each in ("return", "clean_return")
-    )
-    span = f"the first {why['length']} steps of seed" if why["cut"] else "seed"
-    lines.append(f"Under {why['title']}, {span} {why['seed']} had a return of {returns}.")
-    if (metric := why.get("metric", "return")) != "return" and len(why["values"]) == 2:
-        own, usual = (amount(metric, each) for each in why["values"])
-        if metric == "success":
-            own, usual = ("a success" if each else "a failure" for each in why["values"])
-        lines.append(f"It ended with {own}, and unchanged with {usual}.")
-    if steps := timeline.get("attacked"):
-        lines.append(f"{len(steps)} of its {why['length']} steps were attacked: {_moments(steps)}.")
-    if why["diverged"] is None:
-        return [*lines, "The agent cannot be probed, so what it would have done is unknown."]
-    if why["first_divergence"] is None:
-        return [*lines, "No single action moved far from the one for the clean frame."]
-    lines.append(
-        f"On {_share(why['diverged'])} of the steps, from step {why['first_divergence']} on, it "
-        "acted otherwise than it would have on the clean frame."
-    )
-    for swap in why["instead"][:3]:
-        part = "" if swap["part"] is None else f" in part {swap['part']}"
-        did = f"chose action {swap['taken']} instead of {swap['wanted']}"
-        if swap["dimension"] is not None:
-            did = (
-                f"set dimension {swap['dimension']} to about {round(swap['taken'], 4):z.2g} "
-                f"instead of {round(swap['wanted'], 4):z.2g}"
-            )
-        lines.append(f"On {_share(swap['share'])} it {did}{part}.")
-    return lines
-
-
-def _share(share: float) -> str:
-    return f"{share:.0%}" if share >= 0.01 else f"{100 * share:.1g}%"
-
-
 def _epsilon(found: Findings) -> str:
     """That of a timed audit."""
     return levels(found.get("epsilon", 0))
-
-
-def _moments(steps: Sequence[int]) -> str:
-    """Such as "3, 10 to 14, and later"."""
-    runs = [[x for _, x in run] for _, run in groupby(enumerate(steps), lambda x: x[1] - x[0])]
-    named = [f"{run[0]} to {run[-1]}" if run[1:] else str(run[0]) for run in runs[:_MOST_RUNS]]
-    return ", ".join(named) + ", and later" * (len(runs) > _MOST_RUNS)
 
 
 def _of_attacks(found: Findings) -> str:
@@ -269,6 +223,10 @@ def _measured(metric: str, row: Findings) -> str:
     return f"{amount(metric, row.get('paired_mean', row['mean']))} ({episodes(count)})"
 
 
+def _leaving(found: Findings, row: Findings) -> str:
+    return f"{row['sentence']}, leaving {_measured(found['metric'], row)}"
+
+
 def _breaks(found: Findings) -> list[tuple[str, Any]]:
     return [(k, x["breaks_at"]) for k, x in found["factors"].items() if x["breaks_at"] is not None]
 
@@ -280,7 +238,7 @@ def _row_at(found: Findings, name: str, strength: Any) -> Findings:
 def _weak_points(found: Findings) -> Iterator[str]:
     ladders = ((k, x) for k, factor in found["factors"].items() for x in factor["directions"])
     rows = (_row_at(found, k, x["breaks_at"]) for k, x in ladders if x["breaks_at"] is not None)
-    if named := [f"{x['sentence']}, leaving {_measured(found['metric'], x)}" for x in rows]:
+    if named := [_leaving(found, x) for x in rows]:
         yield f"It breaks, weakest point first, at: {'; '.join(named)}."
 
 
@@ -292,10 +250,9 @@ def _unbroken_factors(found: Findings) -> Iterator[str]:
         for each in factor["directions"]:
             milder = takewhile(partial(ne, each["breaks_at"]), each["ladder"])
             alone = [{name: strength} for strength in milder]
-            doubtful += [x for x in found["rows"] if x["arguments"] in alone and is_undecided(x)][
-                :1
-            ]
-        suspected += [f"{x['sentence']}, leaving {_measured(found['metric'], x)}" for x in doubtful]
+            undecided = [x for x in found["rows"] if x["arguments"] in alone and is_undecided(x)]
+            doubtful += undecided[:1]
+        suspected += [_leaving(found, x) for x in doubtful]
         if not (factor["rung"] or doubtful or name in failed):
             harshest = (plain(each["ladder"][-1]) for each in factor["directions"])
             standing.append(f"{name} ({', '.join(harshest)})")
@@ -337,7 +294,8 @@ def _bracket(found: Findings, access: str) -> str:
     if controls := bracket.get("controls"):
         left = " and ".join(f"{x['label']} leaves {_measured(metric, x)}" for x in controls)
         sentences.append(f"As a control, {left}.")
-        sentences += [threat.shared_break] * bracket["controls_break"]
+        if bracket["controls_break"]:
+            sentences.append(threat.shared_break)
     if rungs := bracket["undecided"]:
         worst = next((each for each in bracket["worst"] if each["epsilon"] == rungs[-1]), None)
         sentences.append(f"Undecided: {', '.join(map(describe, rungs))}.")

@@ -22,9 +22,9 @@ from adversarial_gym.playing.conditions import Condition
 from adversarial_gym.playing.engine import Request
 from adversarial_gym.playing.entrance import open_engine
 from adversarial_gym.reporting.charts import draw_report
+from adversarial_gym.reporting.explanation import explain
 from adversarial_gym.reporting.exports import export
 from adversarial_gym.reporting.tables import worst_table
-from adversarial_gym.reporting.wording import explain
 from adversarial_gym.threats.linf import Linf
 
 audit = partial(ag.audit, attacks=[("pgd", {"queries": 4})], episodes=6, workers=0, progress=False)
