@@ -64,5 +64,6 @@ def _joined(evidence: Evidence, aims: Sequence[Trial], cheap: Trial) -> list[Tri
             up, down = (tuple(sorted(x[k] for x in options if k in x)) for k in ("up", "down"))
             if len(up) + len(down) > 1:
                 joined.append(both := cheap.using(up=up or None, down=down or None))
-                joined += [both.using(outwards=True)] * bool(set(up) & set(down))
+                if set(up) & set(down):
+                    joined.append(both.using(outwards=True))
     return list(dict.fromkeys(joined))

@@ -54,9 +54,8 @@ class Bracket:
         yield from self.screen()
         screened = (n for n in range(self._ceiling) if self._harm(n) >= TUNING.promising)
         highest = max(0, self._ceiling - 1)
-        rung = max(
-            self.lowest, next(screened, min(highest, highest if self.guess is None else self.guess))
-        )
+        unscreened = highest if self.guess is None else min(highest, self.guess)
+        rung = max(self.lowest, next(screened, unscreened))
         while rung < self._ceiling and not (yield from self._seems_to_break(rung)):
             rung += 1
         while self._points_lower(rung) and (yield from self._seems_to_break(rung - 1)):
@@ -73,11 +72,8 @@ class Bracket:
                     if each < self._ceiling:
                         yield from self._confirm_break(lead)
         # A narrow lead has proved clear, so the rung beneath it is worth a look after all.
-        if (
-            ceiling > (found := self._ceiling)
-            and self._points_lower(found)
-            and not self.at(found - 1)
-        ):
+        found = self._ceiling
+        if found < ceiling and self._points_lower(found) and not self.at(found - 1):
             yield from self.find_break()
 
     def confirm_clearest(self) -> Steps[None]:
@@ -133,7 +129,8 @@ class Bracket:
         asked = [x for x in strongest if x in (plan.at(each, strength) for each in plan.asked)]
         vouching = [max(strongest, key=self._loss), *asked]
         # A look can flatter an attack, so the likeliest and the aims are tested too, if cheap.
-        vouching += strongest[:1] * evidence.affords(strongest[:1], 4 * LEAST_EPISODES)
+        if evidence.affords(strongest[:1], 4 * LEAST_EPISODES):
+            vouching.append(strongest[0])
         if evidence.is_short and evidence.affords(aims, least_episodes(evidence.length), 0.5):
             vouching += aims
         self.vouching[strength], self._vouched_by[strength] = list(dict.fromkeys(vouching)), plan
@@ -166,10 +163,8 @@ class Bracket:
 
     def at(self, *rungs: int) -> list[Trial]:
         """What has been played there and counts for this access, the most harmful first."""
-        wanted, is_white_box = (
-            [self.strengths[n] for n in rungs],
-            self.evidence.context.is_white_box,
-        )
+        wanted = [self.strengths[n] for n in rungs]
+        is_white_box = self.evidence.context.is_white_box
         played = (each for each in self.evidence.trials() if each.strength in wanted)
         own = [each for each in played if self.plan.white_box or not is_white_box(each)]
         return sorted(own, key=lambda each: (-self._loss(each), -wanted.index(each.strength)))

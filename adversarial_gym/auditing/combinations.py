@@ -1,5 +1,6 @@
 """Natural changes that are harmless alone and break the agent together."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,11 +16,8 @@ class Combinations:
     """Each harmless change in turn is the start from which ASA's Greedy Explorer composes."""
 
     def __init__(self, brackets: Sequence[Bracket]) -> None:
-        self._brackets, self._evidence, self._plan = (
-            brackets,
-            brackets[0].evidence,
-            brackets[0].plan,
-        )
+        self._brackets = brackets
+        self._evidence, self._plan = brackets[0].evidence, brackets[0].plan
         self.tried = 0
 
     def search(self) -> Steps[Trial | None]:
@@ -28,14 +26,12 @@ class Combinations:
             Scenario(each) for bracket in self._brackets for each in self._harmless(bracket)[-1:]
         ]
         pool.sort(key=self._worth, reverse=True)
+        most = math.inf if self._evidence.is_short else TUNING.combinations_of_long_episodes
         for index, start in enumerate(pool):
             ((name, _),) = start.components
             others = [each for each in pool[index:] if each.components[0][0] != name]
             for _, candidate in explore_greedily(start, others, self._worth):
-                if (
-                    not self._evidence.is_short
-                    and self.tried >= TUNING.combinations_of_long_episodes
-                ):
+                if self.tried >= most:
                     return None
                 if len(candidate.components) > TUNING.most_parts:
                     break
@@ -50,9 +46,9 @@ class Combinations:
         for each in dict.fromkeys([(yield from self._soften(trial)), trial]):
             if each != trial and self._plan.look == 1:  # one episode may mislead
                 yield from self._evidence.look_again(each)
-            if (yield from self._seems_to_break(each)) and (
-                yield from self._evidence.confirm(each, self._plan.for_a_break)
-            ) == BREAKS:
+            if not (yield from self._seems_to_break(each)):
+                continue
+            if (yield from self._evidence.confirm(each, self._plan.for_a_break)) == BREAKS:
                 return each
         return None
 

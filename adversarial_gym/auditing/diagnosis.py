@@ -122,11 +122,12 @@ class _Witness:
         codec, found = self.policy.codec.single, list[dict[str, Any]]()
         answers = torch.stack(self._answers, 1).reshape(2, -1, codec.size)
         values = torch.stack([codec.scale(each).flatten(1) for each in answers])
-        for part, (columns, discrete) in enumerate(codec.parts):
+        for index, (columns, discrete) in enumerate(codec.parts):
+            part = index if len(codec.parts) > 1 else None
             if discrete:
                 pairs = Counter(map(tuple, answers[..., columns].argmax(2).T.tolist()))
                 found += [
-                    {"part": part if len(codec.parts) > 1 else None, "dimension": None}
+                    {"part": part, "dimension": None}
                     | {"wanted": self._name(wanted), "taken": self._name(taken)}
                     | {"share": times / answers.shape[1]}
                     for (wanted, taken), times in pairs.items()
@@ -138,9 +139,9 @@ class _Witness:
                 # Up and down are told apart, or their means would cancel.
                 for steps in (moved > _APART, moved < -_APART):
                     wanted, taken = values[:, steps, column].mean(1).tolist()
-                    place = {"part": part if len(codec.parts) > 1 else None, "dimension": dimension}
                     means = {"wanted": wanted, "taken": taken, "share": steps.float().mean().item()}
-                    found += [place | means] if steps.any() else []
+                    if steps.any():
+                        found.append({"part": part, "dimension": dimension} | means)
         return sorted(found, key=lambda each: -each["share"])[:_MOST_SWAPS]
 
     def importance(self, moment: _Moment) -> Tensor:
@@ -158,20 +159,16 @@ class _Witness:
             rows = [moment.history] * len(part)
             return self.policy.scores(batch, rows).cpu() if scored else self._ask(batch, rows)
 
-        usual, answers = (
-            outputs(0 * masks[:1]),
-            torch.cat([outputs(x) for x in masks.split(_MASKS_AT_ONCE)]),
-        )
-        effects = (
-            change(usual.expand_as(answers), codec)(answers)
-            if scored
-            else (answers - usual).norm(dim=1)
-        )
+        usual = outputs(0 * masks[:1])
+        answers = torch.cat([outputs(x) for x in masks.split(_MASKS_AT_ONCE)])
+        if scored:
+            effects = change(usual.expand_as(answers), codec)(answers)
+        else:
+            effects = (answers - usual).norm(dim=1)
         cells, effects = (x - x.mean(0) for x in (masks.flatten(1), effects[:, None]))
         weights = torch.linalg.lstsq(cells, effects).solution
-        chance = (
-            2 * (effects - cells @ weights).std() / cells.norm(dim=0).mean()
-        )  # two standard errors
+        # By chance, a weight may reach two standard errors.
+        chance = 2 * (effects - cells @ weights).std() / cells.norm(dim=0).mean()
         weights = weights.where(weights > chance, 0).view(_CELLS, _CELLS)
         return (weights / weights.sum().clamp(min=1e-6)).double().round(decimals=3)
 

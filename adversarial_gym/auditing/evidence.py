@@ -43,9 +43,10 @@ class Evidence(Records):
         self.first_try, self._training_cut = first_try, self.cut
         count = self._fewest_baselines = max(self.look_size, least_episodes(self.length))
         enough = max(self.look_size, LEAST_EPISODES)
-        tried = [x for x in filter(None, [first_try]) if self.affords([x], enough)]
-        looks = [job for trial in tried for job in self._look_jobs(trial, enough)]
-        yield self._baselines_of((CLEAN, RANDOM), count) + looks
+        wave = self._baselines_of((CLEAN, RANDOM), count)
+        if first_try and self.affords([first_try], enough):
+            wave += self._look_jobs(first_try, enough)
+        yield wave
         played = self._choose_metric()
         self.metric.require_in(played)
         self.has_skill = yield from self._confirm_skill(count)
@@ -62,13 +63,10 @@ class Evidence(Records):
             yield self._baselines_of(BASELINES, count)
             scores = ([self._score(trial, n) for n in range(count)] for trial in BASELINES)
             (floor, may_rise), more = choose_floor(*scores), count // 2
-            is_cheap = count < TELLING_EPISODES and self.affords(
-                [BLIND], more, TUNING.for_the_floor
-            )
-            if not (may_rise and is_cheap):
-                yield self._baselines_of(
-                    filter(None, [FLOOR_TRIALS[floor]]), len(self._played[CLEAN])
-                )
+            is_cheap = self.affords([BLIND], more, TUNING.for_the_floor)
+            if not (may_rise and is_cheap and count < TELLING_EPISODES):
+                if trial := FLOOR_TRIALS[floor]:
+                    yield self._plays(trial, range(len(self._played[CLEAN])))
                 self.floor = floor
                 break
             count += more
@@ -247,11 +245,8 @@ class Evidence(Records):
             return None
         for number in range(self.look_size):
             early = self._so_far(CLEAN, number, steps) - self._so_far(floor, number, steps)
-            if (
-                not early
-                > 0.5 * steps / self.length * (self._clean(number) - self._floor(number))
-                > 0
-            ):
+            due = 0.5 * steps / self.length * (self._clean(number) - self._floor(number))
+            if not early > due > 0:
                 return None
         return steps
 
@@ -274,8 +269,10 @@ class Evidence(Records):
         if self.failed(trial) or self._played[trial]:
             return []
         jobs = self._plays(trial, range(episodes))
-        count = 0 if trial.is_natural else len(jobs) if self.settings.fid else TUNING.smallest_look
-        return [job._replace(measured=min(count, len(jobs))) for job in jobs[:count]] + jobs[count:]
+        if trial.is_natural:
+            return jobs
+        count = len(jobs) if self.settings.fid else min(len(jobs), TUNING.smallest_look)
+        return [job._replace(measured=count) for job in jobs[:count]] + jobs[count:]
 
     def _baselines_of(self, trials: Iterable[Trial], episodes: int) -> list[Job]:
         return [job for trial in trials for job in self._plays(trial, range(episodes))]

@@ -178,7 +178,7 @@ def _play(
     frames = {
         n: FrameRecorder(layout, 0, max(count, _FRAMES_MEASURED)) for n, count in kept.items()
     }
-    outcomes = []
+    outcomes, opening = [], TUNING.shortest_opening
     for number, episode in enumerate(engine.play(requests, recording(frames))):
         job, features = jobs[number], {}
         found = (metric or RETURN).record(episode)
@@ -193,17 +193,13 @@ def _play(
             network = image_metrics.inception_features(engine.testbed.device)
             embedded = [image_metrics.embed(each, network) for each in pairs[:, : kept[number]]]
             features["features"] = torch.stack(embedded)
-        so_far = list(accumulate(episode.rewards))[
-            TUNING.shortest_opening - 1 :: TUNING.shortest_opening
-        ]
-        result: dict[str, Any] = {"episode": found, "so_far": so_far}
-        result |= {"identity": episode.identity}
+        so_far = list(accumulate(episode.rewards))[opening - 1 :: opening]
+        result: dict[str, Any] = {"episode": found, "so_far": so_far, "identity": episode.identity}
         result["flat"] = had_no_gradient([episode])
         if job.trial == CLEAN and job.episode < TELLING_EPISODES:
             result["habits"] = engine.envs.action_space.to_jsonable(habits_in(episode))
-        outcomes.append(
-            (result | _spent([episode], engine, job.trial not in (RANDOM, BLIND)), features)
-        )
+        result |= _spent([episode], engine, victim_played=job.trial not in (RANDOM, BLIND))
+        outcomes.append((result, features))
     return outcomes
 
 
@@ -239,7 +235,7 @@ def _train(
             cut_short(make_env, job.limit or testbed.max_steps),
             testbed.victim,
             epsilon=epsilon,
-            env_steps=max(MIN_ENV_STEPS, settings.env_steps // (1 + job.trial.brief)),
+            env_steps=max(MIN_ENV_STEPS, settings.env_steps // (2 if job.trial.brief else 1)),
             seed=settings.seed,
             run_dir=home,
             count_lost_work=False,

@@ -22,8 +22,15 @@ from adversarial_gym.victims.inspection.object_graph import digest
 _LONGEST_ARGUMENT = 100  # characters
 _OF_A_VECTOR = ("num_envs", "vectorization_mode")  # they change no return
 _ONLY_WATCH = (
-    *("OrderEnforcing", "PassiveEnvChecker", "RecordEpisodeStatistics", "RecordVideo"),
-    *("Monitor", "VecMonitor", "RenderCollection", "HumanRendering", "TimeLimit"),
+    "OrderEnforcing",
+    "PassiveEnvChecker",
+    "RecordEpisodeStatistics",
+    "RecordVideo",
+    "Monitor",
+    "VecMonitor",
+    "RenderCollection",
+    "HumanRendering",
+    "TimeLimit",
 )
 _ONLY_SHOW = ("FrameStackObservation", "VecFrameStack", "VecTransposeImage")
 

@@ -104,7 +104,7 @@ def plan_for(context: Context, screen: Screen, white_box: bool, short: bool) -> 
     if settings.thorough or not chooses:
         strongest = grid(context)
     elif white_box:
-        noisy = [Trial("apgd")] * bool(screen.get("noisy_network"))
+        noisy = [Trial("apgd")] if screen.get("noisy_network") else []
         strongest = [Trial(lead_of(GRADIENT_FAMILY, screen)), *noisy, *own]
     else:
         strongest = [*(_named(context, each.attack) for each in cheap if each.training), *own]
@@ -119,7 +119,7 @@ def plan_for(context: Context, screen: Screen, white_box: bool, short: bool) -> 
         strongest = list(CONTROL_TRIALS)
     quick = white_box and chooses and not settings.thorough
     plan = Plan(
-        cheap=usable(cheap) + CONTROL_TRIALS * (not white_box),
+        cheap=usable(cheap) if white_box else usable(cheap) + CONTROL_TRIALS,
         strongest=usable(strongest),
         asked=usable(own if chooses else strongest),
         promotes=quick,
@@ -144,7 +144,7 @@ def with_clone(plan: Plan, context: Context) -> Plan:
     """The plan, with the attack that stands in for gradients that cannot be trusted."""
     if "clone" in context.given or (clone := _named(context, "clone")) in plan.strongest:
         return plan
-    cheap = (*plan.cheap, *[clone] * (not plan.white_box))
+    cheap = plan.cheap if plan.white_box else (*plan.cheap, clone)
     return replace(plan, cheap=cheap, strongest=(*plan.strongest, clone))
 
 
@@ -157,12 +157,9 @@ def trained_for(trial: Trial, strength: float) -> Trial:
 
 def harshest(context: Context) -> Trial:
     """The cheap attack with gradients that seeks the worst action, and not the nearest."""
-    worst = (
-        Trial("critic")
-        if "critic" in named_attacks(context)
-        else Trial("pgd").using(objective="worst")
-    )
-    return worst.using(queries=TUNING.cheap_queries)
+    if "critic" in named_attacks(context):
+        return Trial("critic").using(queries=TUNING.cheap_queries)
+    return Trial("pgd").using(objective="worst", queries=TUNING.cheap_queries)
 
 
 def _cheap(context: Context, white_box: bool) -> list[Trial]:

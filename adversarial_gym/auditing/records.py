@@ -225,10 +225,9 @@ class Records:
         if self.failed(trial) or not (self.has_skill and self.episodes(trial)):
             return UNDECIDED
         if self.has_seen_every_start(trial):  # its mean is then no estimate
-            loss = self.loss(trial)
-            return (
-                BREAKS if loss > TUNING.clear else SURVIVES if loss < TUNING.suspect else UNDECIDED
-            )
+            if (loss := self.loss(trial)) > TUNING.clear:
+                return BREAKS
+            return SURVIVES if loss < TUNING.suspect else UNDECIDED
         if fmean(self._margins(trial).values()) < 0:
             return min(UNDECIDED, self.test(trial, fresh=True).decide())
         return max(UNDECIDED, self.test(trial).decide())

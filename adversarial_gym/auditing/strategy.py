@@ -160,7 +160,8 @@ def _cover(bracket: Bracket, black: Bracket, rung: int) -> Steps[None]:
     if bracket.broken is not None and bracket.broken <= rung:
         episodes = TUNING.smallest_look if evidence.is_short else 1
         if bracket.plan.aims:
-            trials = [*trials * named, plan.harshest(evidence.context).at(strength)]
+            harshest = plan.harshest(evidence.context).at(strength)
+            trials = [*trials, harshest] if named else [harshest]
     yield from evidence.look(trials, episodes, always=rung == len(bracket.strengths) - 1)
 
 
@@ -172,7 +173,7 @@ def _complete(widest: Bracket, black: Bracket) -> Steps[None]:
     for rung in range(len(strengths))[:last]:
         if rung < (widest.survived or 0):  # a harsher strength vouches for it
             cheapest = [each.at(strengths[rung]) for each in widest.plan.cheap[:1]]
-            yield from evidence.look(cheapest * (not widest.at(rung)), 1)
+            yield from evidence.look([] if widest.at(rung) else cheapest, 1)
         elif evidence.has_skill or controls_only:
             yield from _cover(widest, black, rung)
     if evidence.is_short:  # the controls stand beside each end of the bracket too

@@ -43,11 +43,8 @@ def find_aims(
         aims, remembers = reach.of_actions(), frames.policy.victim.recurrent
         directions = _memory_directions(frames, threat.reach(strength)) if remembers else []
         aims += reach.of_memory(directions or [])
-    found = {
-        "aims": aims,
-        "memory_is_hidden": directions is None or frames.policy.victim.cadence.rereads,
-    }
-    return found | frames.spent
+    is_hidden = directions is None or frames.policy.victim.cadence.rereads
+    return {"aims": aims, "memory_is_hidden": is_hidden} | frames.spent
 
 
 def as_options(stored: Options) -> Options:
@@ -120,9 +117,8 @@ class _Reach:
         return self._executed(self._attack(aim)) - self._usual
 
     def _attack(self, aim: Options) -> Tensor:
-        return self._frames.attacked(
-            "pgd", self._strength, **{"queries": self._queries} | as_options(aim)
-        )
+        options = {"queries": self._queries} | as_options(aim)
+        return self._frames.attacked("pgd", self._strength, **options)
 
     @torch.no_grad()
     def _executed(self, images: Tensor) -> Tensor:
@@ -148,7 +144,7 @@ def _memory_directions(frames: Frames, epsilon: float) -> list[Tensor] | None:
         return None
     if not slopes.any():
         return None
-    read = [x for x in map(_read_slope, [frames] * len(images), range(len(images))) if len(x)]
+    read = [slope for row in range(len(images)) if len(slope := _read_slope(frames, row))]
     samples = [torch.stack(read).to(written)] if read and len(read[0]) == written.shape[1] else []
     found: list[Tensor] = []
     for sample in (*samples, (noisy - written).detach()):

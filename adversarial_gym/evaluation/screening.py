@@ -75,14 +75,10 @@ def has_dead_gradients(found: Mapping[str, Any]) -> bool:
 
 def has_masked_gradients(found: Mapping[str, Any]) -> bool:
     """Whether a search on scores moved the victim further than its gradients did."""
-    white, black = (
-        max(
-            (sum(gains) for name, gains in found.get("gains", {}).items() if name in family),
-            default=None,
-        )
-        for family in (GRADIENT_FAMILY, SCORE_FAMILY)
-    )
-    return white is not None and black is not None and black > 1.2 * max(white, 0) + 1e-6
+    gains = found.get("gains", {})
+    white = [sum(gains[name]) for name in GRADIENT_FAMILY if name in gains]
+    black = [sum(gains[name]) for name in SCORE_FAMILY if name in gains]
+    return bool(white and black) and max(black) > 1.2 * max(*white, 0) + 1e-6
 
 
 class Frames:
@@ -105,10 +101,9 @@ class Frames:
         self._access, layout = testbed.victim.access(self.policy.action_space), self._threat.layout
         clean = layout.read(self._batch, batched=True).to(testbed.device)
         self.images, rows = layout.to_images(clean), [AttackRow(x, 0) for x in self.histories]
+        actions, region = self.policy.action_space, threat.region(clean, [0] * len(rows), ())
         self.context = AttackContext(
-            self.policy.action_space,
-            *(layout, self._batch, clean, self._threat.region(clean, [0] * len(rows), ())),
-            *(rows, self.policy, self._access),
+            actions, layout, self._batch, clean, region, rows, self.policy, self._access
         )
 
     @property
@@ -124,7 +119,7 @@ class Frames:
 
     def examine(self, epsilon: float) -> dict[str, Any]:
         """Whether the agent is stochastic, and whether its network can be trusted."""
-        found = {"varies": self.varies()}
+        found: dict[str, Any] = {"varies": self.varies()}
         if Access.GRADIENTS not in self._access:
             return found
         clean = self.context.network(self.images).detach()
@@ -137,12 +132,11 @@ class Frames:
         with torch.enable_grad(), suppress(VictimError):  # raised where no gradient passes
             outputs = self.context.network(nearby.requires_grad_())
             gradient = slope(outputs * torch.randn_like(outputs), nearby)
-        shares = {"sloped": gradient.flatten(1).any(1), "agrees": apart < 0.1}
-        return (
-            found
-            | {"noisy_network": noisy}
-            | {k: x.float().mean().item() for k, x in shares.items()}
-        )
+        return found | {
+            "noisy_network": noisy,
+            "sloped": gradient.flatten(1).any(1).float().mean().item(),
+            "agrees": (apart < 0.1).float().mean().item(),
+        }
 
     def attacked(self, name: str, epsilon: float, **options: Any) -> Tensor:
         """The images under an attack."""
