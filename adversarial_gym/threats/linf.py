@@ -33,8 +33,8 @@ class Linf(Threat):
         epsilon = check_fraction(strength)
         if epsilon:
             _refuse_depth(self.layout)
-        for image in self.layout.images if epsilon else ():
-            _refuse_nothing(image, epsilon)
+            for image in self.layout.images:
+                _refuse_nothing(image, epsilon)
         return epsilon
 
     def reach(self, strength: float) -> float:

@@ -47,7 +47,7 @@ class Timed(Threat):
         return check_share("share", strength)
 
     def reach(self, strength: float) -> float:
-        return self._ball.reach(self.epsilon * bool(strength))
+        return self._ball.reach(self.epsilon if strength else 0.0)
 
     def steps(self, share: float, step: int = 0) -> int:
         """How many may have been changed by the end of this one."""
@@ -62,7 +62,7 @@ class Timed(Threat):
             changed = shown is not None and not torch.equal(as_bits(shown), notes["clean"])
             notes["used"], notes["clean"] = notes.get("used", 0) + changed, as_bits(planes)
             notes[ALLOWANCE] = Allowance(share, self.steps(share, history.step) - notes["used"])
-            epsilons.append(self.epsilon * (notes[ALLOWANCE].left > 0))
+            epsilons.append(self.epsilon if notes[ALLOWANCE].left > 0 else 0.0)
         return self._ball.region(clean, epsilons, rows)
 
     @staticmethod
