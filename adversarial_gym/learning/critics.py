@@ -36,10 +36,8 @@ def fit_critics(
     # A truncated step's successor was not stored. A terminated one needs none.
     usable = (steps["terminated"] | ~steps["truncated"]).nonzero()[:, 0]
     if not len(usable):  # every episode is one step long
-        steps, usable = (
-            steps | {"terminated": steps["truncated"]},
-            steps["truncated"].nonzero()[:, 0],
-        )
+        steps = steps | {"terminated": steps["truncated"]}
+        usable = steps["terminated"].nonzero()[:, 0]
     scale = 1 / (1 - discount)  # learnt near 1, then moved into the output layers
     target = copy.deepcopy(critics)
     optimiser = torch.optim.Adam(critics.parameters(), 1e-3)

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+_MOMENTUM = 0.9
 _RIDGE = 1e-6  # a weaker direction of the momentum is rounding error, and is not enlarged
 _ITERATIONS = 25  # each multiplies a small eigenvalue by 2.25, so these lift the ridge to 1
 
@@ -19,8 +20,8 @@ _ITERATIONS = 25  # each multiplies a small eigenvalue by 2.25, so these lift th
 class Muon(torch.optim.Optimizer):
     """`lr` is a step's size relative to a freshly initialised layer. Vectors take Adam steps."""
 
-    def __init__(self, parameters: Iterable[Tensor], lr: float, momentum: float = 0.9) -> None:
-        super().__init__(parameters, {"lr": lr, "momentum": momentum})
+    def __init__(self, parameters: Iterable[Tensor], lr: float) -> None:
+        super().__init__(parameters, {"lr": lr})
 
     def set_rate(self, lr: float) -> None:
         """For every parameter group."""
@@ -31,22 +32,21 @@ class Muon(torch.optim.Optimizer):
         """`share` is a `map`, which may use threads: each parameter moves on its own."""
         for group in self.param_groups:
             moved = [each for each in group["params"] if each.grad is not None]
-            list(share(partial(self._move, group), moved))
+            list(share(partial(self._move, group["lr"]), moved))
 
     @torch.no_grad()
-    def _move(self, group: dict[str, Any], parameter: Any) -> None:
-        direction = self._direction(parameter, parameter.grad, group["momentum"])
-        parameter.sub_(direction, alpha=group["lr"])
+    def _move(self, lr: float, parameter: Any) -> None:
+        parameter.sub_(self._direction(parameter, parameter.grad), alpha=lr)
 
-    def _direction(self, parameter: Tensor, gradient: Tensor, momentum: float) -> Tensor:
+    def _direction(self, parameter: Tensor, gradient: Tensor) -> Tensor:
         state = self.state[parameter]
         if not state:
             state["mean"] = torch.zeros_like(parameter)
-        state["mean"].lerp_(gradient, 1 - momentum)
+        state["mean"].lerp_(gradient, 1 - _MOMENTUM)
         if parameter.ndim < 2:
             square = state.setdefault("square", gradient.square()).lerp_(gradient.square(), 0.01)
             return 0.1 * state["mean"] / (square.sqrt() + 1e-12)
-        matrix = gradient.lerp(state["mean"], momentum).flatten(1)
+        matrix = gradient.lerp(state["mean"], _MOMENTUM).flatten(1)
         rows, columns = matrix.shape
         if rows > columns:
             return (_whiten(matrix.T).T * (rows / columns) ** 0.5).reshape(parameter.shape)

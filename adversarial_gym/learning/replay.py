@@ -105,10 +105,9 @@ class Replay:
         self._planes[number], self._lengths[number] = chunk["planes"], length
         self._image_keys = chunk["image_keys"]
         for oldest in self.chunks:
-            if sum(self._lengths.values()) - self._lengths[oldest] >= self._capacity:
-                del self._planes[oldest], self._lengths[oldest]
-            else:
+            if sum(self._lengths.values()) - self._lengths[oldest] < self._capacity:
                 break
+            del self._planes[oldest], self._lengths[oldest]
 
 
 class Mirror:
