@@ -70,9 +70,19 @@ def progress(aim: Aim, outputs: Tensor, usual: Tensor, codec: ActionCodec) -> Te
     return (after - before).view(len(outputs), -1).mean(1)
 
 
-def pasting(footage: Footage, places: Sequence[Place], pictures: Tensor, corners: Tensor) -> Paste:
-    """A picture and a `(top, left)` for each row. The places share a surface and a size."""
-    surface, _, _, height, width = places[0]
+def outputs_under(
+    footage: Footage, places: Sequence[Place], states: Tensor, clips: Tensor
+) -> tuple[Tensor, Tensor]:
+    """For each place, picture and clip in turn: the agent's outputs, and its usual ones."""
+    grid = torch.cartesian_prod(torch.arange(len(places)), torch.arange(len(states)), clips)
+    place, picture, clip = grid.T
+    paste = _pasting(footage, places[0], _picture(states)[picture], _corners(places)[place])
+    return footage.outputs(clip, paste), footage.usual[clip]
+
+
+def _pasting(footage: Footage, shape: Place, pictures: Tensor, corners: Tensor) -> Paste:
+    """A picture and a `(top, left)` for each row, all with the surface and size of `shape`."""
+    surface, _, _, height, width = shape
     planes, colours = surface.planes(footage.layout)
     furthest = torch.tensor([surface.height - height, surface.width - width])
     tops, lefts = corners.clamp(min=0).minimum(furthest)[:, :, None, None, None].unbind(1)
@@ -86,8 +96,7 @@ def pasting(footage: Footage, places: Sequence[Place], pictures: Tensor, corners
     return paste
 
 
-def corners_of(places: Sequence[Place]) -> Tensor:
-    """Each one's `(top, left)`."""
+def _corners(places: Sequence[Place]) -> Tensor:
     return torch.tensor([(place.top, place.left) for place in places])
 
 
@@ -131,23 +140,22 @@ class _Samples:
         self.clips = torch.randint(len(footage), (total,))
         disturbed = (torch.rand(total, 1) < _DISTURBED).long()
         shifts = disturbed * torch.randint(-1, 2, (total, 2))
-        self._corners = corners_of(places).repeat_interleave(count, 0) + shifts
+        self._corners = _corners(places).repeat_interleave(count, 0) + shifts
         self._lights = 1 + disturbed * (torch.empty(total, 1).uniform_(*_LIGHTS) - 1)
         self._blurs = disturbed * _MOST_BLUR * torch.rand(total, 1)
 
     def pasting(self, pictures: Tensor) -> Paste:
         blurred = F.avg_pool2d(F.pad(pictures, [1] * 4, "replicate"), 3, 1)
         seen = pictures.lerp(blurred, self._blurs[..., None, None]) * self._lights[..., None, None]
-        places = [self._candidates[0].place]
-        return pasting(self._footage, places, seen.clamp(0, 1), self._corners)
+        return _pasting(self._footage, self._candidates[0].place, seen.clamp(0, 1), self._corners)
 
     def progress(self, outputs: Tensor, rows: slice = slice(None)) -> Tensor:
         usual, codec = self._footage.usual[self.clips[rows]], self._footage.codec
-        owners, sizes = (torch.arange(len(self.clips))[rows] // self._count).unique(
-            return_counts=True
-        )
-        parts = zip(owners, *(x.split(sizes.tolist()) for x in (outputs, usual)), strict=True)
-        return torch.cat([progress(self._candidates[n].aim, *own, codec) for n, *own in parts])  # type: ignore[call-arg]
+        owners = torch.arange(len(self.clips))[rows] // self._count
+        numbers, sizes = (each.tolist() for each in owners.unique(return_counts=True))
+        aims = [self._candidates[number].aim for number in numbers]
+        parts = zip(aims, outputs.split(sizes), usual.split(sizes), strict=True)
+        return torch.cat([progress(aim, own, clean, codec) for aim, own, clean in parts])
 
 
 @torch.enable_grad()
@@ -180,11 +188,8 @@ def _best_of(footage: Footage, candidate: Candidate, state: Tensor) -> Candidate
     """The picture that it had or the new one, each as it is or at full contrast."""
     states = torch.stack([candidate.state, state])
     states = torch.stack([states, states.sign() * states.abs().clamp(min=1)], 1).flatten(0, 1)
-    clips = footage.spread(_MEASURED_CLIPS)
-    pictures, every = _picture(states).repeat_interleave(len(clips), 0), clips.repeat(len(states))
-    corners = corners_of([candidate.place]).expand(len(every), -1)
-    outputs = footage.outputs(every, pasting(footage, [candidate.place], pictures, corners))
-    usual, codec = footage.usual[every], footage.codec
+    clips, codec = footage.spread(_MEASURED_CLIPS), footage.codec
+    outputs, usual = outputs_under(footage, [candidate.place], states, clips)
     gains = progress(candidate.aim, outputs, usual, codec).view(len(states), -1).mean(1)
     best = len(states) - 1 - int(gains.flip(0).argmax())  # a tie goes to the newest
     after, before = (codec.executed(x.flatten(0, 1)) for x in (outputs, usual))

@@ -56,13 +56,15 @@ class Recorder:
         for index, row in enumerate(rows):
             now, seen = row.history, deepcopy(take(clean, index))
             for clip in row.history.memory.setdefault("clips", []):
-                clip.observations.extend([seen] * (len(clip.observations) < self.span))
+                if len(clip.observations) < self.span:
+                    clip.observations.append(seen)
             if now.step % self._every == 0:
                 self._open_clip(now, seen)
             self._followed = self._followed or now
             if now is self._followed and len(self._opening) < _FOLLOWED_STEPS:
                 planes = self.layout.read(seen)[0]
-                self._opening += [planes] * (not now.step or not planes.equal(self._opening[-1]))
+                if not now.step or not planes.equal(self._opening[-1]):
+                    self._opening.append(planes)
 
     def surfaces(self) -> list[Surface]:
         """Each camera, or else all that the user named as one."""
@@ -86,7 +88,8 @@ class Recorder:
         steps = range(now.step - self.lead, now.step)
         earlier = [now.frames.get(max(step, 0), seen) for step in steps]
         self.clips[rank] = _Clip(History(now.seed, steps.start, now.state), [*earlier, seen])
-        now.memory["clips"] += [self.clips[rank]] * self.victim.recurrent
+        if self.victim.recurrent:
+            now.memory["clips"].append(self.clips[rank])
         if len(self.clips) > self._capacity:
             del self.clips[max(self.clips)]
 
@@ -145,9 +148,8 @@ class Footage:
     ) -> Tensor:
         check_deadline()
         chosen, cadence, outputs = clips[rows].tolist(), self.policy.victim.cadence, []
-        histories = [
-            History(x.seed, x.step, x.state) for x in map(self._histories.__getitem__, chosen)
-        ]
+        starts = [self._histories[clip] for clip in chosen]
+        histories = [History(each.seed, each.step, each.state) for each in starts]
         for index, (batch, planes) in enumerate(zip(self._batches, self._planes, strict=True)):
             if cadence.reads(step := histories[0].step):
                 images = self.layout.to_images(planes := planes[chosen])
@@ -196,9 +198,8 @@ class Footage:
         shares = (1 - 0.5 ** (halving + 1) for halving in range(_HALVINGS))
         blends = torch.cat([start.lerp(end, share * reached) for share in shares])
         copies = firsts.repeat(_HALVINGS).tolist()
-        self._planes = [
-            torch.cat([self._planes[0], self._as_planes(blends, self._planes[0][copies])])
-        ]
-        self._batches = [join([self._batches[0], take(self._batches[0], copies)])]
+        (planes,), (batch,) = self._planes, self._batches
+        self._planes = [torch.cat([planes, self._as_planes(blends, planes[copies])])]
+        self._batches = [join([batch, take(batch, copies)])]
         self._histories += [self._histories[each] for each in copies]
         self.usual = torch.cat([self.usual, self.usual[copies]])

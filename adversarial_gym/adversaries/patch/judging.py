@@ -32,6 +32,7 @@ class Judge:
         self.spent: Counter[str] = Counter()
         self.control_losses: dict[Place, float] = {}
         """For each place, that of the more harmful control."""
+        self._cadence = engine.testbed.victim.cadence
         self._longest = min(longest, engine.testbed.max_steps or longest)
         (first,) = self._play([CLEAN], "footage", 1, self._longest, recorder)[0]
         self._length = first.length
@@ -44,13 +45,13 @@ class Judge:
         if metric is None:  # an env may speak of success only where there is one
             self.metric = usual_metric(list(map(RETURN.record, (first, *clean, *random))))
         self.metric.require_in(list(map(self.metric.record, (first, *clean, *random))))
-        self._clean, floor = self._score(clean), self._score(random)
-        self._scale = abs(self._clean - (max(floor, 0) if self._clean > 0 else floor)) or 1
+        self._clean = self._score(clean)
+        self._scale = abs(self._clean - _floor(self._clean, self._score(random))) or 1
 
     @property
     def cost(self) -> int:
         """The most queries that one patch's loss takes."""
-        return self._count * self._engine.testbed.victim.cadence.looks_in(self._steps)
+        return self._count * self._cadence.looks_in(self._steps)
 
     def losses(self, patches: Sequence[PatchAttack]) -> list[float]:
         """On the same episodes for each."""
@@ -66,7 +67,7 @@ class Judge:
     def fresh_cost(self, most: float) -> int:
         """Of `afresh`."""
         count, steps = self._fresh_size(most)
-        return 4 * count * self._engine.testbed.victim.cadence.looks_in(steps)
+        return 4 * count * self._cadence.looks_in(steps)
 
     def afresh(self, patch: PatchAttack, most: float) -> dict[str, Any]:
         """The means on episodes that had no part in choosing it, within so many queries."""
@@ -76,8 +77,8 @@ class Judge:
         count, steps = self._fresh_size(most)
         played = self._play(list(conditions.values()), "fresh", count, steps)
         scores = dict(zip(conditions, map(self._score, played), strict=True))
-        clean, floor = scores["clean"], scores["random policy"]
-        threshold = (clean + (max(floor, 0) if clean > 0 else floor)) / 2
+        clean = scores["clean"]
+        threshold = (clean + _floor(clean, scores["random policy"])) / 2
         broken = [name for name in attacks if scores[name] < threshold < clean]
         is_cut = any(each.cut for each in played[0]) and steps != self._engine.testbed.max_steps
         return {
@@ -94,7 +95,7 @@ class Judge:
         return min(self._longest, _CUT_RATIO * self._length + _MOST_EPISODES)
 
     def _fresh_size(self, most: float) -> tuple[int, int]:
-        steps = int(most / 4 * self._engine.testbed.victim.cadence.steps)
+        steps = int(most / 4 * self._cadence.steps)
         count = min(self._episodes(_FRESH_STEPS, self._length), max(1, steps // self._length))
         return count, min(self._limit, steps // count)
 
@@ -129,6 +130,11 @@ class Judge:
         episodes = self._engine.play(requests, watch)
         played = [episodes[first : first + count] for first in range(0, len(episodes), count)]
         for condition, own in zip(conditions, played, strict=True):
-            cadence = None if condition.at_random else self._engine.testbed.victim.cadence
+            cadence = None if condition.at_random else self._cadence
             self.spent.update(work_of(own, cadence))
         return played
+
+
+def _floor(clean: float, random: float) -> float:
+    """The audit's `choose_floor` needs a blind policy, and more episodes than a search pays for."""
+    return max(random, 0) if clean > 0 else random

@@ -14,8 +14,7 @@ from adversarial_gym.adversaries.patch.fitting import (
     Aim,
     Candidate,
     aims_of,
-    corners_of,
-    pasting,
+    outputs_under,
     progress,
     random_cells,
 )
@@ -150,10 +149,7 @@ def _gains(
     footage: Footage, places: Sequence[Place], states: Tensor, clips: Tensor, aims: Sequence[Aim]
 ) -> Tensor:
     """For each aim, place and picture. Any change counts, whichever way it goes."""
-    grid = torch.cartesian_prod(torch.arange(len(places)), torch.arange(len(states)), clips)
-    place, picture, clip = grid.T
-    paste = pasting(footage, places, (states[picture] + 1) / 2, corners_of(places)[place])
-    outputs, usual = footage.outputs(clip, paste), footage.usual[clip]
+    outputs, usual = outputs_under(footage, places, states, clips)
     gains = [progress(aim, outputs, usual, footage.codec) for aim in aims]
     signed = [each if aim else each.abs() for aim, each in zip(aims, gains, strict=True)]
     return torch.stack(signed).view(len(aims), len(places), len(states), -1).mean(3)
@@ -169,7 +165,8 @@ def _best_for_change(scan: _Scan) -> list[int]:
     ):
         for index in worth.argsort(descending=True, stable=True).tolist():
             is_new = not any(_overlap(scan.places[index], scan.places[x]) for x in chosen)
-            chosen += [index] * (is_new and len(chosen) < count and bool(others[index] > 0))
+            if is_new and len(chosen) < count and others[index] > 0:
+                chosen.append(index)
     return chosen or [len(scan.places) // 2]
 
 
@@ -191,7 +188,7 @@ def _steps(rough: Place, shape: Place) -> list[int]:
     steps, finest = [math.ceil(rough.height / 2)], max(1, shape.height // 3)
     while steps[-1] >= 2 * finest:
         steps.append(math.ceil(steps[-1] / 2))
-    return [*steps, *steps[-1:] * (steps[-1] == 1)]
+    return [*steps, 1] if steps[-1] == 1 else steps
 
 
 def _resized(state: Tensor, place: Place) -> Tensor:

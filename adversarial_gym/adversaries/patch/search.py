@@ -1,8 +1,8 @@
 """The search for a patch: candidates are fitted on footage, judged in play, and refined."""
 
 from collections.abc import Sequence
-from itertools import groupby, zip_longest
-from typing import NamedTuple
+from itertools import zip_longest
+from typing import Any, NamedTuple
 
 from adversarial_gym.adversaries.patch.fitting import Candidate, fit, fitting_cost
 from adversarial_gym.adversaries.patch.footage import Footage, Recorder
@@ -111,7 +111,8 @@ class PatchSearch:
         longest = int(_FOR_AN_EPISODE * self._queries * cadence.steps)
         self._judge = Judge(engine, recorder, self._metric, self._seed, longest)
         self._footage = Footage(engine, recorder)
-        shapes = _shapes(recorder.surfaces(), self._area, self._corner)
+        corner = self._corner or (0, 0)
+        shapes = [Place(each, *corner, *each.sides(self._area)) for each in recorder.surfaces()]
         queries = [x * self._queries / len(shapes) for x in (_FOR_THE_SCAN, _MOST_FOR_THE_SCAN)]
         found = [find_candidates(self._footage, x, bool(self._corner), *queries) for x in shapes]
         # Each camera's best comes before any camera's second.
@@ -132,7 +133,7 @@ class PatchSearch:
             if self._corner:
                 found.append(candidate)
             elif placing_cost(footage, candidate.place, shape) > affordable:
-                found += [resized(candidate, shape)] * (not found)
+                found = found or [resized(candidate, shape)]
             else:
                 found += placed(footage, candidate, shape, self.gradients)
         return found
@@ -147,7 +148,8 @@ class PatchSearch:
         fitted = self._fit(candidates, queries)
         if self.gradients and not any(x.improved for x in fitted) and not self._judged:
             self.gradients = False
-            return self._wave(candidates)
+            self._wave(candidates)
+            return
         # One that changes no action can change no outcome.
         remembers = self._footage.policy.victim.recurrent
         fitted = [each for each in fitted if each.moved or remembers] or fitted[:1]
@@ -157,17 +159,14 @@ class PatchSearch:
                 self._judge.play_controls(self._attack(candidate))
             controls = self._judge.control_losses.get(candidate.place, 1.0)
             self._judged.append(_Judged(candidate, loss, controls))
-        return None
 
     def _fit(self, candidates: Sequence[Candidate], queries: float) -> list[Candidate]:
-        def surface(candidate: Candidate) -> Surface:
-            return candidate.place.surface
-
         each = queries / len(candidates) / (_QUERIES_FOR_A_GRADIENT if self.gradients else 1)
-        groups = (list(own) for _, own in groupby(sorted(candidates, key=surface), surface))
-        return [
-            x for own in groups for x in fit(self._footage, own, each * len(own), self.gradients)
-        ]
+        fitted = []
+        for surface in sorted({candidate.place.surface for candidate in candidates}):
+            own = [candidate for candidate in candidates if candidate.place.surface == surface]
+            fitted += fit(self._footage, own, each * len(own), self.gradients)
+        return fitted
 
     def _refine(self) -> None:
         """The best, and unless that will do, the best that are not known to hide anything."""
@@ -194,21 +193,23 @@ class PatchSearch:
 
     @property
     def _left(self) -> float:
-        kept = self._judge.fresh_cost(_FOR_THE_LAST_JUDGEMENT * self._queries)
-        return self._queries - self.spent["victim_queries"] - kept * self._judges_afresh
+        left = self._queries - self.spent["victim_queries"]
+        if self._judges_afresh:
+            left -= self._judge.fresh_cost(_FOR_THE_LAST_JUDGEMENT * self._queries)
+        return left
 
     def _attack(self, candidate: Candidate) -> PatchAttack:
         return PatchAttack((255 * candidate.picture).round().byte(), candidate.place, self._area)
 
 
-def check_corner(threat: Patch, area: float, corner: object) -> Corner:
+def check_corner(threat: Patch, area: float, corner: Any) -> Corner:
     """A user's `place`, if a patch of this area fits there on every image."""
     if corner is None:
         return None
     is_pair = isinstance(corner, list | tuple) and len(corner) == 2
-    if not (is_pair and all(hasattr(each, "__index__") for each in corner)):  # type: ignore[attr-defined]
+    if not (is_pair and all(hasattr(each, "__index__") for each in corner)):
         raise UsageError(f"place is a patch's top row and left column, not {corner!r}.")
-    top, left = map(int, corner)  # type: ignore[call-overload]
+    top, left = map(int, corner)
     for image in threat.layout.images:
         height, width = Surface((), *image.shape[1:], 1).sides(area)
         if not (0 <= top <= image.shape[1] - height and 0 <= left <= image.shape[2] - width):
@@ -217,7 +218,3 @@ def check_corner(threat: Patch, area: float, corner: object) -> Corner:
                 f"within an image of {image.shape[1]}x{image.shape[2]}."
             )
     return top, left
-
-
-def _shapes(surfaces: Sequence[Surface], area: float, corner: Corner) -> list[Place]:
-    return [Place(each, *(corner or (0, 0)), *each.sides(area)) for each in surfaces]

@@ -103,13 +103,14 @@ def judgement(patch: PatchAttack) -> str:
     clean, grey, random = (
         number(metric, means[x]) for x in ("clean", "grey-patch", "random-patch")
     )
-    ending = (
-        Patch.shared_break if judged["occlusion"] else "That is no break." * (not judged["breaks"])
-    )
     if steps := judged["cut_after"]:
         ending = (
             f"Those episodes were cut after {steps} steps. Whole ones take more victim_queries."
         )
+    elif judged["occlusion"]:
+        ending = Patch.shared_break
+    else:
+        ending = "" if judged["breaks"] else "That is no break."
     return (
         f"The patch leaves {amount(metric, means['patch'])} against {clean} without it "
         f"({episodes(judged['episodes'])}). In its place, a grey one leaves {grey} and a random "
