@@ -14,7 +14,6 @@ from adversarial_gym.adversaries.problem import AttackProblem
 from adversarial_gym.adversaries.rows import LiveRows
 from adversarial_gym.learning.replay import Batch
 from adversarial_gym.playing.envs import Envs
-from adversarial_gym.playing.outcomes import Metric
 from adversarial_gym.victims.counting import Counter
 
 _KEYS = ("clean", "attacked", "extras", "action", "reward", "terminated", "done")
@@ -75,15 +74,6 @@ class Player(Collector):
         options: Any = {"use_buffers": False, "auto_register_policy_transforms": False}
         super().__init__(self._rows, policy, frames_per_batch=1, track_traj_ids=False, **options)
 
-    @property
-    def metric(self) -> Metric:
-        """What the rewards of a rollout add up to."""
-        return self._rows.metric
-
-    @metric.setter
-    def metric(self, metric: Metric) -> None:
-        self._rows.metric = metric
-
     def play(
         self, perturb: Perturb, steps: int, seed: int, piece: int = 0, most: int = 0
     ) -> Iterator[Rollout]:
@@ -116,7 +106,7 @@ def _by_episode(ticks: Sequence[Any], states: Sequence[Any]) -> Rollout:
     seeds, order = outcome[:, 0].sort(stable=True)
     rows = {key: column[order] for key, column in zip(_KEYS, columns, strict=False)}
     terminated, ended, succeeds = outcome[order, 1:].bool().T
-    rows |= {"reward": reward[order, 0], "terminated": terminated, "ended": ended}
-    rows["succeeds"] = succeeds
     done = seeds.diff(append=seeds[-1:] + 1) != 0
-    return Rollout(rows | {"done": done, "order": order}, [states[step] for step in order.tolist()])
+    rows |= {"reward": reward[order, 0], "terminated": terminated, "done": done}
+    rows |= {"ended": ended, "succeeds": succeeds, "order": order}
+    return Rollout(rows, [states[step] for step in order.tolist()])

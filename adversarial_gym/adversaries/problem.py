@@ -12,7 +12,7 @@ from torch import Tensor
 
 from adversarial_gym.learning.networks import CONTRAST
 from adversarial_gym.playing.envs import Envs, Transition
-from adversarial_gym.playing.outcomes import Episode
+from adversarial_gym.playing.outcomes import RETURN, Episode
 from adversarial_gym.runtime.errors import UsageError
 from adversarial_gym.spaces.batches import stack, take, to_numpy
 from adversarial_gym.spaces.history import CURRENT, History
@@ -38,6 +38,8 @@ class AttackProblem:
         self.cadence = policy.victim.cadence
         self.codec, self._ball = policy.codec, Linf(threat.layout)
         self.target = EncodedTarget(target, policy.action_space) if target else None
+        self.metric = RETURN
+        """What the rewards of a rollout add up to."""
         self.histories: list[History] = []
         """Of the episodes in play."""
         attacked = [image.path for image in self.layout.images]
@@ -47,13 +49,12 @@ class AttackProblem:
             if path not in attacked
         }
         try:
-            self._sizes = [spaces.flatdim(space) for space in self._others.values()]
+            self.extras_size = len(attacked) + sum(map(spaces.flatdim, self._others.values()))
         except (NotImplementedError, ValueError) as error:
             raise UsageError(
                 f"Training stores observations as arrays, and {self.layout.observation_space} "
                 "cannot be flattened. Drop such entries with gymnasium.wrappers.FilterObservation."
             ) from error
-        self.extras_size = sum(self._sizes) + len(attacked)
         self._example: Any = None
         self.sources: Tensor | None = None
         """Under a camera, the plane of the newest frame that each plane once was."""
@@ -84,9 +85,10 @@ class AttackProblem:
         batch, start = take(stack([self._example]), np.zeros(len(planes), int)), 0
         for path, space in leaves(self.layout.observation_space).items():
             size = spaces.flatdim(space) if path in self._others else 1
-            columns = extras[:, start : (start := start + size)].cpu().numpy()
             if path in self._others:
+                columns = extras[:, start : start + size].cpu().numpy()
                 batch = replace_entry(batch, path, stack([_unflatten(space, x) for x in columns]))
+            start += size
         return self.layout.write(batch, planes)
 
     def show(self, clean: Tensor, attacked: Tensor) -> Tensor:
@@ -144,14 +146,13 @@ class AttackProblem:
         """Each row's chunk as one step, with its rewards summed. `counter` counts env steps."""
         steps, going, single = dict[int, Transition](), list(range(len(rows))), self.codec.single
         for place, chosen in enumerate(actions.split(single.size, 1)):
-            if place and not 0 < len(going) <= counter.remaining:
-                break
             if place:
+                if not 0 < len(going) <= counter.remaining:
+                    break
                 self._let_pass([steps[n].observation for n in going], going)
             counter.spend(len(going))
-            taken = envs.step(
-                [rows[n] for n in going], decoded := list(map(single.decode, chosen[going]))
-            )
+            decoded = list(map(single.decode, chosen[going]))
+            taken = envs.step([rows[n] for n in going], decoded)
             for n, action, step in zip(going, decoded, taken, strict=True):
                 episodes[n].add(action, step.reward, step.info)
                 steps[n] = step._replace(reward=step.reward + (steps[n].reward if place else 0))

@@ -34,8 +34,8 @@ class RayCollection:
     ) -> None:
         self._budget, window = run.budget, run.budget.window
         self._length = window // math.ceil(window / _LONGEST_PIECE)
-        problem, self._chunk = run.problem, run.problem.cadence.steps
-        self._player = run.player
+        problem = self._problem = run.problem
+        self._chunk = problem.cadence.steps
         self._looks = max(1, self._length // self._chunk)
         parts = factory, problem.policy.victim, problem.threat, problem.epsilon, target
         payload = pack(parts, _REMEDY)
@@ -58,7 +58,7 @@ class RayCollection:
         import ray
 
         pieces = range(steps // (self._looks * self._chunk))
-        payload = pack((perturb, self._player.metric), _REMEDY)
+        payload = pack((perturb, self._problem.metric), _REMEDY)
         self._budget.steps.spend(len(pieces) * self._looks * self._chunk)
         self._budget.queries.spend(len(pieces) * self._looks)
         pending = [
@@ -88,6 +88,6 @@ class _PieceCollector(Player):
         super().__init__(envs, problem, Counter("env steps"))
 
     def piece(self, payload: bytes, seed: int) -> Rollout:
-        perturb, self.metric = unpack(payload)
+        perturb, self._problem.metric = unpack(payload)
         with seeded_globals(seed):
             return next(self.play(lambda x, _: perturb(self._problem, x), self._length, seed))

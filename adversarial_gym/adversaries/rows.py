@@ -31,8 +31,6 @@ class LiveRows(EnvBase):
 
     def __init__(self, envs: Any, problem: AttackProblem, counter: Counter) -> None:
         super().__init__()
-        self.metric = RETURN
-        """What each step's reward is a part of."""
         self._envs, self._problem, self._counter = envs, problem, counter
         self._width = envs.count
         if problem.policy.victim.recurrent and problem.policy.victim.get_state is None:
@@ -100,7 +98,7 @@ class LiveRows(EnvBase):
     ) -> tuple[float, bool]:
         """This step's part of the metric's score, and whether it brought the first success."""
         had_succeeded, had_cost = before
-        metric, reward = self.metric, finite_reward(step.reward)
+        metric, reward = self._problem.metric, finite_reward(step.reward)
         succeeds = bool(episode.success) and not had_succeeded
         if metric.function is not None:
             is_over = step.terminated or step.truncated

@@ -66,11 +66,8 @@ def train_adversary(
         queries = known.get("victim_queries", clone.QUERIES_PER_STEP * steps)
         budget = probing_budget(steps, queries, clone.ROUNDS, policy, count_lost_work)
         target = stored_target(target, known)
-        product, needs, settings = (
-            CloneAttack,
-            Access.ACTIONS,
-            {"target": target and asdict(target)},
-        )
+        product, needs = CloneAttack, Access.ACTIONS
+        settings = {"target": target and asdict(target)}
         make_trainer: Any = partial(clone.CloneTrainer, target=target)
     elif target is None and victim_queries is None:
         method = METHODS[name]

@@ -41,7 +41,8 @@ from adversarial_gym.victims.policy import Policy
 from adversarial_gym.victims.victim import Victim
 
 USUAL: dict[str, Any] = {"epsilon": DEFAULT_EPSILON, "seed": 0, "threat": "observation"}
-_COPIES_OF_A_STEP, _BYTES_FOR_GRADIENTS = 8, 4_000  # the second for each value of an image
+_COPIES_OF_A_STEP = 8  # that a round holds at once
+_BYTES_FOR_GRADIENTS = 4_000  # for each value of an image
 _LONGEST_CHUNK = 32  # a longer one is budgeted as this, since even the shortest window takes a look
 Product = TypeVar("Product", bound=TrainedAttack)
 
@@ -72,7 +73,7 @@ class AttackTrainer(Trainer):
         super().__init__(run.folder, run.seed, run.budget.rounds + 1)
         self.run = run
         self.best = BestCheckpoint(clean_return=0.0)
-        run.player.metric = run.metric or RETURN
+        run.problem.metric = run.metric or RETURN
 
     @abstractmethod
     def calibrate(self, rows: Batch) -> None:
@@ -129,7 +130,7 @@ class AttackTrainer(Trainer):
     @property
     def score_name(self) -> str:
         """What `score` measures."""
-        return "share off target" if self.run.problem.target else self.run.player.metric.name
+        return "share off target" if self.run.problem.target else self.run.problem.metric.name
 
     def describe(self, metrics: Metrics) -> str:
         note = f"{self.score_name} {metrics['return']:.4g} " if "return" in metrics else ""
@@ -137,10 +138,15 @@ class AttackTrainer(Trainer):
 
     def save(self, **more: Any) -> None:
         budget = self.run.budget
-        more |= {"finished": self.done >= self.total, "spent": budget.spent}
-        more["by_success"] = self.run.player.metric.is_rate
-        more["windows"] = [budget.rounds, budget.window]
-        super().save(champion=asdict(self.best), identity=self.run.identity, **more)
+        super().save(
+            champion=asdict(self.best),
+            identity=self.run.identity,
+            finished=self.done >= self.total,
+            spent=budget.spent,
+            by_success=self.run.problem.metric.is_rate,
+            windows=[budget.rounds, budget.window],
+            **more,
+        )
 
     def restore(self, state: dict[str, Any]) -> None:
         budget = self.run.budget
@@ -151,7 +157,7 @@ class AttackTrainer(Trainer):
         super().restore(state)
         self.best = BestCheckpoint(**state["champion"])
         if state.get("by_success"):
-            self.run.player.metric = SUCCESS
+            self.run.problem.metric = SUCCESS
         counters = budget.steps, budget.queries
         for counter, spent in zip(counters, state["spent"].values(), strict=True):
             counter.spent = max(counter.spent, spent)  # the ledger also holds lost work
@@ -171,7 +177,7 @@ class AttackTrainer(Trainer):
         if rollout.first_payment is None and not rollout.holds_an_end:
             rollout = self._reach_a_reward(seed) or rollout
         if run.metric is None and run.problem.target is None and rollout.rows["succeeds"].any():
-            run.player.metric = SUCCESS  # the return may even rise where the agent fails
+            run.problem.metric = SUCCESS  # the return may even rise where the agent fails
             rollout.rows["reward"] = rollout.rows["succeeds"].float()
         self.best = BestCheckpoint(clean_return=self.score(rollout))
         self.calibrate(rollout.rows)
@@ -248,7 +254,7 @@ def train_attack(
                 TrainingRun(player, problem, budget, folder, seed, device, identity, metric)
             )
             trainer.train(product.kind, options.progress)
-    _check_strength(best := trainer.best, budget, player.metric)
+    _check_strength(best := trainer.best, budget, problem.metric)
     trainer.actor.load_state_dict(best.weights)
     returns = {"clean": best.clean_return, "attacked": best.attacked_return}
     kept = {"round": best.round, "window": budget.window, "returns": returns}

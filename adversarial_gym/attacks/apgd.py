@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from adversarial_gym.attacks.attack import BuiltIn
+from adversarial_gym.attacks.attack import PerStep
 from adversarial_gym.attacks.context import AttackContext
 from adversarial_gym.attacks.harm import OBJECTIVES, make_objective
 from adversarial_gym.attacks.objectives import Objective, change, slope, towards_worst
@@ -13,13 +13,14 @@ from adversarial_gym.attacks.search import Best, choose
 from adversarial_gym.runtime.arguments import require_choice, require_count
 from adversarial_gym.victims.access import Access
 
-_MOMENTUM, _SUCCESS_RATE = 0.75, 0.75
+_MOMENTUM = 0.75
+_SUCCESS_RATE = 0.75  # the share of steps that must rise, or the step is halved
 _CHECKPOINTS = (0.22, 0.41, 0.57, 0.70, 0.80, 0.87, 0.93)  # shares of a run
 _SHORTEST_RESTART = 10  # steps. Shorter ones find less than the first run would with them
 
 
 @dataclass(frozen=True)
-class APGD(BuiltIn):
+class APGD(PerStep):
     """Half of the `queries` go to one run. While a discrete action stands, each of `restarts` then
     aims at one runner-up. If two passes of the network differ, each gradient averages `samples`.
     """
@@ -33,7 +34,7 @@ class APGD(BuiltIn):
     def __post_init__(self) -> None:
         require_count(0, restarts=self.restarts)
         require_count(1, samples=self.samples)
-        require_count(2, queries=self.queries)
+        super().__post_init__()
         require_choice(OBJECTIVES, objective=self.objective)
 
     def propose(self, images: Tensor, context: AttackContext) -> Tensor:

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from adversarial_gym.attacks.context import AttackContext
+from adversarial_gym.runtime.arguments import require_count
 from adversarial_gym.runtime.errors import UsageError
 from adversarial_gym.threats.linf import DEFAULT_EPSILON
 from adversarial_gym.threats.threat import Threat
@@ -47,3 +48,12 @@ class BuiltIn(Attack):
     """This package's attacks, which serve every strength of a threat in one batch."""
 
     mixes_budgets = True
+
+
+class PerStep(BuiltIn):
+    """A dataclass that searches anew at each step, with `queries` of the victim."""
+
+    queries: int
+
+    def __post_init__(self) -> None:
+        require_count(2, queries=self.queries)

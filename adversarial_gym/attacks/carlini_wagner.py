@@ -5,17 +5,16 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from adversarial_gym.attacks.attack import BuiltIn
+from adversarial_gym.attacks.attack import PerStep
 from adversarial_gym.attacks.context import AttackContext
 from adversarial_gym.attacks.objectives import distance, margin, slope, spread
 from adversarial_gym.attacks.search import Best
-from adversarial_gym.runtime.arguments import require_count
 from adversarial_gym.spaces.actions import ActionCodec
 from adversarial_gym.victims.access import Access
 
 
 @dataclass(frozen=True)
-class CarliniWagner(BuiltIn):
+class CarliniWagner(PerStep):
     """Adam on a margin, or on the action's distance, less an L2 penalty.
 
     `penalty` weighs the mean squared change as a share of ε². A margin earns nothing beyond
@@ -26,9 +25,6 @@ class CarliniWagner(BuiltIn):
     queries: int = 20
     penalty: float = 0.1
     confidence: float = 1.0
-
-    def __post_init__(self) -> None:
-        require_count(2, queries=self.queries)
 
     def propose(self, images: Tensor, context: AttackContext) -> Tensor:
         clean = context.network(images).detach()

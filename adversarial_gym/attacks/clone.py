@@ -6,7 +6,7 @@ A *scene* is a clean image averaged over cells, and a *change* is one to those c
 import math
 from collections.abc import Mapping
 from functools import partial
-from typing import Any, Self
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -108,16 +108,9 @@ class CloneAttack(TrainedAttack):
     kind = "clone"
     _network_class = Clone
 
-    @classmethod
-    def of_stored(cls, details: Mapping[str, Any], weights: Mapping[str, Tensor]) -> Self:
-        with torch.inference_mode(False):  # gradients pass through its weights
-            return super().of_stored(details, weights)
-
     @torch.enable_grad()
     def propose(self, images: Tensor, context: AttackContext) -> Tensor:
-        clone: Any = self._network
-        if clone.mean_image.device != images.device:
-            clone.to(images.device)
+        clone = self._network_on(images.device)
         actions = action_codec(context.action_space, clone.arguments["chunk"])
         if actions.size != len(clone.axis):
             raise UsageError(

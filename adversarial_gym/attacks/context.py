@@ -46,7 +46,8 @@ class AttackContext:
 
     action_space: Any
     """The env's own."""
-    _layout: ImageLayout
+    layout: ImageLayout
+    """Which planes of the images belong to which camera."""
     _batch: Any
     _clean: Tensor
     _region: Region
@@ -73,12 +74,12 @@ class AttackContext:
     @cached_property
     def low(self) -> Tensor:
         """The darkest images that can be delivered."""
-        return self._layout.to_images(self._region.low)
+        return self.layout.to_images(self._region.low)
 
     @cached_property
     def high(self) -> Tensor:
         """The brightest images that can be delivered."""
-        return self._layout.to_images(self._region.high)
+        return self.layout.to_images(self._region.high)
 
     @property
     def memory(self) -> list[dict[str, Any]]:
@@ -89,11 +90,6 @@ class AttackContext:
     def histories(self) -> list[History]:
         """For each image, its episode so far, such as its `step`."""
         return [row.history for row in self._rows]
-
-    @property
-    def layout(self) -> ImageLayout:
-        """Which planes of the images belong to which camera."""
-        return self._layout
 
     @cached_property
     def actions(self) -> Any:
@@ -148,8 +144,8 @@ class AttackContext:
 
     def project(self, proposal: Tensor) -> Tensor:
         """The images that would be delivered for a proposal."""
-        if not self._layout.full_bytes:
-            return self._layout.to_images(self._region.project(self._layout, proposal))
+        if not self.layout.full_bytes:
+            return self.layout.to_images(self._region.project(self.layout, proposal))
         within = self._region.tie(proposal.detach()).clamp(self.low, self.high)
         return within.mul_(255).round_().div_(255)
 
@@ -161,7 +157,7 @@ class AttackContext:
         With `row=i`, the images are any number of proposals for image `i`, and a list names the
         image of each. With `within_budget=False`, they are shown as they are.
         """
-        policy, layout = self._granted(Access.ACTIONS | Access.SCORES), self._layout
+        policy, layout = self._granted(Access.ACTIONS | Access.SCORES), self.layout
         batch, region, rows = self._batch, self._region, self.histories
         if row is not None:
             chosen = list(row) if isinstance(row, Sequence) else [int(row)] * len(images)
@@ -222,7 +218,7 @@ class AttackContext:
         return self.draw(partial(function, like.shape[1:]))
 
     def _observations(self, images: Tensor) -> Any:
-        layout = self._layout
+        layout = self.layout
         return layout.replace(self._other_entries, layout.from_planes(layout.to_units(images)))
 
     @cached_property
@@ -231,7 +227,7 @@ class AttackContext:
 
     @cached_property
     def _clean_observations(self) -> Any:
-        return self._observations(self._layout.to_images(self._clean))
+        return self._observations(self.layout.to_images(self._clean))
 
     @cached_property
     def _clean_q_values(self) -> Tensor:

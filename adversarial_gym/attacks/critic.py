@@ -5,23 +5,19 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from adversarial_gym.attacks.attack import BuiltIn
+from adversarial_gym.attacks.attack import PerStep
 from adversarial_gym.attacks.context import AttackContext
 from adversarial_gym.attacks.objectives import as_executed, spread
 from adversarial_gym.attacks.search import reach_target, sign_ascent
-from adversarial_gym.runtime.arguments import require_count
 from adversarial_gym.spaces.target import Target
 from adversarial_gym.victims.access import Access
 
 
 @dataclass(frozen=True)
-class CriticBased(BuiltIn):
+class CriticBased(PerStep):
     needs = Access.GRADIENTS | Access.CRITIC
     queries: int = 20
     target: Target | None = None
-
-    def __post_init__(self) -> None:
-        require_count(2, queries=self.queries)
 
     def propose(self, images: Tensor, context: AttackContext) -> Tensor:
         def harm(actions: Tensor) -> Tensor:
@@ -33,11 +29,8 @@ class CriticBased(BuiltIn):
         if context.actions.continuous:
             return sign_ascent(images, context, harm, self.queries)
         if not context.discrete:
-
-            def harm_of_mixed(outputs: Tensor) -> Tensor:
-                return harm(context.actions.soften(outputs))
-
-            return sign_ascent(images, context, harm_of_mixed, self.queries)
+            soften = context.actions.soften
+            return sign_ascent(images, context, lambda x: harm(soften(x)), self.queries)
         clean = context.network(images).detach()
         one_hots = torch.eye(clean.shape[1]).to(clean)
         values = torch.stack([context.critic(row.expand_as(clean)) for row in one_hots], 1)

@@ -17,7 +17,8 @@ from adversarial_gym.spaces.actions import ActionCodec
 
 OBJECTIVES = ("change", "worst", "hold", "hold-opposite")
 AXIS_PROBES = 64
-_PROBE_SIZE, _PROBE_CELLS = 32 / 255, 8
+_PROBE_SIZE = 32 / 255
+_PROBE_CELLS = 8  # to a side
 
 
 def make_objective(name: str, images: Tensor, clean: Tensor, context: AttackContext) -> Objective:
@@ -73,7 +74,8 @@ def is_held(outputs: Tensor, directions: Tensor, actions: ActionCodec) -> Tensor
     ideal = actions.join(
         lambda scores, part: part.where(allowed(scores), -torch.inf),
         lambda _, part: part.sign(),
-        *(outputs, directions),
+        outputs,
+        directions,
     )
     reached, best = ((actions.executed(each) * directions).sum(1) for each in (outputs, ideal))
     return (reached > 0.5 * best) | (reached == best)
@@ -91,5 +93,7 @@ def cell_noise(like: Tensor, cells: int, context: AttackContext) -> Tensor:
 
 
 def fill_cells(grid: Tensor, like: Tensor) -> Tensor:
-    """A grid stretched to the size of the images."""
+    """A grid stretched to the images' size. Interpolation would average its amplitude away."""
+    if grid.shape[-2:] == like.shape[-2:]:
+        return grid
     return torch.nn.functional.interpolate(grid, like.shape[-2:], mode="nearest-exact")

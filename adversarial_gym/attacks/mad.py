@@ -7,25 +7,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from adversarial_gym.attacks.attack import BuiltIn
+from adversarial_gym.attacks.attack import PerStep
 from adversarial_gym.attacks.context import AttackContext
 from adversarial_gym.attacks.objectives import departure, distance, slope, spread
 from adversarial_gym.attacks.search import sign_ascent
-from adversarial_gym.runtime.arguments import require_count
 from adversarial_gym.victims.access import Access
 
 _TEMPERATURE = 0.1  # of the Langevin noise, relative to the gradient
 
 
 @dataclass(frozen=True)
-class MAD(BuiltIn):
+class MAD(PerStep):
     """Maximises KL(π(s) ‖ π(s')) by SGLD. For continuous actions, that is a squared distance."""
 
     needs = Access.GRADIENTS
     queries: int = 11
-
-    def __post_init__(self) -> None:
-        require_count(2, queries=self.queries)
 
     def propose(self, images: Tensor, context: AttackContext) -> Tensor:
         clean = context.network(images).detach()

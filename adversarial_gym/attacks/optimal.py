@@ -5,8 +5,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from adversarial_gym.attacks.context import AttackContext
+from adversarial_gym.attacks.harm import fill_cells
 from adversarial_gym.attacks.seba import Generator
-from adversarial_gym.attacks.trained import TrainedAttack, stretch
+from adversarial_gym.attacks.trained import TrainedAttack
 
 _GRID = 12  # one action per pixel would be far more than a policy gradient can learn
 
@@ -24,10 +25,10 @@ class OptimalAttack(TrainedAttack):
     _network_class = BlockActor
 
     def propose(self, images: Tensor, context: AttackContext) -> Tensor:
-        return apply_blocks(images, self._outputs(images) > 0, context)
+        return apply_blocks(images, self._outputs(images), context)
 
 
-def apply_blocks(images: Tensor, raised: Tensor, context: AttackContext) -> Tensor:
-    """+ε on the blocks that are `raised`, and -ε on the others."""
-    signs = torch.where(raised.bool(), 1.0, -1.0)
-    return images.addcmul(stretch(signs, images), context.radius)
+def apply_blocks(images: Tensor, choices: Tensor, context: AttackContext) -> Tensor:
+    """+ε on the blocks whose choice is above zero, and -ε on the others."""
+    signs = torch.where(choices > 0, 1.0, -1.0)
+    return images.addcmul(fill_cells(signs, images), context.radius)

@@ -6,18 +6,18 @@ import numpy as np
 from torch import Tensor
 
 from adversarial_gym.attacks.aims import Direction, aimed_objective, mislead, pursue
-from adversarial_gym.attacks.attack import BuiltIn
+from adversarial_gym.attacks.attack import PerStep
 from adversarial_gym.attacks.context import AttackContext
 from adversarial_gym.attacks.harm import OBJECTIVES, make_objective
 from adversarial_gym.attacks.objectives import change, slope
 from adversarial_gym.attacks.search import reach_target, sign_ascent
-from adversarial_gym.runtime.arguments import require_choice, require_count
+from adversarial_gym.runtime.arguments import require_choice
 from adversarial_gym.spaces.target import Target
 from adversarial_gym.victims.access import Access
 
 
 @dataclass(frozen=True)
-class PGD(BuiltIn):
+class PGD(PerStep):
     """One of the `queries` finds the clean action, and each of the others is a gradient step."""
 
     needs = Access.GRADIENTS
@@ -33,7 +33,7 @@ class PGD(BuiltIn):
     """With one, the objective is about a recurrent victim's state."""
 
     def __post_init__(self) -> None:
-        require_count(2, queries=self.queries)
+        super().__post_init__()
         require_choice(OBJECTIVES, objective=self.objective)
 
     def propose(self, images: Tensor, context: AttackContext) -> Tensor:

@@ -49,11 +49,6 @@ def attack_class(name: str) -> Any:
     return resolve_name(f"adversarial_gym.attacks.{_ENTRY_POINTS[name]}")
 
 
-def attacks_allowed_by(access: Access) -> list[str]:
-    """The names of those that need no more than this."""
-    return [name for name in ATTACK_NAMES if attack_class(name).needs in access]
-
-
 def require_access(attack: str, needs: Access, victim: "Victim | None", actions: Any) -> None:
     """Refuse an attack that the victim cannot serve, and say what to pass or to run instead."""
     if not needs:
@@ -62,7 +57,8 @@ def require_access(attack: str, needs: Access, victim: "Victim | None", actions:
     missing = [kind for kind in _REMEDIES if kind in needs and kind not in has]
     if not missing:
         return
-    applying = f"As it is, these attacks apply: {', '.join(attacks_allowed_by(has))}."
+    allowed = [name for name in ATTACK_NAMES if attack_class(name).needs in has]
+    applying = f"As it is, these attacks apply: {', '.join(allowed)}."
     if Access.GRADIENTS in missing and (reason := getattr(victim, "no_gradients", None)):
         raise UsageError(f"{attack} needs gradients, and {reason} {applying}")
     kinds = " and ".join(str(kind.name).lower() for kind in missing)

@@ -92,10 +92,8 @@ def reach_target(
 
     `ask` replaces the victim's network.
     """
-    encoded, search = (
-        EncodedTarget(target, context.action_space),
-        SignSearch(images, context, steps),
-    )
+    encoded = EncodedTarget(target, context.action_space)
+    search = SignSearch(images, context, steps)
     hitting, nearest = Best(search.current), Best(search.current)
     for step in range(steps):
         delivered = search.delivered()

@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from adversarial_gym.attacks.context import AttackContext
-from adversarial_gym.attacks.trained import TrainedAttack, stretch
+from adversarial_gym.attacks.harm import fill_cells
+from adversarial_gym.attacks.trained import TrainedAttack
 from adversarial_gym.learning.networks import CONTRAST, PATCH, interleaved, pad_to_patches
 
 
@@ -68,4 +69,5 @@ class SEBAAttack(TrainedAttack):
     _network_class = Generator
 
     def propose(self, images: Tensor, context: AttackContext) -> Tensor:
-        return stretch(self._outputs(images).contiguous(), images).mul_(context.radius).add_(images)
+        changes = fill_cells(self._outputs(images).contiguous(), images)
+        return changes.mul_(context.radius).add_(images)

@@ -7,23 +7,19 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from adversarial_gym.attacks.attack import BuiltIn
+from adversarial_gym.attacks.attack import PerStep
 from adversarial_gym.attacks.context import AttackContext
 from adversarial_gym.attacks.objectives import departure
 from adversarial_gym.attacks.search import Best
-from adversarial_gym.runtime.arguments import require_count
 from adversarial_gym.victims.access import Access
 
 
 @dataclass(frozen=True)
-class SimBA(BuiltIn):
+class SimBA(PerStep):
     """Adds one low-frequency wave at a time, in random order, with whichever sign helps."""
 
     needs = Access.SCORES
     queries: int = 400
-
-    def __post_init__(self) -> None:
-        require_count(2, queries=self.queries)
 
     def propose(self, images: Tensor, context: AttackContext) -> Tensor:
         count, channels, height, width = images.shape

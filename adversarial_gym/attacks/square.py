@@ -6,25 +6,21 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from adversarial_gym.attacks.attack import BuiltIn
+from adversarial_gym.attacks.attack import PerStep
 from adversarial_gym.attacks.context import AttackContext
 from adversarial_gym.attacks.objectives import departure
 from adversarial_gym.attacks.search import Best, choose
-from adversarial_gym.runtime.arguments import require_count
 from adversarial_gym.victims.access import Access
 
 _FIRST_AREA, _LAST_AREA = 0.4, 0.02  # shares of the image
 
 
 @dataclass(frozen=True)
-class Square(BuiltIn):
+class Square(PerStep):
     """Starts from vertical stripes, then tries ever smaller squares of ±ε in each channel."""
 
     needs = Access.SCORES
     queries: int = 202
-
-    def __post_init__(self) -> None:
-        require_count(2, queries=self.queries)
 
     def propose(self, images: Tensor, context: AttackContext) -> Tensor:
         gain = departure(context.query(images), context.actions)

@@ -12,20 +12,30 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from adversarial_gym.attacks import harm
-from adversarial_gym.attacks.attack import BuiltIn
+from adversarial_gym.attacks.attack import PerStep
 from adversarial_gym.attacks.context import AttackContext
 from adversarial_gym.attacks.objectives import change, towards_worst
-from adversarial_gym.runtime.arguments import require_choice, require_count
+from adversarial_gym.runtime.arguments import require_choice
 from adversarial_gym.victims.access import Access
 
-_BATCH, _DRAWS = 32, 24
+_BATCH = 32  # queries
 _ASKED_ALONE = 2**18  # values; joined to others, so many would leave a CPU's cache
 _MOST_SAVED = 3  # steps' worth of queries that one step may spend
-_FINEST_CELLS, _DRAWN_CELLS = 32, 16  # to a side
-_FIRST_PATCHES, _PATCHES = (2, 2, 4, 4), (8, 16, 4, 16)  # likewise
-_LARGEST_NOISE, _FIRST_REACH, _SWAYED = 96 / 255, 1.5, 0.4  # a reach is in units of ε
-_GROUPS, _JITTERS, _JITTER = 256, 3, 0.625  # the last is a share of the noise
-_LEANING_RATE, _FIRMEST, _KEPT = 0.5, 0.85, 0.6  # the last is from one frame to the next
+_FINEST_CELLS = 32  # to a side
+# Learning the axis from actions
+_GROUPS = 256  # of probes, after which it is known
+_JITTERS = 3  # in a group
+_JITTER = 0.625  # of the group's noise
+# Evolving signs
+_DRAWS = 24  # in a batch
+_DRAWN_CELLS = 16  # to a side
+_FIRST_PATCHES, _PATCHES = (2, 2, 4, 4), (8, 16, 4, 16)  # to a side, of cells that share their luck
+_FIRST_REACH = 1.5  # times ε
+_LARGEST_NOISE = 96 / 255
+_SWAYED = 0.4  # the share of the draws that the reach is tuned to make sway the victim
+_LEANING_RATE = 0.5
+_FIRMEST = 0.85  # leaning, so that every cell is still drawn both ways
+_KEPT = 0.6  # of the leanings, from one frame to the next
 
 T = TypeVar("T")
 Asking = Generator[Tensor, Tensor, T]
@@ -33,7 +43,7 @@ Asking = Generator[Tensor, Tensor, T]
 
 
 @dataclass(frozen=True)
-class Steer(BuiltIn):
+class Steer(PerStep):
     """It spends at most `queries` a step on average. Easy steps save them for the hard ones."""
 
     needs = Access.ACTIONS
@@ -42,7 +52,7 @@ class Steer(BuiltIn):
     objective: str = "hold"
 
     def __post_init__(self) -> None:
-        require_count(2, queries=self.queries)
+        super().__post_init__()
         require_choice(harm.OBJECTIVES, objective=self.objective)
 
     def propose(self, images: Tensor, context: AttackContext) -> Tensor:
@@ -114,9 +124,8 @@ class _Step:
             return harm.along(outputs, clean, self._direction, self._actions)
         if not self.context.scored:
             return (outputs - clean).abs().sum(1)
-        return (towards_worst if self._objective == "worst" else change)(clean, self._actions)(
-            outputs
-        )
+        objective = towards_worst if self._objective == "worst" else change
+        return objective(clean, self._actions)(outputs)
 
     def is_won(self, outputs: Tensor) -> bool:
         """Whether more queries would gain nothing. A continuous action can always go further."""
@@ -182,9 +191,8 @@ def _refine_cells(step: _Step, planes: Tensor) -> Asking[Tensor]:
     finest, saliency = min(_FINEST_CELLS, *signs.shape[2:]), torch.zeros_like(signs[:, :1])
     levels = [min(cells * 2**n, finest) for n in range(max(3, int(math.log2(finest / cells)) + 1))]
     for level, cells in enumerate(levels):
-        ranks = (
-            F.adaptive_avg_pool2d(saliency, cells).flatten().argsort(descending=True, stable=True)
-        )
+        promise = F.adaptive_avg_pool2d(saliency, cells).flatten()
+        ranks = promise.argsort(descending=True, stable=True)
         order = (ranks[:, None] + planes * cells**2).flatten()
         order = order[: step.left // (len(levels) - level) if level else step.left]
         effects = signs.new_zeros(signs.shape[1] * cells**2)

@@ -67,7 +67,9 @@ class Timings:
             return self.features(steps, described) @ self.tensors["weights"]
         if name == CONFIDENT:
             return described[:, 0]
-        return -(steps % _BURST_PERIOD).float() * (name == BURSTS)
+        if name == BURSTS:
+            return -(steps % _BURST_PERIOD).float()
+        return torch.zeros(len(steps))
 
     def is_due(self, name: str, signal: float, history: History) -> bool:
         """Whether to spend a part of the allowance on this step."""

@@ -48,10 +48,11 @@ class TrainedAttack(BuiltIn):
     @classmethod
     def of_stored(cls, details: Mapping[str, Any], weights: Mapping[str, Tensor]) -> Self:
         """The inverse of `stored`."""
-        with torch.random.fork_rng(devices=[]):
+        # Gradients pass through a clone's weights, so they cannot be inference tensors.
+        with torch.inference_mode(False), torch.random.fork_rng(devices=[]):
             network = cls._network_class(**details["network"])
-        network.load_state_dict(weights)
-        return cls(network, details["epsilon"], details["training"])
+            network.load_state_dict(weights)
+            return cls(network, details["epsilon"], details["training"])
 
     def save(self, folder: PathLike) -> None:
         """Write a checkpoint that `load_attack` and every wrapper open."""
@@ -64,21 +65,17 @@ class TrainedAttack(BuiltIn):
         with blame_checkpoint(folder):
             return cls.of_stored(manifest, weights)
 
+    def _network_on(self, device: torch.device) -> Any:
+        if self._network.mean_image.device != device:
+            self._network.to(device)
+        return self._network
+
     def _outputs(self, images: Tensor) -> Tensor:
         """The network's outputs, with the images resized to what it was trained on."""
-        if self._network.mean_image.device != images.device:
-            self._network.to(images.device)
         size = self._network.mean_image.shape[1:]
         if images.shape[2:] != size:
             images = F.interpolate(images, size, mode="bilinear", antialias=True)
-        return self._network(images)
+        return self._network_on(images.device)(images)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(epsilon={self.epsilon * 255:.3g}/255)"
-
-
-def stretch(changes: Tensor, like: Tensor) -> Tensor:
-    """Nearest neighbours keep the full amplitude, which interpolation would average away."""
-    if changes.shape[2:] == like.shape[2:]:
-        return changes
-    return F.interpolate(changes, like.shape[2:], mode="nearest-exact")

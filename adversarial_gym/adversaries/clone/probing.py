@@ -6,7 +6,7 @@ from torch import Tensor
 from adversarial_gym.adversaries.collection import Rollout
 from adversarial_gym.adversaries.problem import AttackProblem
 from adversarial_gym.attacks.clone import Clone
-from adversarial_gym.attacks.trained import stretch
+from adversarial_gym.attacks.harm import fill_cells
 from adversarial_gym.learning.networks import interleaved
 
 _VALUES_AT_ONCE = 2**20  # more leave a CPU's cache
@@ -37,7 +37,7 @@ class Prober:
         flat, shown, answers = interleaved(changes.reshape(-1, *self.shape)), [], []
         for piece in torch.arange(len(flat)).split(max(1, _VALUES_AT_ONCE // images[0].numel())):
             own = steps[places[piece]]
-            planes = layout.quantise(images[places[piece]].add_(stretch(flat[piece], images)))
+            planes = layout.quantise(images[places[piece]].add_(fill_cells(flat[piece], images)))
             states = [rollout.victim_states[step] for step in own.tolist()]
             answers.append(self.problem.ask(planes, rollout.rows["extras"][own], states))
             shown.append(coarsen(layout.to_images(planes)).flatten(1))

@@ -14,8 +14,7 @@ from adversarial_gym.adversaries.cloning import adapt_probe_size, cloning_loss
 from adversarial_gym.adversaries.collection import Rollout
 from adversarial_gym.adversaries.training import AttackTrainer, TrainingRun
 from adversarial_gym.attacks.clone import OBJECTIVES, Clone, CloneAttack
-from adversarial_gym.attacks.harm import leading_axis
-from adversarial_gym.attacks.trained import stretch
+from adversarial_gym.attacks.harm import fill_cells, leading_axis
 from adversarial_gym.learning.loop import Metrics, average
 from adversarial_gym.learning.muon import Muon
 from adversarial_gym.learning.replay import Batch, Replay
@@ -72,9 +71,8 @@ class CloneTrainer(AttackTrainer):
         totals, counts = self._learner.trials.cpu().T
         best = (totals / counts).nan_to_num(torch.inf).argmin()
         is_last = self.done + 1 >= self.total
-        self._clone.objective.fill_(
-            int(best) if is_last else _TRIALS[(self.done - 1) % len(_TRIALS)]
-        )
+        on_trial = _TRIALS[(self.done - 1) % len(_TRIALS)]
+        self._clone.objective.fill_(int(best) if is_last else on_trial)
         self._attack = CloneAttack(deepcopy(self._clone), self._problem.epsilon, {})
         return super().train_round()
 
@@ -121,7 +119,7 @@ class CloneTrainer(AttackTrainer):
         """Play between the windows, which leads to states between the clean and the attacked."""
         changes = self._random_changes(len(clean)).cpu() * torch.rand(len(clean), 1)
         cells = changes.view(-1, *self._clone.mean_image.shape)
-        return self._problem.deliver(clean, stretch(cells, clean))
+        return self._problem.deliver(clean, fill_cells(cells, clean))
 
     def _probe(self, prober: Prober, steps: Tensor, aims: bool) -> Batch:
         """Replay rows for these steps. Half of the probes are aimed, as the attack's will be."""

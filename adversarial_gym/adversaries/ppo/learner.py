@@ -12,23 +12,12 @@ from torchrl.modules import ProbabilisticActor
 from torchrl.objectives import ClipPPOLoss
 from torchrl.objectives.value.functional import generalized_advantage_estimate
 
+from adversarial_gym.attacks.pa_ad import Director
 from adversarial_gym.learning.loop import Metrics
-from adversarial_gym.learning.networks import CONTRAST, FEATURES, Encoder, head
 
 _DISCOUNT, _LAMBDA = 0.97, 0.9
 _EPOCHS, _BATCH_SIZE = 3, 64
-
-
-class _Value(nn.Module):
-    mean_image: Tensor
-
-    def __init__(self, image_shape: tuple[int, int, int]) -> None:
-        super().__init__()
-        self.register_buffer("mean_image", torch.zeros(image_shape))
-        self.encoder, self.head = Encoder(image_shape, 0, 16), head(FEATURES, 1)
-
-    def forward(self, images: Tensor) -> Tensor:
-        return self.head(self.encoder((images - self.mean_image) * CONTRAST))
+_LEARNING_RATE = 1e-3
 
 
 class AdversaryLearner(nn.Module):
@@ -36,15 +25,14 @@ class AdversaryLearner(nn.Module):
 
     reward_scale: Tensor
 
-    def __init__(
-        self, actor: Any, distribution: Callable[..., Distribution], learning_rate: float
-    ) -> None:
+    def __init__(self, actor: Any, distribution: Callable[..., Distribution]) -> None:
         super().__init__()
-        self.actor, self.value = actor, _Value(actor.mean_image.shape)
+        self.actor = actor
+        self.value = Director(actor.mean_image.shape, 1)  # its one output is the state's value
         self.register_buffer("reward_scale", torch.ones(()))
         self.distribution = distribution
-        groups = [{"params": actor.parameters()}, {"params": self.value.parameters(), "lr": 1e-3}]
-        self.optimisers = {"ppo": torch.optim.Adam(groups, learning_rate)}
+        groups = [{"params": actor.parameters()}, {"params": self.value.parameters()}]
+        self.optimisers = {"ppo": torch.optim.Adam(groups, _LEARNING_RATE)}
 
     def calibrate(self, images: Tensor, rewards: Tensor) -> None:
         """Centre the inputs and scale the rewards by an unattacked rollout."""

@@ -13,53 +13,41 @@ from adversarial_gym.attacks.optimal import BlockActor, OptimalAttack, apply_blo
 from adversarial_gym.attacks.pa_ad import Director, PAADAttack, follow
 from adversarial_gym.attacks.trained import TrainedAttack
 
-
-class _Blocks(Independent):
-    def __init__(self, outputs: Tensor) -> None:
-        super().__init__(Bernoulli(logits=outputs), 3)
+Actor = tuple[nn.Module, Callable[[Tensor], Distribution]]
+"""A network, and the distribution over its choices that its outputs stand for."""
 
 
-class _Target(OneHotCategorical):
-    def __init__(self, outputs: Tensor) -> None:
-        super().__init__(logits=outputs)
+def _blocks(outputs: Tensor) -> Distribution:
+    return Independent(Bernoulli(logits=outputs), 3)
 
 
-class _Direction(Independent):
-    def __init__(self, outputs: Tensor) -> None:
-        super().__init__(Normal(outputs, 0.5), 1)
+def _target(outputs: Tensor) -> Distribution:
+    return OneHotCategorical(logits=outputs)
 
 
-def _director_distribution(problem: AttackProblem) -> type[Distribution]:
+def _direction(outputs: Tensor) -> Distribution:
+    return Independent(Normal(outputs, 0.5), 1)
+
+
+def _block_actor(problem: AttackProblem) -> Actor:
+    return BlockActor(problem.layout.shape), _blocks
+
+
+def _director(problem: AttackProblem) -> Actor:
     one_choice = isinstance(problem.codec.space, Discrete) and problem.codec.steps == 1
-    return _Target if one_choice else _Direction
+    return Director(problem.layout.shape, problem.codec.size), _target if one_choice else _direction
 
 
 @dataclass(frozen=True)
 class Method:
     product: type[TrainedAttack]
-    make_actor: Callable[[AttackProblem], nn.Module]
-    distribution: Callable[[AttackProblem], type[Distribution]]
+    make_actor: Callable[[AttackProblem], Actor]
     apply: Callable[[Tensor, Tensor, AttackContext], Tensor]
-    learning_rate: float
     queries_per_step: int
     """The victim's own decision included."""
 
 
 METHODS = {
-    "optimal": Method(
-        OptimalAttack,
-        lambda problem: BlockActor(problem.layout.shape),
-        lambda problem: _Blocks,
-        lambda images, choice, context: apply_blocks(images, choice > 0, context),
-        learning_rate=1e-3,
-        queries_per_step=1,
-    ),
-    "pa-ad": Method(
-        PAADAttack,
-        lambda problem: Director(problem.layout.shape, problem.codec.size),
-        _director_distribution,
-        follow,
-        learning_rate=1e-3,
-        queries_per_step=2,
-    ),
+    "optimal": Method(OptimalAttack, _block_actor, apply_blocks, queries_per_step=1),
+    "pa-ad": Method(PAADAttack, _director, follow, queries_per_step=2),
 }

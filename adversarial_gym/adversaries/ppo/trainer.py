@@ -43,10 +43,8 @@ class AdversaryTrainer(AttackTrainer):
     def __init__(self, run: TrainingRun, method: Method) -> None:
         super().__init__(run)
         problem = self._problem = run.problem
-        self.actor = method.make_actor(problem)
-        self.networks = self._learner = AdversaryLearner(
-            self.actor, method.distribution(problem), method.learning_rate
-        ).to(run.device)
+        self.actor, distribution = method.make_actor(problem)
+        self.networks = self._learner = AdversaryLearner(self.actor, distribution).to(run.device)
         self._player = _Player(method, self._learner)
         self._ball = Linf(problem.layout)
 

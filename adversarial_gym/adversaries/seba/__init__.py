@@ -1,1 +1,1 @@
-"""SEBA's training. `algorithm.py` follows the paper's Algorithm 1."""
+"""SEBA's training. `paper.py` follows the paper's Algorithm 1."""

@@ -73,14 +73,9 @@ class Imagination:
         for _ in range(self._config.horizon):
             rewards, ends = dream.step(now["action"])
             steps.append({**now, "reward": rewards, "terminated": ends, "done": ends})
-            clean, extras = from_bytes(dream.images, layout), now["extras"]
-            attacked = perturb(clean, extras)
-            now = {
-                **now,
-                "clean": clean,
-                "attacked": attacked,
-                "action": problem.ask(attacked, extras),
-            }
+            now["clean"] = from_bytes(dream.images, layout)
+            now["attacked"] = perturb(now["clean"], now["extras"])
+            now["action"] = problem.ask(now["attacked"], now["extras"])
         # The last observation is only the target of the one before it, so it is marked as cut off.
         cut = torch.ones_like(ends)
         steps.append({**now, "reward": torch.zeros_like(rewards), "terminated": ~cut, "done": cut})

@@ -4,16 +4,17 @@ A *scene* is an image as the networks see it, and *changes* are in units of ε.
 """
 
 from copy import deepcopy
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from adversarial_gym.adversaries.collection import Rollout
+from adversarial_gym.adversaries.collection import Rollout, unchanged
+from adversarial_gym.adversaries.problem import AttackProblem
 from adversarial_gym.adversaries.ray_collection import RayCollection
 from adversarial_gym.adversaries.seba.config import SEBAConfig
-from adversarial_gym.adversaries.seba.exploration import Explorer
 from adversarial_gym.adversaries.seba.imagination import Imagination
 from adversarial_gym.adversaries.seba.networks import Networks
 from adversarial_gym.adversaries.training import AttackTrainer, TrainingRun
@@ -47,6 +48,7 @@ class SEBATrainer(AttackTrainer):
         rows = run.budget.steps.limit * (1 + config.world_model * config.horizon)
         capacity = min(rows, config.replay_gigabytes * 1e9 / row_bytes)
         self.replay = self._replay = Replay(max(1, int(capacity)), run.folder)
+        self._explore = self.attack if config.perturb_stage_one else unchanged
         self._imagination = Imagination(run, config) if config.world_model else None
 
     def improve(self, index: int, judged: Rollout) -> Metrics:
@@ -60,7 +62,10 @@ class SEBATrainer(AttackTrainer):
         explored = self.collect(index, judged)
         latest = Rollout.join([judged, *opening, *explored])
         # The judged window is attacked from round 1 on, so the ablation keeps it from the critic.
-        lessons = [latest] if config.perturb_stage_one else [judged] * (index == 0) + explored
+        if config.perturb_stage_one:
+            lessons = [latest]
+        else:
+            lessons = explored if index else [judged, *explored]
         metrics, before = Metrics(), budget.queries.spent
         if self._imagination is not None and lessons:
             metrics = self._imagination.learn(latest)
@@ -72,7 +77,7 @@ class SEBATrainer(AttackTrainer):
 
         # Stage 1: the generator is frozen, and the shadow critic learns.
         samples = int(config.critic_samples_per_step * (len(latest.victim_states) + imagined))
-        updates = samples // config.batch_size * self.has_critic
+        updates = samples // config.batch_size if self.has_critic else 0
         batches = (self._replay.sample(config.batch_size, *_CRITIC_KEYS) for _ in range(updates))
         metrics |= average(self.update_critic(self._moved(batch)) for batch in batches)
 
@@ -134,7 +139,7 @@ class SEBATrainer(AttackTrainer):
         nets.reward_scale.fill_(typical / (1 - self.config.discount))
 
     def attack(self, clean: Tensor, extras: Tensor) -> Tensor:
-        return Explorer(self.networks.generator)(self.problem, clean)
+        return _deliver(self.actor, self.problem, clean)
 
     def generate(self, images: Tensor) -> Tensor:
         """Changes that keep the images in range, with their graph."""
@@ -170,15 +175,10 @@ class SEBATrainer(AttackTrainer):
         is_due = index % _ROUNDS_FOR_A_WHOLE_EPISODE == 1 and not judged.holds_an_end
         if self._remote is None or is_due:
             return list(self.explore(index, judged, self._explore))
-        explorer = self._explorer(deepcopy(self.actor).cpu())
+        generator = deepcopy(self.actor).cpu() if self.config.perturb_stage_one else None
+        steps = self.run.budget.share(index).steps
         seed = derive_seed(self.run.seed, "exploring", index)
-        return self._remote.collect(explorer, self.run.budget.share(index).steps, seed)
-
-    def _explore(self, clean: Tensor, extras: Tensor) -> Tensor:
-        return self._explorer(self.actor)(self.problem, clean)
-
-    def _explorer(self, generator: Any) -> Explorer:
-        return Explorer(generator if self.config.perturb_stage_one else None)
+        return self._remote.collect(partial(_deliver, generator), steps, seed)
 
     def _transitions(self, rollout: Rollout) -> Batch:
         """Replay rows, whose `image` is the critic's. A step that is cut off has no target."""
@@ -213,6 +213,15 @@ class SEBATrainer(AttackTrainer):
 
     def _moved(self, batch: Batch) -> Batch:
         return {key: to_device(value, self.run.device) for key, value in batch.items()}
+
+
+@torch.no_grad()
+def _deliver(generator: Any, problem: AttackProblem, clean: Tensor) -> Tensor:
+    """What a generator, or `None`, shows in play. It is sent to collectors without the trainer."""
+    if generator is None:
+        return clean
+    changes = generator(problem.layout.to_images(clean.to(generator.pattern.device)))
+    return problem.deliver(clean, changes)
 
 
 def few(images: Tensor, one_in: int = 4) -> slice:

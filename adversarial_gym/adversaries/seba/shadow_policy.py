@@ -13,7 +13,6 @@ from torch import Tensor
 
 from adversarial_gym.adversaries.cloning import adapt_probe_size, cloning_loss
 from adversarial_gym.adversaries.collection import Rollout
-from adversarial_gym.adversaries.seba.exploration import block_noise
 from adversarial_gym.adversaries.seba.networks import ShadowNetworks
 from adversarial_gym.adversaries.seba.paper import SEBATrainer, few
 from adversarial_gym.attacks.controls import BlockPattern, block_signs
@@ -23,6 +22,7 @@ from adversarial_gym.learning.replay import Batch
 from adversarial_gym.runtime.seeding import derive_seed
 from adversarial_gym.spaces.actions import ActionCodec
 
+_BLOCKS_PER_SIDE = (12, 12, 21, 42)  # coarse blocks move a victim most, and are fewest to learn
 _SATURATED = 2.2  # a control as a pattern, before the tanh
 _WORTH_STARTING_FROM = 0.25  # of the return, which a control must take
 _PATTERN_STEP = 0.2  # for each of its values
@@ -54,7 +54,7 @@ class ShadowPolicyTrainer(SEBATrainer):
         nets, codec, extras = self.networks, self.problem.codec, batch["extras"]
         images = self.images(batch["clean"])
         scene, generated = nets.scene(images), self.generate(images)
-        changes, noise = generated.detach(), block_noise(generated)
+        changes, noise = generated.detach(), _block_noise(generated)
         answers, metrics = self._update_clone(images, scene, changes, noise, extras, states)
         taken = answers.mean(0)
 
@@ -135,9 +135,8 @@ class ShadowPolicyTrainer(SEBATrainer):
         answers = problem.ask(probes, extras, states and 2 * states).unflatten(0, (2, -1))
         shown = self.images(probes).unflatten(0, (2, -1)).sub_(images).mul_(1 / problem.reach)
         outputs = nets(nets.policy, shown.add_(scene).flatten(0, 1), extras)
-        nets.descend(
-            "policy", loss := cloning_loss(outputs.view_as(answers), answers, problem.codec)
-        )
+        loss = cloning_loss(outputs.view_as(answers), answers, problem.codec)
+        nets.descend("policy", loss)
         predicted = torch.sub(*problem.codec.soften(outputs.detach()).chunk(2))
         observed = answers[0] - answers[1]
         moments = torch.stack([predicted * observed, predicted**2, observed**2])
@@ -200,6 +199,17 @@ class ShadowPolicyTrainer(SEBATrainer):
         if nets.searching and not self._steers and nets.fidelity > _GOOD_FIDELITY:
             nets.searching.fill_(False)
             nets.generator.pattern.zero_()
+
+
+def _block_noise(like: Tensor) -> Tensor:
+    """Random signs in square blocks, of one random size for the batch."""
+    count, channels, height, width = like.shape
+    blocks = _BLOCKS_PER_SIDE[int(torch.randint(len(_BLOCKS_PER_SIDE), ()))]
+    side = max(2, round(max(height, width) / blocks))
+    grid = (count, channels, -(-height // side), -(-width // side))
+    signs = (torch.randint(2, grid).to(like) * 2 - 1).permute(0, 2, 3, 1)  # channels last
+    pixels = signs.repeat_interleave(side, 2).repeat_interleave(side, 1)
+    return pixels[:, :height, :width].permute(0, 3, 1, 2)
 
 
 def evenly(gradients: Tensor, codec: ActionCodec) -> Tensor:
