@@ -1,5 +1,6 @@
 """Projected gradient descent (Madry et al., 2018)."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,6 +15,7 @@ from adversarial_gym.attacks.search import reach_target, sign_ascent
 from adversarial_gym.runtime.arguments import require_choice
 from adversarial_gym.spaces.target import Target
 from adversarial_gym.victims.access import Access
+from adversarial_gym.victims.smoothing import Smoothing
 
 
 @dataclass(frozen=True)
@@ -31,12 +33,18 @@ class PGD(PerStep):
     outwards: bool = False
     memory: Direction | None = None
     """With one, the objective is about a recurrent victim's state."""
+    smooth: bool = False
+    """Whether its gradients also pass through ReLUs that are off."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require_choice(OBJECTIVES, objective=self.objective)
 
     def propose(self, images: Tensor, context: AttackContext) -> Tensor:
+        with Smoothing() if self.smooth else nullcontext():
+            return self._search(images, context)
+
+    def _search(self, images: Tensor, context: AttackContext) -> Tensor:
         if self.target is not None:
             return reach_target(images, context, self.target, self.queries)
         if self.memory is not None:

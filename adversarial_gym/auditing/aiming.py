@@ -26,6 +26,8 @@ def play_aims(evidence: Evidence, strength: float) -> Steps[list[Trial] | None]:
     aims = [cheap.using(**as_options(each)) for each in evidence.outcomes[job][0]["aims"]]
     if not (yield from _play(evidence, aims, is_new)):
         return None
+    if any("smooth" in dict(each.options) for each in aims):
+        cheap = cheap.using(smooth=True)
     if not (yield from _play(evidence, joined := _joined(evidence, aims, cheap), is_new)):
         return None
     played = (each for each in (*aims, *joined) if evidence.changed_a_pixel(each))

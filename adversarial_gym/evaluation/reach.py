@@ -2,6 +2,7 @@
 
 from collections import Counter
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
 from adversarial_gym.attacks.aims import Direction
-from adversarial_gym.evaluation.screening import Frames
+from adversarial_gym.evaluation.screening import Frames, is_clearly_further
 from adversarial_gym.playing.engine import Engine
 from adversarial_gym.runtime.errors import VictimError
 from adversarial_gym.runtime.seeding import derive_seed, seeded_globals
@@ -26,6 +27,7 @@ _ENOUGH = 0.8  # of the frames that those reach, for fewer queries to do
 _SPARING_ROUNDS = 3  # so many equivalents of one action are seen through
 _DIRECTIONS = 2  # of the state that is read, and of the state that is written
 _SAME_DIRECTION = 0.95  # a cosine
+_OBJECTIVES = ("change", "hold", "hold-opposite")
 _MEMORY_OBJECTIVES = ("hold", "hold-opposite", "worst")
 
 Options = dict[str, Any]
@@ -43,6 +45,9 @@ def find_aims(
         aims, remembers = reach.of_actions(), frames.policy.victim.recurrent
         directions = _memory_directions(frames, threat.reach(strength)) if remembers else []
         aims += reach.of_memory(directions or [])
+        if reach.smooth:  # the attacks that the audit has played so far had the weaker gradients
+            unaimed = [{"objective": each, "queries": _PATIENT_QUERIES} for each in _OBJECTIVES]
+            aims = [each | {"smooth": True} for each in (*unaimed, *aims)]
     is_hidden = directions is None or frames.policy.victim.cadence.rereads
     return {"aims": aims, "memory_is_hidden": is_hidden} | frames.spent
 
@@ -59,6 +64,12 @@ class _Reach:
         self._codec = frames.policy.codec.single
         self._samples = samples
         self._usual = self._executed(frames.images)
+        gain = partial(frames.gain, "pgd", strength, queries=_PATIENT_QUERIES)
+        self.smooth = any(
+            is_clearly_further(gain(objective=each, smooth=True), gain(objective=each))
+            for each in ("change", "worst")  # the first divides its effort between all the rivals
+        )
+        """Whether ReLUs that are off hide from PGD what it could reach at this strength."""
 
     def of_actions(self) -> list[Options]:
         """Each action and each direction that some frame can be brought to, the easiest first."""
@@ -117,7 +128,7 @@ class _Reach:
         return self._executed(self._attack(aim)) - self._usual
 
     def _attack(self, aim: Options) -> Tensor:
-        options = {"queries": self._queries} | as_options(aim)
+        options = {"queries": self._queries, "smooth": self.smooth} | as_options(aim)
         return self._frames.attacked("pgd", self._strength, **options)
 
     @torch.no_grad()

@@ -65,7 +65,12 @@ def lead_of(family: Sequence[str], found: Mapping[str, Any]) -> str:
     """The family's first, unless another moved the stored frames clearly further."""
     gains = {name: sum(found.get("gains", {}).get(name, [0])) for name in family}
     best = max(family, key=gains.__getitem__)
-    return best if gains[best] > _CLEARLY_FURTHER * max(0, gains[family[0]]) else family[0]
+    return best if is_clearly_further(gains[best], gains[family[0]]) else family[0]
+
+
+def is_clearly_further(gain: float, usual: float) -> bool:
+    """Whether an attack with this gain should take the usual one's place."""
+    return gain > _CLEARLY_FURTHER * max(0, usual)
 
 
 def has_dead_gradients(found: Mapping[str, Any]) -> bool:

@@ -1,0 +1,60 @@
+"""Gradients through ReLUs that are off, as in BPDA (Athalye, Carlini and Wagner, 2018).
+
+A unit that is off has no slope, although a change within the budget may switch it on. Training
+against PGD can leave nearly all units so, and PGD then fails where the network is not robust.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+aten = torch.ops.aten
+_WIDTH = 0.1
+_RELUS = (aten.relu.default, aten.relu_.default)
+# The backward pass of each relative of ReLU, and which of its arguments is the unit's input.
+_RELATIVES = {
+    aten.leaky_relu_backward.default: 1,
+    aten.hardtanh_backward.default: 1,
+    aten.gelu_backward.default: 1,
+    aten.silu_backward.default: 1,
+    aten.mish_backward.default: 1,
+    aten.elu_backward.default: 5,
+}
+
+
+class Smoothing(TorchDispatchMode):
+    """It goes around a forward pass and its backward pass, and changes only the gradients.
+
+    A unit that is off keeps a quarter of its slope at `width` times the size of its layer's inputs.
+    """
+
+    def __init__(self, width: float = _WIDTH) -> None:
+        super().__init__()
+        self._width = width
+        self._slopes: dict[int, Tensor] = {}
+        """By the address of a ReLU's output, which is all that autograd keeps of it."""
+
+    def __torch_dispatch__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _RELUS and args[0].is_floating_point():
+            slope = self._slope(args[0])  # before `relu_` overwrites it
+            result = func(*args)
+            self._slopes[result.data_ptr()] = slope
+            return result
+        if func is aten.threshold_backward.default:
+            noted = self._slopes.pop(args[1].data_ptr(), None)
+            if noted is not None and noted.shape == args[0].shape:
+                return args[0] * noted
+        result = func(*args, **(kwargs or {}))
+        if func in _RELATIVES:
+            inputs = args[_RELATIVES[func]]
+            return result.where(inputs > 0, args[0] * self._slope(inputs))
+        return result
+
+    def _slope(self, inputs: Tensor) -> Tensor:
+        """The derivative of a fast sigmoid (Zenke and Ganguli, 2018) below zero, and 1 above."""
+        within_a_row = tuple(range(1, inputs.ndim))
+        size = inputs.square().mean(within_a_row, keepdim=True).sqrt_()
+        width = (self._width * size).clamp_(min=torch.finfo(inputs.dtype).tiny)
+        return inputs.clamp(max=0).div_(-width).add_(1).pow_(-2)
