@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -11,10 +12,26 @@ from torch.overrides import TorchFunctionMode
 
 LEAK = 0.05
 """The slope that an action keeps at its bounds, or past them."""
-_SHALLOW = 4  # the depth in a bound up to which it keeps all of that
-_SQUASHES = {"tanh", "sigmoid", "hardtanh", "relu", "clamp", "clamp_min", "clamp_max", "clip"}
-_SQUASHES |= {"maximum", "minimum", "max", "min"}
-_SQUASHING = re.compile("(Tanh|Sigmoid|Hardtanh|Clamp(Min|Max)?|Maximum|Minimum|Relu)Backward")
+SHALLOW = 4
+"""The depth in a bound up to which it keeps all of that."""
+UNSATURATING = ContextVar("unsaturating", default=False)
+"""True within `unsaturate`, for a framework whose graph torch cannot see."""
+# Each squashing function of torch, and the node that it leaves in a graph.
+_SQUASHES = {
+    "tanh": "Tanh",
+    "sigmoid": "Sigmoid",
+    "hardtanh": "Hardtanh",
+    "relu": "Relu",
+    "clamp": "Clamp",
+    "clip": "Clamp",
+    "clamp_min": "ClampMin",
+    "clamp_max": "ClampMax",
+    "maximum": "Maximum",
+    "max": "Maximum",
+    "minimum": "Minimum",
+    "min": "Minimum",
+}
+_SQUASHING = re.compile(f"({'|'.join(_SQUASHES.values())})Backward")
 _ARRANGING = re.compile(
     "(Add|Sub|Rsub|Mul|Div|Neg|Where|ToCopy|Clone|Alias|(Unsafe)?View|ReshapeAlias|Squeeze|"
     "Unsqueeze|Expand|Permute|Transpose|Cat|Stack|Split(WithSizes)?|Unbind|Slice|Select|Index)Back"
@@ -26,8 +43,12 @@ def unsaturate(network: Callable[[], Tensor]) -> Tensor:
 
     A trained actor may sit so deep in its tanh that the slope rounds to zero. No value changes.
     """
-    with _Squashes() as noted:
-        actions = network()
+    token = UNSATURATING.set(True)
+    try:
+        with _Squashes() as noted:
+            actions = network()
+    finally:
+        UNSATURATING.reset(token)
     nodes, seen = [actions.grad_fn], set[Any]()
     while nodes:
         if (node := nodes.pop()) is None or node in seen:
@@ -63,7 +84,7 @@ class _Squashes(TorchFunctionMode):
             return LEAK
         result, inputs = self._calls[node]
         depth = sum(((x - result).abs() for x in inputs), torch.zeros_like(result))
-        return LEAK / (depth / _SHALLOW).clamp(min=1)
+        return LEAK / (depth / SHALLOW).clamp(min=1)
 
 
 def _leak(slope: Any, passed: tuple[Any, ...], arrived: tuple[Any, ...]) -> tuple[Any, ...] | None:

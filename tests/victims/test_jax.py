@@ -87,6 +87,75 @@ def test_continuous_actions_and_a_critic_are_attacked_as_in_torch():
     assert ours < 1
 
 
+SQUASHES = {
+    "tanh": (jnp.tanh, torch.tanh),
+    "clip": (lambda x: jnp.clip(x, -1, 1), lambda x: x.clamp(-1, 1)),
+    "hard tanh": (jax.nn.hard_tanh, nn.functional.hardtanh),
+    "relu": (jax.nn.relu, torch.relu),
+    "rescaled sigmoid": (lambda x: 2 * jax.nn.sigmoid(x) - 1, lambda x: 2 * x.sigmoid() - 1),
+}
+
+
+def attackers_slope(victim):
+    policy = Policy(victim, spaces.Box(-1, 1))
+    rows = [History(0, 1, policy.initial_state())] * len(FRAMES)
+    actions = policy.network(frames := FRAMES.clone().requires_grad_(), rows)
+    return actions, torch.autograd.grad(actions.sum(), frames)[0]
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("squash", SQUASHES)
+def test_an_action_deep_in_its_bound_slopes_as_in_torch(squash, compiled):
+    in_jax, in_torch = SQUASHES[squash]
+
+    def apply(pixels):  # the first tanh is a hidden layer's, and keeps its true slope
+        return in_jax(1000 * lead(jnp.tanh((pixels - 120) / 4)))[:, 0]
+
+    def network(pixels):
+        return in_torch(1000 * LampReader()(((pixels - 120) / 4).tanh())[:, 1])
+
+    ours = attackers_slope(ag.victim_from_jax(jax.jit(apply) if compiled else apply, "actions"))
+    theirs = attackers_slope(ag.Victim(network, network=network))
+    assert ours[1].flatten(1).any(1).all()
+    torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-4)
+
+
+def test_pgd_turns_a_saturated_action_though_another_has_a_gradient():
+    def make_env():
+        env = Lamps(False, length=5)
+        env.action_space = spaces.Box(-1, 1, (2,), np.float32)
+        return env
+
+    @jax.jit
+    def steer_and_grip(pixels):
+        grip = 0.01 * (pixels[:, :, ::2] - pixels[:, :, 1::2]).mean((1, 2, 3))[:, None]
+        return jnp.tanh(jnp.concatenate([1000 * lead(pixels), grip], 1))
+
+    victim = ag.victim_from_jax(steer_and_grip, "actions")
+    means = [ag.evaluate(make_env, victim, x, episodes=1, workers=0).mean for x in (None, "pgd")]
+    assert means == [5, 0]
+
+
+def test_a_function_that_keeps_a_key_or_branches_or_loops_still_gives_gradients():
+    keys = [jax.random.key(0)]
+
+    def keeps_a_key(pixels):
+        keys[0], _ = jax.random.split(keys[0])
+        return jnp.tanh(1000 * lead(pixels))
+
+    def branches(pixels):
+        return lead(pixels) if pixels.max() > 1 else lead(255 * pixels)
+
+    def loops(pixels):
+        total, _ = jax.lax.scan(lambda x, gain: (x * gain, None), lead(pixels), jnp.full(3, 10.0))
+        return jnp.tanh(total)
+
+    for apply in (keeps_a_key, branches, loops):
+        victim = ag.victim_from_jax(apply, "actions")
+        assert attackers_slope(victim)[1].flatten(1).any(1).all()
+        assert np.isfinite(victim(FRAMES[0].numpy())).all()
+
+
 class Sum(nn.Module):
     def forward(self, pixels, total):
         left, right = pixels.chunk(2, -1)

@@ -13,6 +13,7 @@ from adversarial_gym.runtime.arguments import require_extra
 from adversarial_gym.runtime.errors import UsageError
 from adversarial_gym.spaces.batches import to_numpy
 from adversarial_gym.victims.adapters.module import NO_STATE, victim_from_module
+from adversarial_gym.victims.gradients import UNSATURATING
 from adversarial_gym.victims.victim import Victim
 
 _KEY_NAMES = ("key", "rng")
@@ -88,29 +89,33 @@ class _Function(nn.Module):
     def _bridged(self, arguments: tuple[Any, ...]) -> Any:
         import jax
 
+        from adversarial_gym.victims.adapters.jax_gradients import unsaturated
+
         leaves, structure = jax.tree.flatten(arguments)
         moving = {n: x for n, x in enumerate(leaves) if getattr(x, "requires_grad", False)}
+        key = {self.key: jax.random.key(int(torch.randint(2**31, ())))} if self.key else {}
 
         def call(*arrays: Any) -> Any:
             traced = dict(zip(moving, arrays, strict=True))
             every = [traced[n] if n in traced else _to_jax(x) for n, x in enumerate(leaves)]
-            return self._call(*jax.tree.unflatten(structure, every))
+            return self._call(key, *jax.tree.unflatten(structure, every))
 
-        def floats_and_all(*arrays: Any) -> tuple[list[Any], Any]:
-            results = call(*arrays)
-            return list(filter(_is_float, jax.tree.leaves(results))), results
-
-        arrays = map(_to_jax, moving.values())
+        arrays = list(map(_to_jax, moving.values()))
         if not (moving and torch.is_grad_enabled()):
             return jax.tree.map(_to_torch, call(*arrays))
+        sloped = unsaturated(call, arrays, self.recurrent) if UNSATURATING.get() else call
+
+        def floats_and_all(*arrays: Any) -> tuple[list[Any], Any]:
+            results = sloped(*arrays)
+            return list(filter(_is_float, jax.tree.leaves(results))), results
+
         floats, pull_back, results = jax.vjp(floats_and_all, *arrays, has_aux=True)
         tensors = iter(_PullBack.apply(floats, pull_back, *moving.values()))
         return jax.tree.map(lambda x: next(tensors) if _is_float(x) else _to_torch(x), results)
 
-    def _call(self, observations: Any, *more: Any) -> Any:
+    def _call(self, key: dict[str, Any], observations: Any, *more: Any) -> Any:
         import jax
 
-        key = {self.key: jax.random.key(int(torch.randint(2**31, ())))} if self.key else {}
         inputs = observations if self.preprocess is None else self.preprocess(observations)
         results = self.function(inputs, *more, **key)
         if self.recurrent and not (isinstance(results, tuple | list) and len(results) > 1):
