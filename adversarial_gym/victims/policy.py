@@ -20,7 +20,7 @@ from adversarial_gym.spaces.history import CURRENT, History
 from adversarial_gym.victims import answers
 from adversarial_gym.victims.counting import Counter
 from adversarial_gym.victims.gradients import unsaturate
-from adversarial_gym.victims.inspection.memory import copy_state, differentiable_states
+from adversarial_gym.victims.state_copies import copy_state, differentiable_states
 from adversarial_gym.victims.states import flat_state, join_states, split_state
 from adversarial_gym.victims.victim import Victim
 
@@ -233,10 +233,11 @@ class Policy:
 
     def _run_of(self, rows: Rows, draws: bool, index: int) -> Any:
         row, victim = rows[index], self.victim
+        alone = -1 - index  # a key that no other row has
         if victim.mixes_rows:
-            return -1 - index
+            return alone
         if victim.recurrent and (victim.state_axis is None or row.state is CURRENT or not row.step):
-            return -1 - index
+            return alone
         return id(row) if draws else 0
 
     def _get_state(self) -> Any:

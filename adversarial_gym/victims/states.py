@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from adversarial_gym.runtime.seeding import seeded_globals
 from adversarial_gym.spaces.batches import stack, take, to_numpy
-from adversarial_gym.victims.inspection.memory import copy_state
+from adversarial_gym.victims.state_copies import copy_state
 from adversarial_gym.victims.victim import Victim
 
 _ROW_AXES = (0, 1)  # as in torch's cells, and in its LSTM and GRU

@@ -17,8 +17,8 @@ import adversarial_gym as ag
 from adversarial_gym.runtime.remote import pack, unpack
 from adversarial_gym.spaces.history import History
 from adversarial_gym.victims.inspection.identity import identify
-from adversarial_gym.victims.inspection.memory import differentiable_states
 from adversarial_gym.victims.policy import Policy
+from adversarial_gym.victims.state_copies import differentiable_states
 
 FRAMES = 100 + 40 * torch.rand(5, *SHAPE, generator=torch.Generator().manual_seed(0))
 

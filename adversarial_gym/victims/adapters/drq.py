@@ -71,10 +71,8 @@ def victim_from_drq(
     if names is _V2 and encoder is None:
         raise UsageError("This is a DrQ-v2 actor: also pass encoder=agent.encoder.state_dict().")
     place: Any = {"device": resolve_device(device), "memory_format": torch.channels_last}
-    network, value = (
-        _DrQ(actor, encoder if encoder and names is _V2 else {}, names).to(**place),
-        None,
-    )
+    network = _DrQ(actor, encoder if encoder and names is _V2 else {}, names).to(**place)
+    value = None
     if critic is not None:
         held = _holding(critic).to(**place)
         value = partial(network.value, [_layers(held, x) for x in (names.projection, "Q1", "Q2")])

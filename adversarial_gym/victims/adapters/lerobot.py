@@ -27,11 +27,8 @@ from adversarial_gym.victims.inspection.bytecode import names_in
 from adversarial_gym.victims.victim import Victim
 
 _HUB_NAME = re.compile(r"[\w-]+/[\w.-]+(?<!\.pt)(?<!\.zip)(?<!\.onnx)")
-_IN_A_RUN = (
-    "",
-    "pretrained_model",
-    "checkpoints/last/pretrained_model",
-)  # as `lerobot-train` saves
+# Where `lerobot-train` saves.
+_IN_A_RUN = ("", "pretrained_model", "checkpoints/last/pretrained_model")
 _QUEUES = {"_queues", "_action_queue"}
 _WEIGHTS = "model.safetensors"
 _IMAGE = "observation.image"

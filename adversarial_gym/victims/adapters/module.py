@@ -19,7 +19,8 @@ from adversarial_gym.runtime.errors import AttackWarning, UsageError
 from adversarial_gym.spaces.actions import ActionCodec, action_codec
 from adversarial_gym.spaces.batches import map_arrays, take, to_tensors
 from adversarial_gym.victims.adapters.cleanrl import CleanRLAgent, is_cleanrl_agent
-from adversarial_gym.victims.inspection.memory import copy_state
+from adversarial_gym.victims.adapters.recurrence import HoldsState
+from adversarial_gym.victims.state_copies import copy_state
 from adversarial_gym.victims.victim import Victim
 
 OUTPUTS = ("logits", "q-values", "actions")
@@ -109,7 +110,7 @@ class _Argument(NamedTuple):
     by_keyword: bool
 
 
-class ModuleAdapter:
+class ModuleAdapter(HoldsState):
     """From a network's results to actions, scores and a state. Other frameworks build on it."""
 
     def __init__(
@@ -119,7 +120,6 @@ class ModuleAdapter:
         self._preprocess, self._critic = preprocess, critic
         self._codec: ActionCodec | None = None
         self._chunked = False
-        self.initial: list[Any] = []
         self.state: list[Any] = []
         """A recurrent module's state, alone in the list."""
         self.keyword: str | None = None
@@ -131,11 +131,6 @@ class ModuleAdapter:
         self, name: str, initial_state: Any, chunk: int | None, frames: int | None
     ) -> Victim:
         self._chunked = chunk is not None
-        state: dict[str, Any] = {}
-        if initial_state is not NO_STATE:
-            self.initial = [initial_state]
-            self.reset()
-            state = {"reset": self.reset, "get_state": self.get, "set_state": self.set}
         own_critic = self.network if self._outputs == "q-values" else None
         victim = Victim(
             self.act,
@@ -147,22 +142,16 @@ class ModuleAdapter:
             module=self._module,
             chunk=chunk,
             frames=frames,
-            **state,
         )
         victim.bind = self.bind
+        if initial_state is not NO_STATE:
+            self.initial = [initial_state]
+            self.reset()
+            self.share_state(victim)
         return victim
 
     def bind(self, action_space: spaces.Space) -> None:
         self._codec = action_codec(action_space)
-
-    def reset(self) -> None:
-        self.state = copy_state(self.initial)
-
-    def get(self) -> list[Any]:
-        return self.state
-
-    def set(self, state: list[Any]) -> None:
-        self.state = state
 
     def network(self, batch: Any) -> Tensor:
         inputs, sizes = self._inputs(batch), list[int]()
@@ -251,10 +240,10 @@ class ModuleAdapter:
             return self._head(result[(names or list(result))[0]])
         if isinstance(result, list | tuple):
             heads = [self._head(result[0])]
-            several = codec is not None and len(codec.parts) > 1
-            for each in result[1:] * several:  # one for each choice, and perhaps a value after
-                if codec is not None and self._side_by_side(heads).shape[-1] < codec.network_size:
-                    heads.append(self._head(each))
+            if codec is not None and len(codec.parts) > 1:
+                for each in result[1:]:  # one for each choice, and perhaps a value after
+                    if self._side_by_side(heads).shape[-1] < codec.network_size:
+                        heads.append(self._head(each))
             return self._side_by_side(heads)
         return result
 

@@ -13,6 +13,7 @@ from adversarial_gym.runtime.devices import evaluating
 from adversarial_gym.runtime.errors import UsageError
 from adversarial_gym.spaces.actions import ActionCodec, action_codec
 from adversarial_gym.victims.adapters.module import float_tensors
+from adversarial_gym.victims.adapters.recurrence import HoldsState
 from adversarial_gym.victims.victim import Victim
 
 _SCORE_KEYS = ("action_value", "logits", "probs")
@@ -37,9 +38,6 @@ def victim_from_torchrl(
     """
     adapter = _Adapter(actor, preprocess, critic, deterministic)
     value: Any = adapter.value if critic is not None else None
-    state: dict[str, Any] = {}
-    if adapter.recurrent:
-        state = {"reset": adapter.reset, "get_state": adapter.get, "set_state": adapter.set}
     victim = Victim(
         adapter.act,
         batched=True,
@@ -48,13 +46,14 @@ def victim_from_torchrl(
         critic=adapter.network if adapter.score_key == "action_value" else value,
         name=type(actor).__name__,
         module=actor,
-        **state,
     )
+    if adapter.recurrent:
+        adapter.share_state(victim)
     victim.bind = adapter.bind
     return victim
 
 
-class _Adapter:
+class _Adapter(HoldsState):
     def __init__(self, actor: Any, preprocess: Any, critic: Any, deterministic: bool) -> None:
         if "action" not in getattr(actor, "out_keys", ()):
             raise UsageError(f'{type(actor).__name__} is not a torchrl actor that writes "action".')
@@ -64,24 +63,14 @@ class _Adapter:
         self._inputs = [
             key for key in actor.in_keys if key != "is_init" and (key,) not in self._carried
         ]
-        self._state: dict[Any, Tensor] = {}
+        self.initial, self.state = {}, {}
         self.codec: ActionCodec | None = None
         self.recurrent = bool(self._carried)
         self.score_key = next((key for key in _SCORE_KEYS if key in actor.out_keys), None)
 
-    def reset(self) -> None:
-        self._state = {}
-
-    def get(self) -> dict[Any, Tensor]:
-        return self._state
-
-    def set(self, state: dict[Any, Tensor]) -> None:
-        self._state = state
-
     @torch.no_grad()
     def act(self, batch: Any) -> np.ndarray:
         data = self._run(batch, self._deterministic)
-        self._state = {key: data["next", *key] for key in self._carried}
         actions = data["action"]
         if self.score_key and data[self.score_key].isnan().any():
             return np.full(len(actions), np.nan)  # argmax would pass NaN off as action 0
@@ -94,7 +83,6 @@ class _Adapter:
 
     def network(self, batch: Any) -> Tensor:
         data = self._run(batch, deterministic=True)
-        self._state = {key: data["next", *key] for key in self._carried}
         return self._scores(data) if self.score_key else data["action"]
 
     def bind(self, action_space: Any) -> None:
@@ -114,7 +102,9 @@ class _Adapter:
     def _run(self, batch: Any, deterministic: bool) -> TensorDict:
         kind = InteractionType.DETERMINISTIC if deterministic else InteractionType.RANDOM
         with evaluating(self._actor), set_interaction_type(kind):
-            return self._actor(self._data(batch))
+            data = self._actor(self._data(batch))
+        self.state = {key: data["next", *key] for key in self._carried}
+        return data
 
     def _data(self, batch: Any) -> TensorDict:
         inputs = float_tensors(batch, self._actor)
@@ -125,9 +115,8 @@ class _Adapter:
             if len(self._inputs) != 1:
                 raise UsageError(f"It reads {self._inputs}: have preprocess= return such a dict.")
             inputs = {self._inputs[0]: inputs}
-        data = TensorDict({**inputs, **self._state}).auto_batch_size_(1)
+        data = TensorDict({**inputs, **self.state}).auto_batch_size_(1)
         if self.recurrent:
-            data["is_init"] = torch.full((len(data), 1), not self._state).to(
-                next(iter(inputs.values())).device
-            )
+            device = next(iter(inputs.values())).device
+            data["is_init"] = torch.full((len(data), 1), not self.state, device=device)
         return data

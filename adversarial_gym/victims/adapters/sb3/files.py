@@ -62,8 +62,10 @@ def load_saved(path: PathLike, device: str) -> tuple[Any, Path | None, dict[str,
 def saved_like(file: Path, statistics: Path | None, policy: nn.Module) -> dict[str, bytes]:
     """The files of a saved model, and those that it needs beside it, with this policy's weights."""
     folder = file.parent
-    recipes = [*folder.glob("*/config.yml"), *folder.glob("*/args.yml")] * bool(read_recipe(folder))
-    files = {file.name: file} | {str(each.relative_to(folder)): each for each in recipes}
+    files = {file.name: file}
+    if read_recipe(folder):
+        recipes = (*folder.glob("*/config.yml"), *folder.glob("*/args.yml"))
+        files |= {str(each.relative_to(folder)): each for each in recipes}
     files |= {_STATISTICS: statistics} if statistics else {}
     return with_weights({name: each.read_bytes() for name, each in files.items()}, policy)
 

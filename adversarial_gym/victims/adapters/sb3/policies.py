@@ -18,6 +18,7 @@ from adversarial_gym.spaces.batches import map_arrays, to_numpy
 from adversarial_gym.spaces.image_search import leaves
 from adversarial_gym.spaces.whole_games import layers
 from adversarial_gym.victims.adapters.module import float_tensors
+from adversarial_gym.victims.adapters.recurrence import HoldsState
 from adversarial_gym.victims.adapters.sb3.files import load_saved, saved_like
 from adversarial_gym.victims.adapters.sb3.normalisation import Normalisation
 from adversarial_gym.victims.victim import Victim
@@ -76,9 +77,6 @@ def victim_from_sb3(
     if not hasattr(policy, "obs_to_tensor"):
         raise UsageError(f"{model!r} is not a Stable-Baselines3 model.")
     adapter = _Adapter(policy, deterministic, getattr(model, "exploration_rate", None) or 0.0)
-    state: dict[str, Any] = {}
-    if hasattr(policy, "lstm_actor"):
-        state = {"reset": adapter.reset, "get_state": adapter.get, "set_state": adapter.set}
     critic: Any = adapter.value if hasattr(policy, "critic") else None
     victim = SB3Victim(
         adapter.act,
@@ -88,8 +86,9 @@ def victim_from_sb3(
         critic=adapter.network if adapter.has_q_values else critic,
         name=getattr(model, "name", type(model).__name__),
         module=policy,
-        **state,
     )
+    if hasattr(policy, "lstm_actor"):
+        adapter.share_state(victim)
     known = vec_normalize or getattr(model, "_vec_normalize_env", None)
     victim.statistics, victim.beside = Normalisation.of(known), None
     masked = type(policy).__module__.startswith("sb3_contrib.common.maskable")
@@ -154,29 +153,19 @@ def _may_be_normalised(model: Any) -> bool:
     return any(a.dtype.kind == "f" and not np.array_equal(a, b) for a, b in pairs)
 
 
-class _Adapter:
+class _Adapter(HoldsState):
     def __init__(self, policy: Any, deterministic: bool, exploration: float) -> None:
         self._policy, self._deterministic, self._exploration = policy, deterministic, exploration
         self.codec = action_codec(policy.action_space)
         self.has_q_values = hasattr(policy, "q_net") or hasattr(policy, "quantile_net")
-        self._state: Any = None
-
-    def reset(self) -> None:
-        self._state = None
-
-    def get(self) -> Any:
-        return self._state
-
-    def set(self, state: Any) -> None:
-        self._state = state
 
     def act(self, batch: Any) -> np.ndarray:
         policy, (batch, masks) = self._policy, self._split(batch)
         batch = _as_trained(map_arrays(to_numpy, batch), policy.observation_space)
         masks = {MASKS: to_numpy(masks[MASKS])} if masks else {}
         with evaluating(policy):
-            actions, self._state = policy.predict(
-                batch, self._state, deterministic=self._deterministic, **masks
+            actions, self.state = policy.predict(
+                batch, self.state, deterministic=self._deterministic, **masks
             )
         if self._deterministic or not self._exploration:
             return actions
@@ -215,10 +204,10 @@ class _Adapter:
     def _from_distribution(self, observations: Any) -> Tensor:
         policy = self._policy
         if hasattr(policy, "lstm_actor"):
-            state = self._state or (np.zeros(policy.lstm_hidden_state_shape),) * 2
+            state = self.state or (np.zeros(policy.lstm_hidden_state_shape),) * 2
             starts = torch.zeros(state[0].shape[1], device=policy.device)
             state = float_tensors(state, policy)
-            found, self._state = policy.get_distribution(observations, state, starts)
+            found, self.state = policy.get_distribution(observations, state, starts)
         else:
             found = policy.get_distribution(observations)
         if not self.codec.discrete:
