@@ -1,14 +1,25 @@
-"""Which images hold colours, which hold depth or labels, and which camera each comes from."""
+"""Which images hold colours and which depth or labels, which are attacked, and their cameras."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 
 from adversarial_gym.runtime.errors import UsageError
-from adversarial_gym.spaces.image_search import Path, infer_axes
+from adversarial_gym.spaces.image_search import (
+    ImageKey,
+    Path,
+    check_axes,
+    holds_symbols,
+    image_paths,
+    infer_axes,
+    leaves,
+    sole_entry,
+)
+from adversarial_gym.spaces.planes import ImageEntry
 
 _COLOUR = re.compile(r"rgb[ad]?|bgra?|colou?r|gr[ae]y(scale)?")
 _MEASURED = re.compile(
@@ -23,31 +34,66 @@ _FILLER = re.compile(
 _FLOAT_RANGES = ((0, 1), (-1, 1), (-0.5, 0.5))
 
 
-def measurements(images: Mapping[Path, Any]) -> list[Path]:
+def measurements(space: spaces.Space) -> list[Path]:
     """The images that hold depth, labels or the like.
 
     Their names say so, or they lie beside a picture of their size, in a range that no picture has.
     """
-    named = {path: _by_name(path, space) for path, space in images.items()}
+    entries = leaves(space)
+    images = {path: entries[path] for path in image_paths(space)}
+    named = {path: _by_name(path, image) for path, image in images.items()}
     pictures = [x for path, x in images.items() if not named[path] and _has_usual_range(x)]
     return [
         path
-        for path, space in images.items()
-        if named[path] or (named[path] is None and _by_range(space, pictures))
+        for path, image in images.items()
+        if named[path] or (named[path] is None and _by_range(image, pictures))
     ]
 
 
-def camera_of(path: Path, colours: Sequence[Path]) -> Path:
-    """The colour image whose name fits best, as `wrist_rgb` fits `wrist_depth`, or else its own."""
-    fitting = [each for each in colours if _camera_words(path) <= _camera_words(each)]
-    if path in colours or not fitting:
-        return path
-    return min(fitting, key=lambda each: len(_camera_words(each)))
+def chosen_paths(space: spaces.Space, key: ImageKey) -> list[Path]:
+    """Depth and masks are chosen by name, or where there is nothing else."""
+    if key is not None:
+        return image_paths(space, key)
+    measured = measurements(space)
+    return _colour_paths(space) or measured or [sole_entry(space)]
+
+
+def find_companions(
+    space: spaces.Space, images: Sequence[ImageEntry], layout: str | None, every: bool
+) -> list[ImageEntry]:
+    """Tell each image its camera, and return the others of those cameras, or of `every` one."""
+    found: dict[Path, ImageEntry] = {image.path: image for image in images}
+    chosen, colours, entries = list(found), _colour_paths(space), leaves(space)
+    cameras = {path: _camera_of(path, colours) for path in (*colours, *measurements(space))}
+    wanted = [cameras.get(path) for path in chosen]
+    for path, camera in cameras.items():
+        if path not in found and (every or camera in wanted):
+            fits = layout is not None and len(layout) == len(entries[path].shape)
+            with suppress(UsageError):  # its shape is no image's, as with a volume
+                axes = check_axes(str(layout), entries[path]) if fits else infer_axes(entries[path])
+                found[path] = ImageEntry(path, entries[path], axes)
+    for path, image in found.items():
+        image.camera = found.get(cameras.get(path, path), image)
+    return [image for path, image in found.items() if path not in chosen]
 
 
 def names_a_fourth_channel(path: Path) -> bool:
     """As `rgbd` and `rgba` do."""
     return not {"rgbd", "rgba", "bgra"}.isdisjoint(_words(path))
+
+
+def _colour_paths(space: spaces.Space) -> list[Path]:
+    entries, measured = leaves(space), measurements(space)
+    others = (path for path in image_paths(space) if path not in measured)
+    return [path for path in others if not holds_symbols(entries[path])]
+
+
+def _camera_of(path: Path, colours: Sequence[Path]) -> Path:
+    """The colour image whose name fits best, as `wrist_rgb` fits `wrist_depth`, or else its own."""
+    fitting = [each for each in colours if _camera_words(path) <= _camera_words(each)]
+    if path in colours or not fitting:
+        return path
+    return min(fitting, key=lambda each: len(_camera_words(each)))
 
 
 def _words(path: Path) -> list[str]:

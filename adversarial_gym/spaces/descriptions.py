@@ -29,10 +29,13 @@ class EnvSpaces:
         found = ImageLayout(env.observation_space, layout, key)
         if not isinstance(actions := env.action_space, spaces.Discrete | spaces.Box):
             raise UsageError(f"This needs a Discrete or Box action space, not {actions}.")
-        place = {"path": list(found.path), "axes": found.axes}
-        return cls(
-            {"image": describe_space(found.space), **place, "actions": describe_space(actions)}
-        )
+        description = {
+            "image": describe_space(found.space),
+            "path": list(found.path),
+            "axes": found.axes,
+            "actions": describe_space(actions),
+        }
+        return cls(description)
 
     def images(self, batch: Any, owner: str) -> Tensor:
         """A batch of observations, as tensors, to images. Gradients pass."""

@@ -5,7 +5,6 @@ the same as float32 in [0, 1], and are all that an attack sees.
 """
 
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,12 @@ from torch import Tensor
 
 from adversarial_gym.runtime.errors import UsageError
 from adversarial_gym.spaces.batches import to_numpy
-from adversarial_gym.spaces.cameras import camera_of, measurements, names_a_fourth_channel
+from adversarial_gym.spaces.cameras import (
+    chosen_paths,
+    find_companions,
+    measurements,
+    names_a_fourth_channel,
+)
 from adversarial_gym.spaces.image_search import (
     MOST_CODES,
     SMALLEST_SIDE,
@@ -26,12 +30,10 @@ from adversarial_gym.spaces.image_search import (
     check_axes,
     grid_error,
     holds_symbols,
-    image_paths,
     image_space,
     infer_axes,
     leaves,
     path_name,
-    sole_entry,
     unbounded_error,
 )
 from adversarial_gym.spaces.planes import ImageEntry, replace_entry
@@ -61,12 +63,12 @@ class ImageLayout(ImageEntry):
         """Whether `find_layout` chose the images, for want of a `key`."""
         self.unbounded: Sequence[Path] = []
         """The depth images among them that have no range."""
-        path, *others = _chosen_paths(space, key)
+        path, *others = chosen_paths(space, key)
         if others:
             names = [path_name(each) for each in (path, *others)]
             raise UsageError(f"The observation holds several images, {names}. Choose with key=.")
         box = image_space(space, path, pixel_range)
-        self.colour = path not in _measurements(space)
+        self.colour = path not in measurements(space)
         """Whether it holds colours or greys, rather than depth or labels."""
         may_be_grid = self.colour and layout is None and pixel_range is None
         if may_be_grid and holds_symbols(box):
@@ -115,6 +117,8 @@ class ImageLayout(ImageEntry):
         planes = self.to_planes(pixels.to(self.dtype) if pixels.is_floating_point() else pixels)
         if not (self.full_bytes and planes.dtype == torch.uint8):
             self._check_range(planes)
+        if self._dim_frames is not None:
+            self._check_for_fractions(planes)
         if self._coded_frames is not None:
             self._check_for_codes(planes)
         return planes.to(self.dtype, copy=isinstance(entry, Tensor))
@@ -153,12 +157,8 @@ class ImageLayout(ImageEntry):
         """What no attack changes: alpha or depth among colours, and depth beyond its range."""
         if all(image.colour and not image._in_fours for image in self.images):
             return None
-        if (
-            self.images == [self]
-            and self.colour
-            and planes.is_cpu
-            and not self.has_fourth(planes).any()
-        ):
+        one_on_cpu = self.images == [self] and planes.is_cpu
+        if one_on_cpu and self.colour and not self.has_fourth(planes).any():
             return None  # the usual stack of four grey frames
         mask = torch.zeros_like(planes, dtype=torch.bool)
         for image, own, part in zip(self.images, *map(self.split, (planes, mask)), strict=True):
@@ -184,9 +184,9 @@ class ImageLayout(ImageEntry):
     def to_units(self, images: Tensor) -> Tensor:
         """Images in the env's own range, still floating point and differentiable."""
         values = images * self.span.to(images.dtype).to(images.device)
-        return (
-            values if self._starts_at_zero else values + self.low.to(images.dtype).to(images.device)
-        )
+        if self._starts_at_zero:
+            return values
+        return values + self.low.to(images.dtype).to(images.device)
 
     def quantise(self, images: Tensor) -> Tensor:
         """The nearest planes that the space holds."""
@@ -194,12 +194,8 @@ class ImageLayout(ImageEntry):
             levels = self.exact(images).clamp(0, 1).mul_(255).round_()
             return levels.short().byte()  # a CPU converts floats straight to bytes one at a time
         values = self.to_units(self.exact(images).clamp(0, 1))
-        return (
-            values.round()
-            .where(self.whole.to(values.device), values)
-            .to(self.dtype)
-            .to(images.device)
-        )
+        values = values.round().where(self.whole.to(values.device), values)
+        return values.to(self.dtype).to(images.device)
 
     def largest_change(self, before: Tensor, after: Tensor) -> Tensor:
         """The L∞ distance between each pair of planes, as a fraction of the range."""
@@ -262,7 +258,10 @@ class ImageLayout(ImageEntry):
                 f"observation space {self.space}. Correct the space, or pass "
                 "pixel_range=(low, high): epsilon is a fraction of the range."
             )
-        for frame in to_numpy(planes) if self._dim_frames is not None else ():
+
+    def _check_for_fractions(self, planes: Tensor) -> None:
+        """Floats that were scaled to [0, 1] often keep the space that they had as bytes."""
+        for frame in to_numpy(planes):
             if self._dim_frames is None or np.abs(frame).max() > 1:
                 self._dim_frames = None
                 return
@@ -289,7 +288,7 @@ class JoinedLayout(ImageLayout):
         self._size = [max(image.shape[axis] for image in images) for axis in (1, 2)]
         self._dtype = np.result_type(*(image.space.dtype for image in images))
         low, high = self._bounds(images, "low"), self._bounds(images, "high")
-        super().__init__(spaces.Box(low, high, dtype=self._dtype.type), "CHW", pixel_range=None)
+        super().__init__(spaces.Box(low, high, dtype=self._dtype.type), "CHW")
         self.observation_space, self.images = images[0].observation_space, images
         whole = [not each.dtype.is_floating_point for each in images for _ in range(each.shape[0])]
         self.whole = torch.tensor(whole)[:, None, None]
@@ -332,53 +331,17 @@ def find_layout(
     pixel_range: PixelRange = None,
 ) -> ImageLayout:
     """Of the colour images in the space, or of those that `key` names."""
-    paths, entries, measured = _chosen_paths(space, key), leaves(space), _measurements(space)
+    paths, entries, measured = chosen_paths(space, key), leaves(space), measurements(space)
     # Beside colours, a range is meant for the depth that lacks one.
     rangeless = [path for path in paths if path in measured and _is_unbounded(entries[path])]
     ranges = dict.fromkeys(rangeless or paths, pixel_range)
     images = [ImageLayout(space, layout, path, ranges.get(path)) for path in paths]
     found = JoinedLayout(images) if len(images) > 1 else images[0]
-    found.by_default, found.companions = key is None, _companions(images, layout, key is None)
+    found.by_default = key is None
+    found.companions = find_companions(space, images, layout, every=found.by_default)
     found.unbounded = rangeless if pixel_range is None else []
     return found
 
 
-def _chosen_paths(space: spaces.Space, key: ImageKey) -> list[Path]:
-    """Depth and masks are chosen by name, or where there is nothing else."""
-    if key is not None:
-        return image_paths(space, key)
-    measured = _measurements(space)
-    return _colour_paths(space) or measured or [sole_entry(space)]
-
-
-def _measurements(space: spaces.Space) -> list[Path]:
-    entries = leaves(space)
-    return measurements({path: entries[path] for path in image_paths(space)})
-
-
-def _colour_paths(space: spaces.Space) -> list[Path]:
-    entries, measured = leaves(space), _measurements(space)
-    others = (path for path in image_paths(space) if path not in measured)
-    return [path for path in others if not holds_symbols(entries[path])]
-
-
 def _is_unbounded(space: spaces.Space) -> bool:
     return isinstance(space, spaces.Box) and not space.is_bounded()
-
-
-def _companions(images: Sequence[ImageLayout], layout: str | None, every: bool) -> list[ImageEntry]:
-    """Tell each image its camera, and return the others of those cameras, or of `every` one."""
-    space = images[0].observation_space
-    found: dict[Path, ImageEntry] = {image.path: image for image in images}
-    chosen, colours, entries = list(found), _colour_paths(space), leaves(space)
-    cameras = {path: camera_of(path, colours) for path in (*colours, *_measurements(space))}
-    wanted = [cameras.get(path) for path in chosen]
-    for path, camera in cameras.items():
-        if path not in found and (every or camera in wanted):
-            fits = layout is not None and len(layout) == len(entries[path].shape)
-            with suppress(UsageError):  # its shape is no image's, as with a volume
-                axes = check_axes(str(layout), entries[path]) if fits else infer_axes(entries[path])
-                found[path] = ImageEntry(path, entries[path], axes)
-    for path, image in found.items():
-        image.camera = found.get(cameras.get(path, path), image)
-    return [image for path, image in found.items() if path not in chosen]

@@ -24,10 +24,8 @@ class FrameStack:
         planes, self._colour = image.shape[0], colour or image.axes.endswith("C")
         self._may_be_colours = "K" not in image.axes
         self._before: Tensor | None = None
-        self._sizes = [size for size in range(1, planes + 1) if planes % size == 0]
+        self._sizes = _possible_sizes(image)
         """The planes to a frame that are still possible. The last means no stack at all."""
-        if "K" in image.axes:
-            self._sizes = [planes // image.space.shape[image.axes.index("K")], planes]
         self.size = planes
         """The latest answer."""
 
@@ -47,7 +45,7 @@ class FrameStack:
 
     def _after(self, before: Tensor, now: Tensor) -> list[int]:
         candidates = self._sizes
-        self._sizes = [size for size in candidates if torch.equal(now[:-size], before[size:])]
+        self._sizes = [size for size in candidates if _shifts(before, now, size)]
         just_colours = self._may_be_colours and len(now) == _COLOURS
         refusable = len(self._sizes) == 1 and not just_colours
         if refusable and _is_reversed(now, before, candidates[:-1]):
@@ -64,16 +62,28 @@ class FrameStack:
 
 def frame_size_in(image: ImageEntry, episode: Sequence[Tensor]) -> int:
     """The planes to a frame, going by an episode's observations, in either order of stacking."""
+    sizes = _possible_sizes(image)
+    if "K" in image.axes:
+        return sizes[0]
+    moves = [pair for pair in pairwise(episode) if not torch.equal(*pair)]
+    for size in sizes if moves else ():
+        oldest_first = all(_shifts(before, now, size) for before, now in moves)
+        if oldest_first or all(_shifts(now, before, size) for before, now in moves):
+            return size
+    return sizes[-1]
+
+
+def _possible_sizes(image: ImageEntry) -> list[int]:
+    """The planes that a frame could have, fewest first."""
     planes = image.shape[0]
     if "K" in image.axes:
-        return planes // image.space.shape[image.axes.index("K")]
-    moves = [pair for pair in pairwise(episode) if not torch.equal(*pair)]
-    for size in (each for each in range(1, planes) if planes % each == 0 and moves):
-        if all(torch.equal(x[size:], y[:-size]) for x, y in moves) or all(
-            torch.equal(x[:-size], y[size:]) for x, y in moves
-        ):
-            return size
-    return planes
+        return [planes // image.space.shape[image.axes.index("K")], planes]
+    return [size for size in range(1, planes + 1) if planes % size == 0]
+
+
+def _shifts(before: Tensor, now: Tensor, size: int) -> bool:
+    """Whether so many planes left at the front, and the others moved up."""
+    return torch.equal(now[:-size], before[size:])
 
 
 def _is_padded(planes: Tensor, size: int) -> bool:
@@ -83,5 +93,5 @@ def _is_padded(planes: Tensor, size: int) -> bool:
 
 
 def _is_reversed(now: Tensor, before: Tensor, sizes: list[int]) -> bool:
-    moved_back = any(torch.equal(now[size:], before[:-size]) for size in sizes)
+    moved_back = any(_shifts(now, before, size) for size in sizes)
     return moved_back and bool(now.any() and before.any())

@@ -58,8 +58,11 @@ class Scoreboard(gym.Wrapper):
     @classmethod
     def of(cls, env: gym.Env, monitored: bool = False) -> "Scoreboard | None":
         """Inserted, if there are such wrappers. SB3 scores at its `Monitor`, if `monitored`."""
-        chain, atari = list(layers(env)), hasattr(env.unwrapped, "ale")
-        names = {_LIVES, _CLIPS, *["ClipReward"] * atari, *["Monitor"] * monitored}
+        chain, names = list(layers(env)), {_LIVES, _CLIPS}
+        if hasattr(env.unwrapped, "ale"):
+            names.add("ClipReward")
+        if monitored:
+            names.add("Monitor")
         for layer in chain:
             if isinstance(layer, gym.wrappers.AtariPreprocessing):
                 layer.terminal_on_life_loss = False
