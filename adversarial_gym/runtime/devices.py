@@ -31,9 +31,8 @@ def mixed_precision(device: torch.device) -> AbstractContextManager[Any]:
 
 def to_working_precision(pixels: torch.Tensor) -> torch.Tensor:
     """Bytes as [0, 1], straight in the precision in force: float32 on the way costs a layer."""
-    autocast = pixels.device.type in ("cpu", "cuda") and torch.is_autocast_enabled(
-        pixels.device.type
-    )
+    kind = pixels.device.type
+    autocast = kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind)
     return pixels.to(torch.bfloat16 if autocast else torch.float32).div_(255)
 
 

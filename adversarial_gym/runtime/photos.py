@@ -25,17 +25,8 @@ def looks_like_photo(file: Path) -> bool:
     return (kind in Image.OPEN and kind not in _NOT_PHOTOS) or file.suffix.lower() in _NEED_PLUGINS
 
 
-def read_photo(file: Path, size: int) -> np.ndarray:
+def read_photo(file: Path, size: int, mode: str = "RGB") -> np.ndarray:
     """Upright, on white where transparent, scaled by its shorter side and cropped to a square."""
-    return _read(file, size, "RGB")
-
-
-def read_with_alpha(file: Path, size: int) -> np.ndarray:
-    """Likewise, but it stays transparent."""
-    return _read(file, size, "RGBA")
-
-
-def _read(file: Path, size: int, mode: str) -> np.ndarray:
     try:
         with _pixel_limit(), Image.open(file) as opened:
             opened.draft(None, (4 * size, 4 * size))
@@ -48,6 +39,11 @@ def _read(file: Path, size: int, mode: str) -> np.ndarray:
             return np.array(ImageOps.fit(image.convert(mode), (size, size)))
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise UnreadablePhotoError(f"Cannot read {file}: {error}") from error
+
+
+def read_with_alpha(file: Path, size: int) -> np.ndarray:
+    """Likewise, but it stays transparent."""
+    return read_photo(file, size, "RGBA")
 
 
 def _to_eight_bits(image: Image.Image) -> Image.Image:

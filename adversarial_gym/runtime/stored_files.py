@@ -35,14 +35,12 @@ def save_checkpoint(
     weights = safetensors.torch.save(
         {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
     )
-    digest = hashlib.sha256(weights).hexdigest()
-    header = {"format": FORMAT, "format_version": FORMAT_VERSION, "kind": kind, "sha256": digest}
-    manifest = to_json({**header, **details})
+    checksum = {"sha256": hashlib.sha256(weights).hexdigest()}
+    manifest = document_bytes(kind, {**checksum, **details})
     previous = _weights_file(folder, read_manifest(folder)) if is_checkpoint(folder) else None
-    current = _weights_file(folder, header)
-    folder.mkdir(parents=True, exist_ok=True)
+    current = _weights_file(folder, checksum)
     write_atomically(current, weights)
-    write_atomically(folder / MANIFEST, manifest.encode())
+    write_atomically(folder / MANIFEST, manifest)
     if previous not in (None, current):
         previous.unlink(missing_ok=True)
 
@@ -70,19 +68,14 @@ def read_manifest(folder: PathLike, kind: str | None = None) -> dict[str, Any]:
     return read_document(file, kind, folder)
 
 
-def write_document(file: Path, kind: str, details: Mapping[str, Any]) -> None:
-    """A JSON file that says what it is, as a manifest does."""
-    write_atomically(file, document_bytes(kind, details))
-
-
 def document_bytes(kind: str, details: Mapping[str, Any]) -> bytes:
-    """What `write_document` writes."""
+    """A JSON file that says what it is. A manifest is one."""
     header = {"format": FORMAT, "format_version": FORMAT_VERSION, "kind": kind}
     return to_json({**header, **details}).encode()
 
 
 def read_document(file: Path, kind: str | None, owner: PathLike | None = None) -> dict[str, Any]:
-    """The inverse of `write_document`. Errors name `owner`, or else the file."""
+    """The inverse of `document_bytes`. Errors name `owner`, or else the file."""
     folder = owner or file
     try:
         manifest = json.loads(file.read_bytes())
