@@ -15,7 +15,7 @@ from adversarial_gym.playing.engine import Engine
 from adversarial_gym.runtime.errors import VictimError
 from adversarial_gym.runtime.seeding import derive_seed, seeded_globals
 from adversarial_gym.threats.threat import Threat
-from adversarial_gym.victims.inspection.memory import differentiable_states
+from adversarial_gym.victims.state_copies import differentiable_states
 from adversarial_gym.victims.states import flat_state, holds_floats
 
 _VALUES = 2**20  # of all the stored frames: 16 of DMC's

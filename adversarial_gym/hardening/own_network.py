@@ -27,8 +27,8 @@ from adversarial_gym.victims.access import Access
 from adversarial_gym.victims.chunks import Cadence
 from adversarial_gym.victims.copying import copy_victim, module_of
 from adversarial_gym.victims.gradients import KeepingGradients
-from adversarial_gym.victims.inspection.memory import copy_state, differentiable_states
 from adversarial_gym.victims.policy import Policy
+from adversarial_gym.victims.state_copies import copy_state, differentiable_states
 from adversarial_gym.victims.victim import Victim
 
 OWN = "own"

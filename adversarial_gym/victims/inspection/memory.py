@@ -24,10 +24,7 @@ from adversarial_gym.victims.inspection.watch import (
     agree,
     distances,
 )
-from adversarial_gym.victims.state_copies import copy_state, differentiable_states
 from adversarial_gym.victims.victim import Victim
-
-__all__ = ["copy_state", "declare_memory", "differentiable_states", "variations"]
 
 _FRAMES = 32  # enough for an answer to depend on what answering changes
 _TURNS = 8  # an answer that has changed so often, and does so again backwards, follows its frame
