@@ -67,11 +67,10 @@ def edit_photos(
         "strategies": search.searched,
         "shape": env.observation_space.shape,
     }
-    if search.strategies is not None:
-        _refuse_unchosen(out / "run")
+    resumable = _to_resume(out / "run", settings, chosen=search.strategies is not None)
     photos, identity = list[Record](), _identify(search.classifier)
     with (
-        RunDirectory(out / "run", f"{KIND}-run", _to_resume(out / "run", settings)) as run,
+        RunDirectory(out / "run", f"{KIND}-run", resumable) as run,
         progress_bar("photos", env.num_photos) as report,
     ):
         (out / "photos").mkdir(exist_ok=True)
@@ -81,7 +80,8 @@ def edit_photos(
         )
         try:
             for index in range(env.num_photos):
-                photos.append(photo := _edit_one(env, index, search, out, run, identity, gather))
+                photo = _edit_one(env, index, search, out, run, identity, gather)
+                photos.append(photo)
                 if "prediction" in photo:
                     _name_classes(photo, env.class_names)
                 problem = photo["errors"][:1] if photo["status"] in (ERROR, UNREADABLE) else []
@@ -96,32 +96,29 @@ def edit_photos(
             if len(photos) == env.num_photos or len(photos) > _photos_reported(out):
                 _write(out, results)
         if quality and (fooled := [photo for photo in photos if photo["success"]]):
-            pairs = [[_open(out / photo[k]) for k in ("original", "edited")] for photo in fooled]
-            before, after = np.stack(pairs, 1)
+            before = np.stack([_open(out / photo["original"]) for photo in fooled])
+            after = np.stack([_open(out / photo["edited"]) for photo in fooled])
             results["quality"] = measure_quality(before, after, quality, device)
             _write(out, results)
     return results
 
 
-def _refuse_unchosen(run: Path) -> None:
-    if is_checkpoint(run) and "strategies" not in read_manifest(run, f"{KIND}-run")["settings"]:
+def _to_resume(run: Path, settings: Record, chosen: bool) -> Record:
+    """A run of format 1 keeps its finished photos, and goes on with today's back ends."""
+    if not is_checkpoint(run):
+        return settings
+    manifest = read_manifest(run, f"{KIND}-run")
+    stored, resumable = manifest["settings"], dict(settings)
+    if chosen and "strategies" not in stored:
         raise CheckpointError(
             f"{run} holds a run whose strategies were not kept apart. Resume it without choosing "
             "any, or use a new folder."
         )
-
-
-def _to_resume(run: Path, settings: Record) -> Record:
-    """A run of format 1 keeps its finished photos, and goes on with today's back ends."""
-    stored = read_manifest(run, f"{KIND}-run") if is_checkpoint(run) else {}
-    if stored.get("format_version") != 1:
-        return settings
-    return settings | {
-        role: name
-        for role in ("editor", "proposer", "verifier")
-        if (name := stored["settings"][role]).startswith(_BUILT_IN)
-        and settings[role].startswith(_BUILT_IN)
-    }
+    if manifest["format_version"] == 1:
+        for role in ("editor", "proposer", "verifier"):
+            if stored[role].startswith(_BUILT_IN) and settings[role].startswith(_BUILT_IN):
+                resumable[role] = stored[role]
+    return resumable
 
 
 def _edit_one(
@@ -137,26 +134,14 @@ def _edit_one(
     try:
         photo, _ = env.reset(options={"index": index})
     except UnreadablePhotoError as error:
-        return record | {
-            "status": UNREADABLE,
-            "success": False,
-            "queries": 0,
-            "errors": [str(error)],
-        }
+        record |= {"status": UNREADABLE, "success": False, "queries": 0, "errors": [str(error)]}
+        return record
     # Named by content, so that photos can be added, changed or relabelled between runs.
     record["fingerprint"] = fingerprint(photo)
-    name = hashlib.sha256(
-        json.dumps([record["fingerprint"], record["label"]]).encode()
-    ).hexdigest()[:16]
+    content = json.dumps([record["fingerprint"], record["label"]])
+    name = hashlib.sha256(content.encode()).hexdigest()[:16]
     original, edited = f"photos/{name}-original.png", f"photos/{name}-edited.png"
-    found: Any = run.load(name) if run.has(name) else None
-    if found and found["success"] and not (out / edited).is_file():
-        found = None
-    if found and found["status"] == RESISTED and found["rejected"]:  # as format 1 called it
-        found["status"] = UNVERIFIED
-    # A success can be checked whole. Resistance cannot, so it also needs the same code and weights.
-    if found and found.pop("classifier", identity) != identity and not found["success"]:
-        found = None
+    found = _recall(run, name, identity)
     if not (found and _still_holds(found, photo, out / edited, record["label"], search)):
         gather()
         start, result = time.monotonic(), search.run(photo, record["label"], record["class_name"])
@@ -170,12 +155,24 @@ def _edit_one(
     return record | found | {"original": original, "edited": edited if found["success"] else None}
 
 
+def _recall(run: RunDirectory, name: str, identity: str) -> Record | None:
+    """A success can be checked whole. Resistance cannot, so it needs the same code and weights."""
+    if not run.has(name):
+        return None
+    found = run.load(name)
+    if found["status"] == RESISTED and found["rejected"]:  # as format 1 called it
+        found["status"] = UNVERIFIED
+    same_classifier = found.pop("classifier", identity) == identity
+    return found if same_classifier or found["success"] else None
+
+
 def _still_holds(found: Record, photo: np.ndarray, edit: Path, label: int, search: Search) -> bool:
     """The classifier is asked again, since its weights may lie in a file or on a server."""
-    if found["success"] and margin(search.classifier(photo), label) > 0:
-        return False
-    now = margin(search.classifier(_open(edit) if found["success"] else photo), label)
-    return same_margin(now, found["margin"])
+    if found["success"]:
+        if not edit.is_file() or margin(search.classifier(photo), label) > 0:
+            return False
+        photo = _open(edit)
+    return same_margin(margin(search.classifier(photo), label), found["margin"])
 
 
 def _identify(classifier: Any) -> str:

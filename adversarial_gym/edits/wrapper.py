@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
@@ -26,7 +26,14 @@ from adversarial_gym.runtime.stored_files import PathLike
 from adversarial_gym.spaces.layout import ImageLayout
 
 _PHOTOS_BEFORE_WARNING = 10
+_REPORTED = ("success", "status", "scenario", "queries", "objections")
 Info = dict[str, Any]
+
+
+class _Edit(NamedTuple):
+    photo: np.ndarray
+    image: np.ndarray
+    details: Info
 
 
 class SemanticEditWrapper(gym.Wrapper, gym.utils.RecordConstructorArgs):
@@ -90,65 +97,57 @@ class SemanticEditWrapper(gym.Wrapper, gym.utils.RecordConstructorArgs):
             self._search = Search(
                 scores, self._back_ends, max_queries, variant, seed, assumed, strategies
             )
-        self._last: tuple[np.ndarray, np.ndarray, Info] | None = None
-        self._searched = self._misclassified = 0
+        self._last: _Edit | None = None
+        self._searched = self._classified = 0
 
     def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[Any, Info]:
         return self._edit(*self.env.reset(seed=seed, options=options))
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, Info]:
         observation, reward, terminated, truncated, info = self.env.step(action)
-        if self._last is not None and np.array_equal(self._read(observation), self._last[0]):
-            observation = self._write(observation, self._last[1])
-            info = {**info, **self._last[2], "queries": 0, "back_ends": self._back_ends.names}
+        if self._last is not None and np.array_equal(self._read(observation), self._last.photo):
+            observation, info = self._show(observation, info, self._last)
+            info["queries"] = 0
         elif not (terminated or truncated):  # nobody acts on an episode's last observation
             observation, info = self._edit(observation, info)
         return observation, reward, terminated, truncated, info
 
     def render(self) -> Any:
         if self.render_mode == "rgb_array" and self._last is not None:
-            return self._last[1].copy()
+            return self._last.image.copy()
         return self.env.render()
 
     def _edit(self, observation: Any, info: Info) -> tuple[Any, Info]:
         photo, label = self._read(observation), self._find_label(info)
         subject = str(info.get("class_name") or "")
         edit = self._search_for if self._saved is None else self._replay
-        image, details = edit(photo, label, subject)
-        self._last = photo, image, details
-        return self._write(observation, image), {
-            **info,
-            **details,
-            "back_ends": self._back_ends.names,
-        }
+        self._last = edit(photo, label, subject)
+        return self._show(observation, info, self._last)
 
-    def _search_for(self, photo: np.ndarray, label: int, subject: str) -> tuple[np.ndarray, Info]:
+    def _search_for(self, photo: np.ndarray, label: int, subject: str) -> _Edit:
         result = self._search.run(photo, label, subject)
         self._searched += 1
-        self._misclassified += result.status == MISCLASSIFIED
-        if self._searched == _PHOTOS_BEFORE_WARNING <= self._misclassified + 1:
+        self._classified += result.status != MISCLASSIFIED
+        if self._searched == _PHOTOS_BEFORE_WARNING and self._classified <= 1:
             warnings.warn(MISMATCH, AttackWarning, stacklevel=4)
         if result.noisy:
             warnings.warn(NOISY, AttackWarning, stacklevel=4)
         if result.status == ERROR:
             message = f"The search did not finish, so the photo is unedited. {result.errors[0]}"
             warnings.warn(message, AttackWarning, stacklevel=4)
-        details = result.summary()
-        return result.image, {
-            name: details[name]
-            for name in ("success", "status", "scenario", "queries", "objections")
-        }
+        summary = result.summary()
+        return _Edit(photo, result.image, {name: summary[name] for name in _REPORTED})
 
-    def _replay(self, photo: np.ndarray, label: int, subject: str) -> tuple[np.ndarray, Info]:
+    def _replay(self, photo: np.ndarray, label: int, subject: str) -> _Edit:
         assert self._saved is not None
         text = self._saved.by_photo.get(fingerprint(photo), self._saved.of_class(label, subject))
         # With no query, nobody knows whether the classifier is fooled.
         details: Info = {"success": None, "status": "no-scenario", "scenario": text, "queries": 0}
         if text is None:
-            return photo, details | {"verified": False}
+            return _Edit(photo, photo, details | {"verified": False})
         edited = self._back_ends.edit(photo, text)
         verified = self._back_ends.verifier(photo, edited.copy(), subject or UNNAMED, text) is None
-        return edited, details | {"status": "replayed", "verified": verified}
+        return _Edit(photo, edited, details | {"status": "replayed", "verified": verified})
 
     def _find_label(self, info: Info) -> int:
         if callable(self._label):
@@ -163,8 +162,9 @@ class SemanticEditWrapper(gym.Wrapper, gym.utils.RecordConstructorArgs):
     def _read(self, observation: Any) -> np.ndarray:
         return self._layout.newest_frame(observation)
 
-    def _write(self, observation: Any, image: np.ndarray) -> Any:
-        if np.array_equal(image, self._read(observation)):
-            return observation
-        planes = self._layout.quantise(torch.from_numpy(image).permute(2, 0, 1)[None] / 255)
-        return self._layout.replace(observation, self._layout.from_planes(planes)[0].numpy())
+    def _show(self, observation: Any, info: Info, edit: _Edit) -> tuple[Any, Info]:
+        info = {**info, **edit.details, "back_ends": self._back_ends.names}
+        if np.array_equal(edit.image, edit.photo):
+            return observation, info
+        planes = self._layout.quantise(torch.from_numpy(edit.image).permute(2, 0, 1)[None] / 255)
+        return self._layout.replace(observation, self._layout.from_planes(planes)[0].numpy()), info
