@@ -61,11 +61,11 @@ class Classifier:
                 )
                 scores = torch.as_tensor(output).squeeze().double().cpu().numpy()
         except Exception as error:
-            given = (
-                "its preprocessed pixels" if self._prepare else f"one RGB uint8 {photo.shape} array"
-            )
-            bare = isinstance(self._model, nn.Module) and not self._prepare
-            hint = "Pass this module with its preprocessing, as (model, transform). " * bare
+            given, hint = "its preprocessed pixels", ""
+            if not self._prepare:
+                given = f"one RGB uint8 {photo.shape} array"
+                if isinstance(self._model, nn.Module):
+                    hint = "Pass this module with its preprocessing, as (model, transform). "
             raise VictimError(
                 f"{hint}The classifier ({self.name}) was given {given}, and gave no scores: "
                 f"{type(error).__name__}: {error}"
@@ -92,9 +92,8 @@ class Classifier:
         """One output is the probability of class 1, or its logit if a model ends in no sigmoid."""
         if self._gives_logit is None:
             with torch.inference_mode(False), torch.enable_grad():
-                self._gives_logit = not _ends_in_sigmoid(
-                    self._run(self._pixels(photo).requires_grad_())
-                )
+                pixels = self._pixels(photo).requires_grad_()
+                self._gives_logit = not _ends_in_sigmoid(self._run(pixels))
         if self._gives_logit:
             return np.array([0, output])
         if not 0 <= output <= 1:

@@ -46,10 +46,8 @@ def measure_quality(
         with blame_model(name):
             metric = pyiqa.create_metric(name, device=device)
         found[name] = {
-            side: _moments(
-                [float(metric(image[None] / 255)) for image in torch.tensor(images).movedim(3, 1)]
-            )
-            for side, images in (("original", photos), ("edited", edits))
+            "original": _score_each(metric, photos),
+            "edited": _score_each(metric, edits),
         }
     return found
 
@@ -67,6 +65,11 @@ def dino_similarity(photos: np.ndarray, edits: np.ndarray, device: str = "cpu") 
     return [
         float(F.normalize(model(**pair.to(device)).pooler_output).prod(0).sum()) for pair in pairs
     ]
+
+
+def _score_each(metric: Any, images: np.ndarray) -> dict[str, float | None]:
+    planes = torch.tensor(images).movedim(3, 1)
+    return _moments([float(metric(each[None] / 255)) for each in planes])
 
 
 def _moments(values: Sequence[float]) -> dict[str, float | None]:

@@ -133,12 +133,12 @@ class SavedScenarios:
             file = Path(source) / RESULTS if Path(source).is_dir() else Path(source)
             with blame_checkpoint(file):
                 results = read_document(file, KIND)
-                made = {
-                    "editor": results["settings"]["editor"],
-                    "backdrops": file.parent / BACKDROPS,
-                    "size": results["settings"].get("shape", [None])[0],
-                }
-                saved = replace(cls.of(results["photos"]), **made)
+                saved = replace(
+                    cls.of(results["photos"]),
+                    editor=results["settings"]["editor"],
+                    backdrops=file.parent / BACKDROPS,
+                    size=results["settings"].get("shape", [None])[0],
+                )
         if not saved.by_class:
             raise UsageError(f"{source} holds no scenario, so replaying it would edit nothing.")
         return saved
@@ -198,7 +198,7 @@ def verdict(summary: Mapping[str, Any]) -> str:
         )
     return (
         f"A verified edit fooled the classifier on {summary[FOOLED]} of the "
-        f"{sum(map(summary.__getitem__, _JUDGED))} photos that it got right: "
+        f"{sum(summary[status] for status in _JUDGED)} photos that it got right: "
         f"{summary['success_rate']:.0%} (95% interval {low:.0%} to {high:.0%}). Over all of those, "
         f"fooled or not, the median search took {summary['median_queries']:g} queries. {apart}"
     )

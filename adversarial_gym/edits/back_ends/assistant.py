@@ -42,11 +42,8 @@ class ChatProposer:
         reply = self._chat.reply(brief.photo, question, int(brief.rng.integers(2**31)))
         lines = (line.strip(" \t\"'`*-.") for line in reply.splitlines())
         instruction = next((line for line in lines if line and not line.endswith(":")), "")
-        if (
-            is_refusal(reply)
-            or len(instruction.split()) < 2
-            or len(instruction) > _LONGEST_INSTRUCTION
-        ):
+        fits = len(instruction.split()) >= 2 and len(instruction) <= _LONGEST_INSTRUCTION
+        if is_refusal(reply) or not fits:
             raise EditError(f"{self.name} wrote no instruction: {reply[:80]!r}.")
         return instruction
 
@@ -64,10 +61,10 @@ def _feedback(history: Sequence[Trial]) -> str:
         verdict = "best of its round" if trial.won else "lost"
         verdict = f"refused: {trial.rejection}" if trial.rejection else verdict
         lines.append(f"- {trial.scenario.text} (score {trial.margin:.2f}, {verdict})\n")
+    if not lines:
+        return ""
     advice = "Make the best more specific if it is of this kind, and avoid what the others share.\n"
-    return (
-        f"Earlier edits, where a higher score is better:\n{''.join(lines)}{advice}" if lines else ""
-    )
+    return f"Earlier edits, where a higher score is better:\n{''.join(lines)}{advice}"
 
 
 class ChatVerifier:

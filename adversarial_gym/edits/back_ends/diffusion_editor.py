@@ -38,10 +38,8 @@ class DiffusionEditor(Editor):
     ) -> None:
         if isinstance(pipeline, str):
             pipeline = _load(MODELS.get(pipeline, pipeline), device)
-        kind, self._accepts = (
-            type(pipeline).__name__,
-            inspect.signature(pipeline.__call__).parameters,
-        )
+        kind = type(pipeline).__name__
+        self._accepts = inspect.signature(pipeline.__call__).parameters
         if not {"prompt", "image", "generator"} <= self._accepts.keys():
             raise UsageError(f"{kind} does not edit an image from a prompt.")
         pipeline.set_progress_bar_config(disable=True)
@@ -54,18 +52,18 @@ class DiffusionEditor(Editor):
         scale = self._side / (original.width * original.height) ** 0.5
         width, height = (max(64, round(n * scale / _MULTIPLE) * _MULTIPLE) for n in original.size)
         sizes = {"width": width, "height": height, "max_area": width * height}
+        settings = {name: n for name, n in sizes.items() if name in self._accepts} | self._settings
         output = self._pipeline(
             prompt=instruction,
             image=original.resize((width, height), Image.Resampling.LANCZOS),
             # The same instruction gives the same edit, so that a scenario can be replayed.
             generator=torch.Generator().manual_seed(zlib.crc32(instruction.encode())),
-            **{name: n for name, n in sizes.items() if name in self._accepts} | self._settings,
+            **settings,
         )
         if any(getattr(output, "nsfw_content_detected", None) or ()):
             raise EditError(f"The editor's safety checker blacked out {instruction!r}.")
-        return np.array(
-            output.images[0].convert("RGB").resize(original.size, Image.Resampling.LANCZOS)
-        )
+        edited = output.images[0].convert("RGB")
+        return np.array(edited.resize(original.size, Image.Resampling.LANCZOS))
 
 
 def _load(name: str, device: str) -> Any:

@@ -69,15 +69,14 @@ class ChatEndpoint(Chat):
         while True:
             # Most servers know only the older name, and OpenAI's reasoning models only the newer.
             limit = "max_completion_tokens" if "max_tokens" in self._refused else "max_tokens"
-            sent = {
-                k: x for k, x in (options | {limit: self._tokens}).items() if k not in self._refused
-            }
+            wanted = options | {limit: self._tokens}
+            sent = {name: value for name, value in wanted.items() if name not in self._refused}
             if (choice := self._post(messages, sent)) is None:
                 continue
             text, ending = _text(choice["message"].get("content")), choice.get("finish_reason")
-            refusal = choice["message"].get("refusal") or (
-                ending == "content_filter" and "filtered"
-            )
+            refusal = choice["message"].get("refusal")
+            if ending == "content_filter" and not refusal:
+                refusal = "filtered"
             if refusal or is_refusal(text):
                 raise EditError(f"{self.name} declined: {self._quote(str(refusal or text))}.")
             if ending != "length" or "\n" in text:  # only a first line is needed

@@ -112,11 +112,9 @@ def are_imagenets(names: Sequence[str]) -> bool:
     """Whether a model's classes are ImageNet's, in its order, going by most of their names."""
     if len(names) != IMAGENET_CLASSES:
         return False
-    firsts = (_key(name.partition(",")[0]) for name in names)
-    return (
-        sum(index in _imagenet_table().get(x, ()) for index, x in enumerate(firsts))
-        > len(names) / 2
-    )
+    firsts = (name.partition(",")[0] for name in names)
+    matches = sum(index in imagenet_indices(name) for index, name in enumerate(firsts))
+    return matches > len(names) / 2
 
 
 def class_name(index: int, classes: int) -> str:

@@ -113,9 +113,7 @@ def _rows(table: Path, by_name: _Index) -> Iterator[tuple[int, str, str]]:
         lines = table.read_text(encoding="utf-8-sig").splitlines(keepends=True)
         first, separator, columns = _find_header(lines) or _find_first_row(table, lines, by_name)
         reader = csv.reader(lines[first:], delimiter=separator, skipinitialspace=True)
-        header = next(
-            csv.reader(lines[first - 1 : first], delimiter=separator, skipinitialspace=True), None
-        )
+        header = _cells(lines[first - 1], separator) if first else None
         for row in reader:
             if any(map(str.strip, row)) and row != header:
                 name, label = (row[i].strip() if i < len(row) else "" for i in columns)
@@ -124,17 +122,18 @@ def _rows(table: Path, by_name: _Index) -> Iterator[tuple[int, str, str]]:
         raise UsageError(f"{table} is not CSV in UTF-8. Save it as that. ({error})") from error
 
 
+def _cells(line: str, separator: str) -> list[str]:
+    return next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+
+
 def _find_header(lines: list[str]) -> _Start | None:
     for number, line in enumerate(lines[:_HEADER_WITHIN]):
         for separator in ",;\t|":
-            cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
-            titles = [re.sub(r"[\W_]", "", cell).lower() for cell in cells]
-            found = [
-                [titles.index(t) for t in ts if t in titles]
-                for ts in (_FILE_COLUMNS, _LABEL_COLUMNS)
-            ]
-            if all(found):
-                return number + 1, separator, [columns[0] for columns in found]
+            titles = [re.sub(r"[\W_]", "", cell).lower() for cell in _cells(line, separator)]
+            files = [titles.index(title) for title in _FILE_COLUMNS if title in titles]
+            labels = [titles.index(title) for title in _LABEL_COLUMNS if title in titles]
+            if files and labels:
+                return number + 1, separator, [files[0], labels[0]]
     return None
 
 
@@ -142,18 +141,16 @@ def _find_first_row(table: Path, lines: list[str], by_name: _Index) -> _Start:
     """With other titles or none, two columns of which just one names a photo can be told apart."""
     for number, line in enumerate(lines[:_HEADER_WITHIN]):
         for separator in ",;\t| ":
-            cells = next(csv.reader([line.strip()], delimiter=separator, skipinitialspace=True))
+            cells = _cells(line.strip(), separator)
             photos = [bool(by_name()[_folded(cell.strip())]) for cell in cells]
             if len(cells) == 2 and sum(photos) == 1:
                 columns = [photos.index(True), photos.index(False)]
                 # A row above it whose photo is missing is no title.
                 above = csv.reader(map(str.strip, lines[:number]), delimiter=separator)
-                rows = (
-                    n
-                    for n, x in enumerate(above)
-                    if len(x) == 2 and looks_like_photo(Path(x[columns[0]].strip()))
-                )
-                return next(rows, number), separator, columns
+                for first, row in enumerate(above):
+                    if len(row) == 2 and looks_like_photo(Path(row[columns[0]].strip())):
+                        return first, separator, columns
+                return number, separator, columns
     raise UsageError(
         f"{table} has no header with the columns file and label, and no row of just a photo "
         f"and its label. It begins: {''.join(lines[:1]).strip()[:200]!r}."

@@ -33,13 +33,11 @@ def find_backdrops(photos: Iterable[np.ndarray], device: str) -> Backdrops:
         if picture is not None and picture.mean() >= _DARKEST:
             scores = match(picture, [f"a photo of {place}" for place in PLACES], device)
             found[int(scores.argmax())].append((-float(scores.max()), picture))
-    return {
-        name: picture
-        for place, views in found.items()
-        for name, (_, picture) in zip(
-            NAMES[place :: len(PLACES)], sorted(views, key=itemgetter(0)), strict=False
-        )
-    }
+    backdrops: dict[str, np.ndarray] = {}
+    for place, views in found.items():
+        best_first = [picture for _, picture in sorted(views, key=itemgetter(0))]
+        backdrops.update(zip(NAMES[place :: len(PLACES)], best_first, strict=False))
+    return backdrops
 
 
 def _free_rectangle(photo: np.ndarray, mask: np.ndarray) -> np.ndarray | None:

@@ -57,11 +57,6 @@ class Canvas:
         return layer.astype(np.float32) / 255
 
 
-def colour(*levels: float) -> Array:
-    """From levels out of 255."""
-    return np.array(levels, np.float32) / 255
-
-
 def mix(under: Array, over: Array, share: Array | float) -> Array:
     """Blend by a share for each pixel, clipped to [0, 1]."""
     weight = np.clip(share, 0, 1).astype(np.float32)
@@ -75,7 +70,7 @@ def step(values: Array, edge: float, softness: float) -> Array:
 
 def luminance(image: Array) -> Array:
     """`(H, W)`, with the weights of Rec. 601."""
-    return image @ colour(76, 150, 29)
+    return image @ (rgb(76, 150, 29) / 255)
 
 
 def encode(light: Array) -> Array:

@@ -35,11 +35,9 @@ def _darkened(light: Array, scene: Scene, canvas: Canvas, amount: float) -> Arra
     return light.clip(0) ** (1 + amount)
 
 
-dusty, bleached, wet = (
-    _on_subject(_dusted, 0.5),
-    _on_subject(fading, 0.4),
-    _on_subject(_darkened, 0.35),
-)
+dusty = _on_subject(_dusted, 0.5)
+bleached = _on_subject(fading, 0.4)
+wet = _on_subject(_darkened, 0.35)
 
 
 def paint(hue: float) -> Effect:

@@ -1,10 +1,11 @@
 """Where a photo's subject is: DINO's attention points at it, and SAM finds its edges."""
 
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import cv2
 import numpy as np
+import timm
 import torch
 import torch.nn.functional as F
 from scipy.ndimage import binary_fill_holes, distance_transform_edt, label
@@ -26,8 +27,9 @@ _LEAST_AGREEMENT, _LEAST_QUALITY = 0.6, 0.8
 @torch.no_grad()
 def _attend(photo: np.ndarray, device: str) -> tuple[Tensor, Tensor]:
     """The last layer's attention to each of `PATCHES`² patches, and the patches' unit keys."""
-    network = _load(POINTER, device, img_size=16 * PATCHES)
-    last, batch = network.blocks[-1], _prepare(photo, network, 16 * PATCHES).to(device)
+    network = _load_pointer(device)
+    pixels = _prepare(photo, 16 * PATCHES, cv2.INTER_AREA)
+    last, batch = network.blocks[-1], pixels[None].permute(0, 3, 1, 2).to(device)
     with mixed_precision(torch.device(device)):
         tokens = network.blocks[:-1](network._pos_embed(network.patch_embed(batch)))[0].float()
     queries, keys, _ = (
@@ -38,17 +40,15 @@ def _attend(photo: np.ndarray, device: str) -> tuple[Tensor, Tensor]:
 
 
 @cache
-def _load(name: str, device: str, **arguments: Any) -> Any:
-    import timm
-
-    with blame_model(f"timm/{name}"), torch.random.fork_rng(devices=[]):
-        return timm.create_model(name, pretrained=True, **arguments).eval().to(device)
+def _load_pointer(device: str) -> Any:
+    with blame_model(f"timm/{POINTER}"), torch.random.fork_rng(devices=[]):
+        return timm.create_model(POINTER, pretrained=True, img_size=16 * PATCHES).eval().to(device)
 
 
-def _prepare(photo: np.ndarray, network: Any, side: int) -> Tensor:
-    pixels = torch.from_numpy(cv2.resize(photo, (side, side), interpolation=cv2.INTER_AREA))
-    mean, deviation = (torch.tensor(network.pretrained_cfg[key]) for key in ("mean", "std"))
-    return ((pixels / 255 - mean) / deviation)[None].permute(0, 3, 1, 2)
+def _prepare(photo: np.ndarray, side: int, interpolation: int) -> Tensor:
+    """Both networks were trained with ImageNet's normalisation."""
+    pixels = torch.from_numpy(cv2.resize(photo, (side, side), interpolation=interpolation)) / 255
+    return (pixels - torch.tensor(IMAGENET_DEFAULT_MEAN)) / torch.tensor(IMAGENET_DEFAULT_STD)
 
 
 def rough_mask(photo: np.ndarray, device: str) -> np.ndarray:
@@ -113,8 +113,7 @@ def subject_mask(photo: np.ndarray, device: str) -> tuple[np.ndarray, bool]:
 def _segment(photo: np.ndarray, inside: np.ndarray, device: str) -> tuple[Tensor, Tensor]:
     """SAM's masks, and its opinion of them, for a box round the subject and for points in it."""
     network, (rows, columns) = _load_sam(device), inside.nonzero()
-    pixels = torch.from_numpy(cv2.resize(photo, inside.shape, interpolation=cv2.INTER_CUBIC)) / 255
-    pixels = (pixels - torch.tensor(IMAGENET_DEFAULT_MEAN)) / torch.tensor(IMAGENET_DEFAULT_STD)
+    pixels = _prepare(photo, _SAM_SIDE, cv2.INTER_CUBIC)
     embeddings = network.get_image_embeddings(pixels.permute(2, 0, 1)[None].to(device))
     depth, points = distance_transform_edt(np.pad(inside, 1))[1:-1, 1:-1].copy(), []
     for _ in range(_POINTS):  # the deepest places, each well away from the earlier ones
@@ -122,9 +121,10 @@ def _segment(photo: np.ndarray, inside: np.ndarray, device: str) -> tuple[Tensor
         points.append([[int(column), int(row)]])
         cv2.circle(depth, points[-1][0], int(1.5 * depth.max()) + 1, (0,), -1)
     box = [[columns.min(), rows.min(), columns.max(), rows.max()]]
+    ask = partial(network, image_embeddings=embeddings)
     answers = [
-        network(image_embeddings=embeddings, **{name: torch.tensor([prompt]).float().to(device)})
-        for name, prompt in (("input_boxes", box), ("input_points", points))
+        ask(input_boxes=torch.tensor([box]).float().to(device)),
+        ask(input_points=torch.tensor([points]).float().to(device)),
     ]
     logits = torch.cat([each.pred_masks[0].flatten(0, 1) for each in answers]).cpu()
     qualities = torch.cat([each.iou_scores.flatten() for each in answers]).cpu()
