@@ -33,21 +33,21 @@ class DMCStateEnv(gym.Env[np.ndarray, np.ndarray]):
                 f"dm_control has no task {task!r} in the domain {domain!r} (its tasks: {known})."
             )
         require_count(1, action_repeat=action_repeat)
-        self.action_repeat = action_repeat
+        self._action_repeat = action_repeat
         with muted("absl", "settotalmass"):  # about dm_control's own model files
             self._env: Any = DmControlCompatibilityV0(suite.load(domain, task))
         self._closed = False
         self.physics = self._env.physics
-        self.seconds_per_step = self._env.dt * action_repeat
+        self.state = np.zeros(0, np.float32)
+        """The latest observation of the task itself. Teachers read it."""
         size = gym.spaces.flatdim(self._env.observation_space)
         self.observation_space = gym.spaces.Box(-np.inf, np.inf, (size,), np.float32)
         actions = self._env.action_space
         low, high = actions.low.astype(np.float32), actions.high.astype(np.float32)
         self._centre = (high + low) / 2 if rescale_actions else np.zeros_like(low)
         self._radius = (high - low) / 2 if rescale_actions else np.ones_like(low)
-        self.action_space = gym.spaces.Box(
-            *(((x - self._centre) / self._radius).round(6) for x in (low, high))
-        )
+        low, high = (((bound - self._centre) / self._radius).round(6) for bound in (low, high))
+        self.action_space = gym.spaces.Box(low, high)
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
@@ -59,7 +59,7 @@ class DMCStateEnv(gym.Env[np.ndarray, np.ndarray]):
 
     def step(self, action: np.ndarray) -> _Step:
         total, action = 0.0, self._centre + self._radius * action
-        for _ in range(self.action_repeat):
+        for _ in range(self._action_repeat):
             observation, reward, terminated, truncated, _ = self._env.step(action)
             total += float(reward)
             if terminated or truncated:
@@ -73,7 +73,7 @@ class DMCStateEnv(gym.Env[np.ndarray, np.ndarray]):
             self._env.close()  # frees the physics, or its GL context prints tracebacks at exit
 
 
-class DMCPixelEnv(gym.Env[np.ndarray, np.ndarray]):
+class DMCPixelEnv(DMCStateEnv):
     """Stacked RGB frames, channels first and oldest first.
 
     `render_quality="default"` is dm_control's own rendering, byte for byte. `"fast"` drops
@@ -97,36 +97,31 @@ class DMCPixelEnv(gym.Env[np.ndarray, np.ndarray]):
     ) -> None:
         require_choice(RENDER_QUALITIES, render_quality=render_quality)
         require_choice((None, "rgb_array"), render_mode=render_mode)
-        self._simulator = DMCStateEnv(domain, task, action_repeat, rescale_actions)
+        super().__init__(domain, task, action_repeat, rescale_actions)
         camera = _CAMERAS.get(domain, 0) if camera is None else camera
-        self.physics = self._simulator.physics
         self._view: dict[str, Any] = {"height": size, "width": size, "camera_id": camera}
         self._flags = {"shadow": False} if render_quality == "fast" else {}
         self._camera: Any = None
         if render_quality == "fast":
-            quality = self._simulator.physics.model.vis.quality
+            quality = self.physics.model.vis.quality
             quality.shadowsize, quality.numslices, quality.numstacks = 0, 8, 4
             buffer = self.physics.model.vis.global_  # all of it is cleared for each frame
             buffer.offwidth = buffer.offheight = size
         self._frames: deque[np.ndarray] = deque(maxlen=frames)
         self.render_mode = render_mode
-        self.metadata = {**self.metadata, "render_fps": round(1 / self._simulator.seconds_per_step)}
+        self.metadata = {**self.metadata, "render_fps": round(1 / (self._env.dt * action_repeat))}
         self.observation_space = gym.spaces.Box(0, 255, (3 * frames, size, size), np.uint8)
-        self.action_space = self._simulator.action_space
-        self.state = np.zeros(0, np.float32)
-        """What `DMCStateEnv` would observe now; teachers read it."""
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[np.ndarray, dict[str, Any]]:
         refuse_to_hang()
-        super().reset(seed=seed)
-        self.state, info = self._simulator.reset(seed=seed)
+        _, info = super().reset(seed=seed)
         self._frames.extend([self._draw()] * (self._frames.maxlen or 1))
         return np.concatenate(self._frames), info
 
     def step(self, action: np.ndarray) -> _Step:
-        self.state, reward, terminated, truncated, info = self._simulator.step(action)
+        _, reward, terminated, truncated, info = super().step(action)
         self._frames.append(self._draw())
         return np.concatenate(self._frames), reward, terminated, truncated, info
 
@@ -134,9 +129,6 @@ class DMCPixelEnv(gym.Env[np.ndarray, np.ndarray]):
         if self.render_mode is None:
             return None
         return self._frames[-1].transpose(1, 2, 0).copy()
-
-    def close(self) -> None:
-        self._simulator.close()
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_camera": None}  # a copy has its own physics to look at
@@ -151,6 +143,5 @@ class DMCPixelEnv(gym.Env[np.ndarray, np.ndarray]):
 
 
 def _flatten(observation: dict[str, np.ndarray]) -> np.ndarray:
-    return np.concatenate([np.ravel(observation[key]) for key in sorted(observation)]).astype(
-        np.float32
-    )
+    entries = [np.ravel(observation[key]) for key in sorted(observation)]
+    return np.concatenate(entries).astype(np.float32)

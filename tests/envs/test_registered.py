@@ -113,7 +113,7 @@ def test_a_copy_of_a_dmc_env_draws_its_own_physics():
 def test_make_dmc_follows_drq_v2():
     with closing(ag.make_dmc("quadruped", "walk", size=16, render_quality="fast")) as env:
         frame = env.reset(seed=0)[0][-3:]
-        physics = env.unwrapped._simulator.physics
+        physics = env.unwrapped.physics
         view = {"camera_id": 2, "render_flag_overrides": {"shadow": False}}
         np.testing.assert_array_equal(frame, physics.render(16, 16, **view).transpose(2, 0, 1))
         assert (set(env.action_space.low), set(env.action_space.high)) == ({-1}, {1})
