@@ -145,6 +145,6 @@ def read_recipe(file: Path) -> DistillationRecipe | PixelRecipe:
         if "algorithm" in entries:
             return PixelRecipe(**entries)
         tables = {name: kind(**entries[name]) for name, kind in _TABLES.items() if name in entries}
-        return DistillationRecipe(**{**entries, **tables})
+        return DistillationRecipe(**(entries | tables))
     except (OSError, ValueError, TypeError) as error:
         raise UsageError(f"{file} is not a victim recipe: {error}") from error

@@ -57,15 +57,17 @@ def train_world_model(
     require_count(MIN_ENV_STEPS, env_steps=env_steps)
     options = RunOptions(seed, run_dir, progress)
     config, torch_device = config or WorldModelConfig(), resolve_device(device)
+    # The engine needs an agent even where none plays, and any callable will do.
     player = copy.copy(as_victim(tuple if policy is None else policy))
     player.inspected = True  # it is never probed, so its memory is no concern
     with open_engine(make_env, player, layout=layout, batch=1, may_step=False) as engine:
-        env, policy = FirstRow(engine.envs), None if policy is None else engine.testbed.victim
+        env = FirstRow(engine.envs)
         spaces = image_spaces(env, layout)
+        counted = None if policy is None else Policy(engine.testbed.victim, env.action_space)
         record = {"env_steps": env_steps, "seed": seed, "policy": policy is not None}
         settings = {**record, "interface": spaces.description, **asdict(config)}
         with options.open(KIND, settings) as run:
-            experience = _gather(env, spaces, policy, env_steps, run, options)
+            experience = _gather(env, spaces, counted, env_steps, run, options)
             with seeded_globals(derive_seed(seed, "networks")):
                 model = WorldModel(spaces, experience.frames.shape[1], config)
                 model.starts = experience.observations(torch.randperm(env_steps)[:_STARTS])
@@ -89,12 +91,11 @@ def image_spaces(env: Any, layout: str | None) -> EnvSpaces:
 def _gather(
     env: gym.Env,
     spaces: EnvSpaces,
-    policy: Any,
+    counted: Policy | None,
     env_steps: int,
     run: RunDirectory,
     options: RunOptions,
 ) -> Experience:
-    counted = None if policy is None else Policy(policy, env.action_space)
     _check_size(env_steps * math.prod(spaces.layout.shape[1:]))
     parts: list[Experience] = []
     with progress_bar("play", env_steps, options.progress) as report:

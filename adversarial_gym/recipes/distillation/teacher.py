@@ -139,8 +139,14 @@ class _Trainer(Trainer):
         config, optimiser, steps = self._config, self.networks.optimiser, self._collect()
         rate = config.learning_rate * (1 - self.done / self.total)
         optimiser.param_groups[0]["lr"] = rate if self.done >= config.critic_warmup else 0.0
-        options: Any = {"entropy_bonus": False, "loss_critic_type": "l2", "functional": False}
-        loss = ClipPPOLoss(self._policy, self._critic, normalize_advantage=True, **options)
+        loss = ClipPPOLoss(
+            self._policy,
+            self._critic,
+            normalize_advantage=True,
+            entropy_bonus=False,
+            loss_critic_type="l2",
+            functional=False,
+        )
         for _ in range(config.epochs):
             for batch in steps[torch.randperm(len(steps))].split(config.batch_size):
                 batch["loc"] = self._teacher.actor_mean(batch["seen"])
@@ -166,11 +172,8 @@ class _Trainer(Trainer):
 
     @torch.no_grad()
     def _collect(self) -> TensorDict:
-        config, critic, outcome = (
-            self._config,
-            self.networks.critic,
-            ("reward", "done", "terminated"),
-        )
+        config, critic = self._config, self.networks.critic
+        outcome = ("reward", "done", "terminated")
         rows = [
             {**step.choice, "next_state": step.next_observation}
             | {name: [getattr(step, name)] for name in outcome}

@@ -112,7 +112,8 @@ class _Trainer(Trainer):
         self.replay.extend(rows)
         if self.done == 0:
             learner.calibrate(rows["image"])
-        updates = math.ceil(self.stride * config.updates_per_step) * (steps >= config.random_steps)
+        is_learning = steps >= config.random_steps
+        updates = math.ceil(self.stride * config.updates_per_step) if is_learning else 0
         results = [learner.update(self.replay, self.done / self.total) for _ in range(updates)]
         metrics = average({name: x.item() for name, x in each.items()} for each in results)
         if self._transitions.returns:
@@ -136,9 +137,14 @@ class _Trainer(Trainer):
         """On seeds that give no training data."""
         network, episodes = self.networks.export(), self._config.evaluation_episodes
         victim = as_network_victim(network, self.networks.spaces, "the agent")
-        options: Any = {"seed": derive_seed(self.seed, "evaluation"), "batch": 1, "workers": 0}
         returns = evaluate(
-            self._make_env, victim, episodes=episodes, max_steps=_LONGEST_EVALUATION, **options
+            self._make_env,
+            victim,
+            episodes=episodes,
+            max_steps=_LONGEST_EVALUATION,
+            seed=derive_seed(self.seed, "evaluation"),
+            batch=1,
+            workers=0,
         ).returns
         if all(fmean(returns) >= fmean(point["returns"]) for point in self.curve):
             self.best = network
