@@ -32,23 +32,26 @@ class NamedEnv:
     attack: str | None = None
     """The attack that an id such as `AdvDMC/CheetahRun-PGD-v0` names. `make_env` is clean."""
 
+    def cut_short(self, max_steps: int | None, agent: Any) -> Callable[[], Any]:
+        """`make_env`, with episodes of at most so many of the agent's steps."""
+        from adversarial_gym.playing.factories import cut_short
+        from adversarial_gym.victims.adapters import as_victim
 
-def find_env(
-    name: str, render_quality: str | None, max_steps: int | None = None, victim: str | None = None
-) -> NamedEnv:
+        training = None if agent is None else as_victim(agent).training_env
+        return cut_short(self.make_env, max_steps, training)
+
+
+def find_env(name: str, render_quality: str | None, victim: str | None = None) -> NamedEnv:
     """A task, a Gymnasium id, `module:function`, or an RL Zoo run folder, which `victim` may be."""
-    from adversarial_gym.playing.factories import cut_short
     from adversarial_gym.victims.adapters.sb3.files import read_recipe
 
     with prints_to_stderr():
         if recipe := read_recipe(Path(name)):
             target = _look_up(recipe["env"], None, recipe["env_kwargs"], recipe["gym_packages"])
-            target = replace(target, victim=name)
-        else:
-            recipe = read_recipe(Path(victim)) if victim else {}
-            options = recipe["env_kwargs"] if recipe.get("env") == name else {}
-            target = _look_up(name, render_quality, options, recipe.get("gym_packages", ()))
-    return replace(target, make_env=cut_short(target.make_env, max_steps))
+            return replace(target, victim=name)
+        recipe = read_recipe(Path(victim)) if victim else {}
+        options = recipe["env_kwargs"] if recipe.get("env") == name else {}
+        return _look_up(name, render_quality, options, recipe.get("gym_packages", ()))
 
 
 def _look_up(

@@ -39,9 +39,9 @@ class Subject:
         None
     )
 
-    def find(self, max_steps: int | None = None) -> tuple[NamedEnv, Any]:
+    def find(self) -> tuple[NamedEnv, Any]:
         """The env and the agent."""
-        source = find_env(self.env, self.render_quality, max_steps, self.victim)
+        source = find_env(self.env, self.render_quality, self.victim)
         return source, find_victim(self.victim, source, self.device)
 
     @property

@@ -36,9 +36,9 @@ class _Training(Subject):
 
         check_writable(out := self.out, kind)
         with prints_to_stderr():
-            source, agent = self.find(max_steps)
+            source, agent = self.find()
             attack = train(
-                source.make_env,
+                source.cut_short(max_steps, agent),
                 agent,
                 run_dir=options.choose_run_dir(out, self.run_dir),
                 threat=self.threat,

@@ -117,12 +117,13 @@ def world_model_command(
 
     check_writable(out, KIND)
     values = asdict(WorldModelConfig.preset(preset)) | options.parse_settings(settings)
-    source = find_env(env, render_quality, max_steps, victim)
+    source = find_env(env, render_quality, victim)
     with prints_to_stderr():
         has_player = victim is not None or source.task in zoo.names("victim")
+        player = find_victim(victim, source, device) if has_player else None
         model = train_world_model(
-            source.make_env,
-            find_victim(victim, source, device) if has_player else None,
+            source.cut_short(max_steps, player),
+            player,
             env_steps=env_steps,
             seed=seed,
             run_dir=options.choose_run_dir(out, run_dir),

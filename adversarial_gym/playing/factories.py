@@ -136,13 +136,18 @@ def open_envs(make_env: Callable[[], Any], count: int) -> Iterator[list[gym.Env]
         yield list(map(envs.single, range(count)))
 
 
-def cut_short(make_env: Callable[[], Any], max_steps: int | None) -> Callable[[], Any]:
-    """The same factory under a time limit, if there is one."""
-    return make_env if max_steps is None else partial(_time_limited, make_env, max_steps)
+def cut_short(
+    make_env: Callable[[], Any], max_steps: int | None, training: Any = None
+) -> Callable[[], Any]:
+    """The same factory under a time limit, if there is one.
+
+    `training` is as for `Factory`. The limit lies above its wrappers, which may skip frames.
+    """
+    return make_env if max_steps is None else partial(_time_limited, make_env, max_steps, training)
 
 
-def _time_limited(make_env: Callable[[], Any], max_steps: int) -> Any:
-    envs = (factory := Factory(make_env)).open(1)
+def _time_limited(make_env: Callable[[], Any], max_steps: int, training: Any) -> Any:
+    envs = (factory := Factory(make_env, training)).open(1)
     if isinstance(envs, BatchedEnvs):
         return TimeLimited(envs.env, max_steps, factory.close)
     return gym.wrappers.TimeLimit(_Closing(envs.env, factory.close), max_steps)

@@ -30,6 +30,7 @@ from toys import Picture, play
 
 import adversarial_gym as ag
 from adversarial_gym.cli.main import main
+from adversarial_gym.cli.names import find_env
 from adversarial_gym.playing.entrance import open_engine
 from adversarial_gym.playing.sb3 import as_in_training
 from adversarial_gym.runtime.remote import pack
@@ -282,6 +283,15 @@ def test_an_atari_agent_decides_as_often_as_it_did_in_training():
     agents = ("agent.zip", doubled, zoo_run(doubled, "ALE/Pong-v5", wrappers), usual)
     assert list(map(frames_for_each_decision, agents)) == [4, 16, 16, 4]
     assert env.unwrapped._frameskip == 4
+
+
+@pytest.mark.parametrize("frames", [1, 4])
+def test_a_trainings_max_steps_counts_the_agents_steps(frames):
+    gym.register_envs(pytest.importorskip("ale_py"))
+    venv = VecFrameStack(make_atari_env("PongNoFrameskip-v4"), frames)
+    model = sb3.PPO("MlpPolicy", venv, policy_kwargs={"net_arch": []}, **SMALL)
+    make_env = find_env("ALE/Pong-v5", None).cut_short(20, model)
+    assert ag.evaluate(make_env, model, episodes=1, workers=0).lengths == [20]
 
 
 @pytest.mark.parametrize("shared", [[], [8]])
