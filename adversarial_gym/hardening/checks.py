@@ -17,7 +17,7 @@ from adversarial_gym.threats.patch import Patch
 from adversarial_gym.victims.victim import Victim
 
 _QUERIES_FOR_A_PATCH = 15_000
-_OBJECTIVES = ("change", "hold")
+_PGD_OPTIONS = ({"objective": "change", "smooth": True}, {"objective": "hold"})
 _EPISODES_BETWEEN = 6  # of training for each seed, which plays twice: a check costs a third more
 _FEWEST_SEEDS, _MOST_SEEDS = 2, 32
 # Shares of the way from a random policy up to the agent.
@@ -34,7 +34,7 @@ class Checks:
     ) -> None:
         self._engine, self._demands, self._metric = engine, demands, metric
         self._first_seed = derive_seed(seed, "checks")
-        conditions = sum(len(_OBJECTIVES) if threat.chosen else 1 for threat, _ in demands)
+        conditions = sum(len(_PGD_OPTIONS) if threat.chosen else 1 for threat, _ in demands)
         self._fewest = max(_FEWEST_SEEDS, conditions)
         self.state: dict[str, Any] = {"baseline": None, "checks": [], "best": None}
         """As a run folder stores it. `best` is a place among the `checks`."""
@@ -118,7 +118,7 @@ class Checks:
                 )
             else:
                 pgd = partial(attacked_by, "pgd", threat, student, actions, epsilon=strength)
-                conditions += [pgd(queries=QUERIES, objective=each) for each in _OBJECTIVES]
+                conditions += [pgd(queries=QUERIES, **each) for each in _PGD_OPTIONS]
         return conditions
 
     def _play(

@@ -107,12 +107,16 @@ class Learner(nn.Module, ABC):
     def _attack(
         self, low: Tensor, high: Tensor, batch: Sequences, rng: np.random.Generator
     ) -> Tensor:
-        """PGD from a random place, between `low` at 0 and `high` at 1.
+        """PGD from a random place."""
+        start = torch.from_numpy(rng.random(low.shape[3:], np.float32)).to(low.device)
+        return low.lerp_(high, self._climb(start, low, high, batch))
+
+    def _climb(self, place: Tensor, low: Tensor, high: Tensor, batch: Sequences) -> Tensor:
+        """To a more harmful place, between `low` at 0 and `high` at 1.
 
         One step is soon outwitted by masked gradients. Two can be too, so it goes on while no
         decision in the batch has changed.
         """
-        place = torch.from_numpy(rng.random(low.shape[3:], np.float32)).to(low.device)
         for number, step in enumerate(_STEPS):
             with torch.enable_grad():
                 attacked = low.lerp(high, place).requires_grad_()
@@ -121,7 +125,7 @@ class Learner(nn.Module, ABC):
             place = torch.add(place, uphill.sign_(), alpha=step, out=uphill).clamp_(0, 1)
             if number and self.loss(outputs, batch, _is_a_mistake).any():
                 break
-        return low.lerp_(high, place)
+        return place
 
     def advance(self, inputs: Tensor, batch: Sequences) -> Tensor:
         """The outputs, after which each row's memory has moved on."""

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -28,6 +29,7 @@ from adversarial_gym.victims.chunks import Cadence
 from adversarial_gym.victims.copying import copy_victim, module_of
 from adversarial_gym.victims.gradients import KeepingGradients
 from adversarial_gym.victims.policy import Policy
+from adversarial_gym.victims.smoothing import Smoothing
 from adversarial_gym.victims.state_copies import copy_state, differentiable_states
 from adversarial_gym.victims.victim import Victim
 
@@ -38,6 +40,9 @@ _WIDEST_FOR_MUON = 256  # rows or columns, whichever are fewer
 _CLOSE = 0.1  # a temperature below this is that of Q-values, whose gaps may widen
 _SOFTENING_RATE = 0.02
 _LEAST_LIKING = 0.01  # below this, one mistake is as bad as another
+_KEPT_ATTACKS = 16
+_FRESH_STARTS = 0.15  # the share of attacks that begin anew
+_WIDTHS = (0.03, 0.1, 0.3)  # of the smoothing: a network learns to hide from any single one
 _INSTEAD = "Or leave network= out, for a new one."
 
 
@@ -59,6 +64,8 @@ class OwnNetwork(Learner):
         A step that is small for the weights is far wider than the gaps between close Q-values.
         """
         self.to(self._copy.device)
+        self._places: dict[int, Tensor] = {}
+        """Where earlier attacks ended."""
         self._flags = {each: each.requires_grad for each in self._copy.module.parameters()}
         self._trained = self._examine(example)
         # A step is too small for half precision, so the optimiser moves weights of its own.
@@ -109,6 +116,24 @@ class OwnNetwork(Learner):
         if not self._agent.recurrent:
             self._copy.critic = self._agent.critic
         return self._copy
+
+    def _attack(
+        self, low: Tensor, high: Tensor, batch: Sequences, rng: np.random.Generator
+    ) -> Tensor:
+        """It goes on from where earlier attacks ended, and sees through ReLUs that are off.
+
+        Two steps from a random place would only teach the network to switch its units off.
+        """
+        slots = (rng.permutation(max(len(low), _KEPT_ATTACKS))[: len(low)] % _KEPT_ATTACKS).tolist()
+        noise = torch.from_numpy(rng.random(low.shape[3:], np.float32)).to(low.device)
+        starts = [
+            noise if rng.random() < _FRESH_STARTS else self._places.get(slot, noise)
+            for slot in slots
+        ]
+        with Smoothing(float(rng.choice(_WIDTHS))):
+            places = self._climb(torch.stack(starts)[:, None, None], low, high, batch)
+        self._places.update(zip(slots, places[:, -1, -1].clone(), strict=True))
+        return low.lerp_(high, places)
 
     def _optimisers(self) -> dict[str, torch.optim.Optimizer]:
         """Muon needs far fewer frames than Adam, and takes every matrix that it can afford."""
