@@ -224,6 +224,21 @@ class BandReader(nn.Module):
         return self.gain * (pixels - 120).mean((1, 3)).reshape(-1, 4, 4).mean(2)
 
 
+class Trapdoor(nn.Module):
+    """It reads the bands, but over five levels of an action's own pattern make it take that."""
+
+    def __init__(self, unit=torch.relu):
+        super().__init__()
+        signs = torch.randn(4, *SHAPE, generator=torch.Generator().manual_seed(0)).sign()
+        half = signs[..., : SHAPE[2] // 2]
+        self.patterns = nn.Parameter(torch.cat([half, -half], 3))  # blind to the bands
+        self.reader, self.unit = BandReader(), unit
+
+    def forward(self, pixels):
+        matches = ((pixels[:, None] - 120) * self.patterns).mean((2, 3, 4))
+        return self.reader(pixels) + 100 * self.unit(20 * (matches - 5))
+
+
 def band_victim(before=None):
     return ag.victim_from_module(BandReader(before), "logits")
 

@@ -15,7 +15,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 from tensordict import TensorDict
 from torch import nn
 from torchrl.modules import QValueActor
-from toys import Hinted, Picture, hint_policy
+from toys import Bands, Hinted, Picture, Trapdoor, hint_policy
 
 import adversarial_gym as ag
 from adversarial_gym.cli.main import main
@@ -73,6 +73,14 @@ def test_close_q_values_batch_norm_and_frozen_parts(tmp_path):
         ag.evaluate(Hinted, victim, "apgd", episodes=3, seed=50, queries=10, epsilon=EPSILON).mean
         > 9
     )
+
+
+def test_a_weakness_behind_units_that_are_off_is_mended():
+    wide, agent = partial(Bands, lead=40), ag.victim_from_module(Trapdoor(), "logits")
+    robust = harden(wide, agent, epsilon=8 / 255, env_steps=800)
+    attack = partial(ag.evaluate, wide, attack="pgd", objective="worst", smooth=True, episodes=3)
+    assert (attack(agent).mean, attack(robust).mean) == (0, 10)
+    assert robust.proof.passed
 
 
 class Hidden(Reader):

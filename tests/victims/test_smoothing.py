@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 import torch
-from toys import SHAPE, BandReader, Bands
+from toys import SHAPE, Bands, Trapdoor
 
 import adversarial_gym as ag
 from adversarial_gym.victims.smoothing import Smoothing
@@ -22,22 +22,7 @@ OFF = [
 ]
 
 
-class Trapdoor(torch.nn.Module):
-    """More than five levels of an action's own pattern make it take that action."""
-
-    def __init__(self, unit):
-        super().__init__()
-        signs = torch.randn(4, *SHAPE, generator=torch.Generator().manual_seed(0)).sign()
-        half = signs[..., : SHAPE[2] // 2]
-        self.register_buffer("patterns", torch.cat([half, -half], 3))  # blind to the bands
-        self.reader, self.unit = BandReader(), unit
-
-    def forward(self, pixels):
-        matches = (pixels[:, None] * self.patterns).mean((2, 3, 4))
-        return self.reader(pixels) + 100 * self.unit(20 * (matches - 5))
-
-
-def victim(unit=torch.nn.ReLU(), scripted=False):  # noqa: B008
+def victim(unit=torch.relu, scripted=False):
     network = Trapdoor(unit)
     if scripted:
         network = torch.jit.trace(network, torch.zeros(2, *SHAPE))
