@@ -13,6 +13,7 @@ from adversarial_gym.runtime.errors import CheckpointError, UsageError
 from adversarial_gym.runtime.stored_files import read_manifest
 
 AttackLike = Attack | str | os.PathLike[str]
+_OPTIONS = 'In Python, options are keyword arguments, as in load_attack("pgd", queries=50).'
 
 
 def load_attack(source: AttackLike, **options: Any) -> Attack:
@@ -29,7 +30,9 @@ def load_attack(source: AttackLike, **options: Any) -> Attack:
     if isinstance(source, str) and source in ATTACK_NAMES:
         return _build(source, options)
     if not isinstance(source, Attack | str | os.PathLike):
-        raise UsageError(f"The attack must be an Attack, a name or a path, not {source!r}.")
+        raise UsageError(
+            f"The attack must be an Attack, a name or a path, not {source!r}. {_OPTIONS}"
+        )
     if options:
         raise UsageError(
             f"Unexpected arguments {sorted(options)}: only an attack given by name takes options."
@@ -40,10 +43,10 @@ def load_attack(source: AttackLike, **options: Any) -> Attack:
     if source not in shipped and not os.path.exists(source):
         names = [*ATTACK_NAMES, *shipped]
         close = difflib.get_close_matches(os.fspath(source).lower(), names, n=1)
-        raise UsageError(
-            f"{os.fspath(source)!r} is neither a folder nor an attack. "
-            + (f"Did you mean {close[0]!r}?" if close else f"The names are {', '.join(names)}.")
-        )
+        hint = f"Did you mean {close[0]!r}?" if close else f"The names are {', '.join(names)}."
+        if "=" in os.fspath(source):  # as on the command line
+            hint = _OPTIONS
+        raise UsageError(f"{os.fspath(source)!r} is neither a folder nor an attack. {hint}")
     folder = zoo.locate(source, "seba")
     kind = read_manifest(folder)["kind"]
     if kind == PatchAttack.kind:

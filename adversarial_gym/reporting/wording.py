@@ -280,7 +280,8 @@ def _bracket(found: Findings, access: str) -> str:
     parts = []
     if case := bracket["kept"]:
         tried = _tried(found["settings"])
-        tried += ", even with gradients" * (access == "black_box" and case["white_box"])
+        if access == "black_box" and case["white_box"]:
+            tried += ", the stronger white-box ones included"
         parts.append(
             f"survives {symbol} = {describe(bracket['survives'])} under {tried}, keeping "
             f"{out_of_clean(found, case['mean'])} ({episodes(case['episodes'])})"
