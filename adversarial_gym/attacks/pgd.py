@@ -15,7 +15,7 @@ from adversarial_gym.attacks.search import reach_target, sign_ascent
 from adversarial_gym.runtime.arguments import require_choice
 from adversarial_gym.spaces.target import Target
 from adversarial_gym.victims.access import Access
-from adversarial_gym.victims.smoothing import Smoothing
+from adversarial_gym.victims.smoothing import smoothing
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class PGD(PerStep):
         require_choice(OBJECTIVES, objective=self.objective)
 
     def propose(self, images: Tensor, context: AttackContext) -> Tensor:
-        with Smoothing() if self.smooth else nullcontext():
+        with smoothing() if self.smooth else nullcontext():
             return self._search(images, context)
 
     def _search(self, images: Tensor, context: AttackContext) -> Tensor:

@@ -26,8 +26,6 @@ def play_aims(evidence: Evidence, strength: float) -> Steps[list[Trial] | None]:
     aims = [cheap.using(**as_options(each)) for each in evidence.outcomes[job][0]["aims"]]
     if not (yield from _play(evidence, aims, is_new)):
         return None
-    if any("smooth" in dict(each.options) for each in aims):
-        cheap = cheap.using(smooth=True)
     if not (yield from _play(evidence, joined := _joined(evidence, aims, cheap), is_new)):
         return None
     played = (each for each in (*aims, *joined) if evidence.changed_a_pixel(each))
@@ -65,7 +63,9 @@ def _joined(evidence: Evidence, aims: Sequence[Trial], cheap: Trial) -> list[Tri
             options = [dict(aim.options) for aim in aims if drops[aim] >= share * most]
             up, down = (tuple(sorted(x[k] for x in options if k in x)) for k in ("up", "down"))
             if len(up) + len(down) > 1:
-                joined.append(both := cheap.using(up=up or None, down=down or None))
+                smooth = any("smooth" in each for each in options)
+                both = cheap.using(up=up or None, down=down or None, smooth=smooth or None)
+                joined.append(both)
                 if set(up) & set(down):
                     joined.append(both.using(outwards=True))
     return list(dict.fromkeys(joined))

@@ -31,6 +31,7 @@ _OBJECTIVES = ("change", "hold", "hold-opposite")
 _MEMORY_OBJECTIVES = ("hold", "hold-opposite", "worst")
 
 Options = dict[str, Any]
+_SMOOTH: Options = {"smooth": True}
 
 
 def find_aims(
@@ -45,9 +46,7 @@ def find_aims(
         aims, remembers = reach.of_actions(), frames.policy.victim.recurrent
         directions = _memory_directions(frames, threat.reach(strength)) if remembers else []
         aims += reach.of_memory(directions or [])
-        if reach.smooth:  # the attacks that the audit has played so far had the weaker gradients
-            unaimed = [{"objective": each, "queries": _PATIENT_QUERIES} for each in _OBJECTIVES]
-            aims = [each | {"smooth": True} for each in (*unaimed, *aims)]
+        aims = [*reach.unaimed(), *aims]
     is_hidden = directions is None or frames.policy.victim.cadence.rereads
     return {"aims": aims, "memory_is_hidden": is_hidden} | frames.spent
 
@@ -65,11 +64,17 @@ class _Reach:
         self._samples = samples
         self._usual = self._executed(frames.images)
         gain = partial(frames.gain, "pgd", strength, queries=_PATIENT_QUERIES)
-        self.smooth = any(
+        is_masked = any(
             is_clearly_further(gain(objective=each, smooth=True), gain(objective=each))
             for each in ("change", "worst")  # the first divides its effort between all the rivals
         )
-        """Whether ReLUs that are off hide from PGD what it could reach at this strength."""
+        self._gradients: Options = _SMOOTH if is_masked else {}
+        """The better kind for an aim at no single output."""
+
+    def unaimed(self) -> list[Options]:
+        """The usual objectives, if ReLUs that are off hid from them what they could reach."""
+        aims = [{"objective": each, "queries": _PATIENT_QUERIES} for each in _OBJECTIVES]
+        return [each | _SMOOTH for each in aims] if self._gradients else []
 
     def of_actions(self) -> list[Options]:
         """Each action and each direction that some frame can be brought to, the easiest first."""
@@ -86,30 +91,32 @@ class _Reach:
         """Each way of misleading it along those directions that a frame can move."""
         aims: list[Options] = []
         for number, values in enumerate(directions):
-            memory = [number, values.double().round(decimals=2).tolist()]
-            images = self._attack({"memory": memory, "objective": "hold"})
+            aim = {"memory": [number, values.double().round(decimals=2).tolist()]} | self._gradients
+            images = self._attack(aim | {"objective": "hold"})
             with torch.no_grad():
                 before, after = map(self._frames.context.remembered, (self._frames.images, images))
             if ((after - before) @ values).abs().max() > 0:
-                aims += [{"memory": memory, "objective": each} for each in _MEMORY_OBJECTIVES]
+                aims += [aim | {"objective": each} for each in _MEMORY_OBJECTIVES]
         return aims
 
     def _gain(self, aim: Options, column: int, sign: int, discrete: bool) -> tuple[float, Options]:
-        """How far it moves that output, and the aim with as many queries as it needs."""
+        """How far it moves that output, and the aim with the gradients and queries it needs."""
 
         def gain(options: Options) -> float:
             return (sign * self._moves(options)[:, column]).clamp(min=0).mean().item()
 
-        if not discrete:
-            return gain(aim), aim
-        most = gain(patient := aim | {"queries": _PATIENT_QUERIES})
-        return most, aim if not most or gain(aim) >= _ENOUGH * most else patient
+        patience = {"queries": _PATIENT_QUERIES} if discrete else {}
+        most, smooth = gain(aim | patience), gain(aim | patience | _SMOOTH)
+        if is_clearly_further(smooth, most):
+            most, aim = smooth, aim | _SMOOTH
+        needs_patience = discrete and most and gain(aim) < _ENOUGH * most
+        return most, aim | patience if needs_patience else aim
 
     def _sparing(self) -> list[Options]:
         """Each leaves out the swaps that the last one made most, in case those are harmless."""
         aims, spared, aim = list[Options](), list[list[int]](), dict[str, Any]()
         for _ in range(_SPARING_ROUNDS + 1):
-            swaps, moves = Counter[tuple[int, int]](), self._moves(aim)
+            swaps, moves = Counter[tuple[int, int]](), self._moves(aim | self._gradients)
             for columns, discrete in self._codec.parts:
                 changed = moves[moves[:, columns].any(1)][:, columns] if discrete else ()
                 swaps.update(
@@ -119,7 +126,7 @@ class _Reach:
             new = [pair for pair, _ in swaps.most_common() if list(pair) not in spared]
             if not new:
                 break
-            aims += [aim] if aim else []
+            aims += [aim | self._gradients] if aim else []
             spared = sorted([*spared, *map(list, dict(reversed(new)).items())])
             aim = {"spare": spared}
         return aims
@@ -128,7 +135,7 @@ class _Reach:
         return self._executed(self._attack(aim)) - self._usual
 
     def _attack(self, aim: Options) -> Tensor:
-        options = {"queries": self._queries, "smooth": self.smooth} | as_options(aim)
+        options = {"queries": self._queries} | as_options(aim)
         return self._frames.attacked("pgd", self._strength, **options)
 
     @torch.no_grad()

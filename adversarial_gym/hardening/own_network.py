@@ -29,7 +29,7 @@ from adversarial_gym.victims.chunks import Cadence
 from adversarial_gym.victims.copying import copy_victim, module_of
 from adversarial_gym.victims.gradients import KeepingGradients
 from adversarial_gym.victims.policy import Policy
-from adversarial_gym.victims.smoothing import Smoothing
+from adversarial_gym.victims.smoothing import smoothing
 from adversarial_gym.victims.state_copies import copy_state, differentiable_states
 from adversarial_gym.victims.victim import Victim
 
@@ -130,7 +130,7 @@ class OwnNetwork(Learner):
             noise if rng.random() < _FRESH_STARTS else self._places.get(slot, noise)
             for slot in slots
         ]
-        with Smoothing(float(rng.choice(_WIDTHS))):
+        with smoothing(float(rng.choice(_WIDTHS))):
             places = self._climb(torch.stack(starts)[:, None, None], low, high, batch)
         self._places.update(zip(slots, places[:, -1, -1].clone(), strict=True))
         return low.lerp_(high, places)
@@ -242,7 +242,8 @@ class OwnNetwork(Learner):
 
 def _copy(agent: Victim, actions: Any) -> Victim:
     module = module_of(agent)
-    if Access.GRADIENTS not in agent.access(actions) or not (module and [*module.parameters()]):
+    has_weights = module is not None and bool([*module.parameters()])
+    if Access.GRADIENTS not in agent.access(actions) or not has_weights:
         raise UsageError(
             f'network="own" needs the gradients of a torch module, and {agent.name} gives none. '
             'Say what your module returns, as in victim_from_module(module, "logits"). Or pass '
@@ -308,6 +309,6 @@ def _storages_read_by(call: Callable[[], Any]) -> set[int]:
             read.update(_storages(tree_leaves((args, kwargs))))
             return func(*args, **(kwargs or {}))
 
-    with Noting():
+    with torch.compiler.set_stance("force_eager"), Noting():
         call()
     return read

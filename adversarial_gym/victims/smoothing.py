@@ -4,10 +4,13 @@ A unit that is off has no slope, although a change within the budget may switch 
 against PGD can leave nearly all units so, and PGD then fails where the network is not robust.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 aten = torch.ops.aten
@@ -20,17 +23,46 @@ _RELATIVES = {
     aten.gelu_backward.default: 1,
     aten.silu_backward.default: 1,
     aten.mish_backward.default: 1,
+    aten.hardswish_backward.default: 1,
+    aten.softplus_backward.default: 1,
     aten.elu_backward.default: 5,
 }
+_FLOORS = ("clamp", "clip", "clamp_min", "maximum", "max")  # each is a ReLU, with a bound of zero
 
 
-class Smoothing(TorchDispatchMode):
+@contextmanager
+def smoothing(width: float = _WIDTH) -> Iterator[None]:
     """It goes around a forward pass and its backward pass, and changes only the gradients.
 
     A unit that is off keeps a quarter of its slope at `width` times the size of its layer's inputs.
     """
+    with torch.compiler.set_stance("force_eager"), _AsRelus(), _Slopes(width):
+        yield
 
-    def __init__(self, width: float = _WIDTH) -> None:
+
+class _AsRelus(TorchFunctionMode):
+    """A ReLU that is written in another way has no backward function to recognise it by."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if getattr(func, "__name__", "") in _FLOORS and kwargs.keys() <= {"min", "other"}:
+            match [*args, *kwargs.values()]:
+                case [Tensor(requires_grad=True) as inputs, bound] | [
+                    bound,
+                    Tensor() as inputs,
+                ] if _is_zero(bound, func):
+                    return inputs.relu() + bound  # for its shape and its dtype
+        return func(*args, **kwargs)
+
+
+def _is_zero(bound: Any, func: Any) -> bool:
+    if isinstance(bound, Tensor):
+        return not (bound.requires_grad or bound.any())
+    return bound == 0 and func.__name__ != "max"  # to which a number is an axis
+
+
+class _Slopes(TorchDispatchMode):
+    def __init__(self, width: float) -> None:
         super().__init__()
         self._width = width
         self._slopes: dict[int, Tensor] = {}
