@@ -28,6 +28,8 @@ class Learner(nn.Module, ABC):
     batch_size: int
     ramp: tuple[float, float]
     """The shares of a run between which the changes rise from nothing to their strength."""
+    action_share: float
+    """Of a label. The rest is the agent's scores, whose near ties an attack can tip."""
     temperature: Tensor
     """For the agent's scores. Q-values can differ by 0.001, which as logits would say nothing."""
     reach: Tensor
@@ -71,7 +73,7 @@ class Learner(nn.Module, ABC):
         """Scores tell a harmless second choice from a fatal one. The action has its say too."""
         if scores is None:
             return actions
-        return self.codec.soften(scores / self.temperature.cpu()).lerp(actions, 0.2)
+        return self.codec.soften(scores / self.temperature.cpu()).lerp(actions, self.action_share)
 
     def harm(self, outputs: Tensor, batch: Sequences) -> Tensor:
         """What the attack raises."""

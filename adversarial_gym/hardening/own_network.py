@@ -48,6 +48,7 @@ _INSTEAD = "Or leave network= out, for a new one."
 
 class OwnNetwork(Learner):
     batch_size, ramp = 32, (0.0, 0.4)
+    action_share = 0.6
     updates: Tensor
 
     def __init__(self, problem: AttackProblem, changes: Changes, example: Any) -> None:

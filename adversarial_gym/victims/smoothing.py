@@ -47,11 +47,10 @@ class _AsRelus(TorchFunctionMode):
         kwargs = kwargs or {}
         if getattr(func, "__name__", "") in _FLOORS and kwargs.keys() <= {"min", "other"}:
             match [*args, *kwargs.values()]:
-                case [Tensor(requires_grad=True) as inputs, bound] | [
-                    bound,
-                    Tensor() as inputs,
-                ] if _is_zero(bound, func):
+                case [Tensor(requires_grad=True) as inputs, bound] if _is_zero(bound, func):
                     return inputs.relu() + bound  # for its shape and its dtype
+                case [bound, Tensor(requires_grad=True) as inputs] if _is_zero(bound, func):
+                    return inputs.relu() + bound
         return func(*args, **kwargs)
 
 
