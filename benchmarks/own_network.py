@@ -34,6 +34,7 @@ def main():
     parser.add_argument("--queries", type=int, default=10)
     parser.add_argument("--max-steps", type=int, help="of the episodes after training")
     parser.add_argument("--objectives", nargs="*", default=["change", "hold"])
+    parser.add_argument("--smooth", action="store_true", help="PGD's gradients, for those")
     parser.add_argument("--skip-proof", action="store_true")
     parser.add_argument(
         "--audit", action="store_true", help="the result, at that ε or up to that area"
@@ -60,7 +61,8 @@ def main():
     for name, victim in (("hardened", robust), ("original", agent)):
         print(f"{name}, clean: {play(victim).returns}", flush=True)
         for aim in args.objectives[: None if victim is robust else 1]:
-            attacked = play(victim, "pgd", epsilon=epsilon, queries=args.queries, objective=aim)
+            pgd = {"queries": args.queries, "objective": aim, "smooth": args.smooth}
+            attacked = play(victim, "pgd", epsilon=epsilon, **pgd)
             print(f"{name}, pgd={aim}: {attacked.returns}", flush=True)
     if args.audit:
         print(ag.audit(make_env, robust, seed=FIRST_SEED, workers=0, **audited))
