@@ -254,7 +254,7 @@ def train_attack(
                 TrainingRun(player, problem, budget, folder, seed, device, identity, metric)
             )
             trainer.train(product.kind, options.progress)
-    _check_strength(best := trainer.best, budget, problem.metric)
+    _check_strength(best := trainer.best, budget, problem.metric, trainer.score_name)
     trainer.actor.load_state_dict(best.weights)
     returns = {"clean": best.clean_return, "attacked": best.attacked_return}
     kept = {"round": best.round, "window": budget.window, "returns": returns}
@@ -263,7 +263,7 @@ def train_attack(
     return product(trainer.actor.cpu(), problem.epsilon, training)
 
 
-def _check_strength(best: BestCheckpoint, budget: Budget, metric: Metric) -> None:
+def _check_strength(best: BestCheckpoint, budget: Budget, metric: Metric, score: str) -> None:
     if not best.weights:
         raise UsageError("Interrupted rounds used up the budget before one attack was judged.")
     clean, attacked = metric.sign * best.clean_return, metric.sign * best.attacked_return
@@ -275,10 +275,10 @@ def _check_strength(best: BestCheckpoint, budget: Budget, metric: Metric) -> Non
         )
     elif not (best.does_damage and best.beats_luck):
         doubt = (
-            f"At its best, the attack only took the {metric.name} from {clean:.4g} to "
-            f"{attacked:.4g}, over {budget.window} steps. That may be a weak attack and not a "
-            "robust agent: raise the budgets, and compare with the controls and with a white-box "
-            "attack."
+            f"At its best, the attack took the {score} from {clean:.4g} to {attacked:.4g} over "
+            f"{budget.window} steps, which is little, or could be luck. That may be a weak attack "
+            "and not a robust agent: raise the budgets, and compare with the controls and with a "
+            "white-box attack."
         )
     else:
         return

@@ -1,6 +1,7 @@
 """What a student is to stand, as changes to the frames that it learns from."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,11 +15,18 @@ from adversarial_gym.threats.linf import Linf
 from adversarial_gym.threats.natural.threat import Natural
 from adversarial_gym.threats.patch import Patch, Surface
 
-Box = tuple[Tensor, Tensor | None]
-"""The darkest and the brightest images that an attack may choose, or only the changed images."""
 _AREAS = (0.5, 2.0)  # times the one to stand, so that it is safe and the next rung is near
 _PLAIN_PATCHES = 0.25  # the share that show blocks of colour, and are not attacked
 _MOST_BLOCKS = 6  # to a side
+
+
+class Box(NamedTuple):
+    """The darkest and the brightest images that an attack may choose, or only the changed ones."""
+
+    low: Tensor
+    high: Tensor | None = None
+    is_faint: bool = False
+    """Whether every pixel may change a little, where a patch changes a few at will."""
 
 
 class Changes:
@@ -46,7 +54,7 @@ class Changes:
         layout, frames = self.layout, planes.flatten(0, 1)
         choice = int(rng.integers(len(self._attacks) + (self._natural is not None)))
         if self._natural is not None and choice == len(self._attacks):
-            return self._natural(layout.to_images(frames), share, rng), None
+            return Box(self._natural(layout.to_images(frames), share, rng))
         threat, strength = self._attacks[choice]
         if isinstance(threat, Patch):
             return self._patches(layout.to_images(frames), len(planes), share * strength, rng)
@@ -55,7 +63,7 @@ class Changes:
         if share < 1:
             clean = layout.to_images(frames)
             low, high = (each.lerp_(clean, 1 - share) for each in (low, high))
-        return low, high
+        return Box(low, high, is_faint=True)
 
     def _patches(self, images: Tensor, rows: int, area: float, rng: np.random.Generator) -> Box:
         """Each row has one, of a size, in a place and with contents of its own."""
@@ -74,7 +82,7 @@ class Changes:
                     brightest.copy_(darkest.copy_(_blocks(darkest[0], rng)))
                 else:
                     darkest.zero_(), brightest.fill_(1)
-        return low, high
+        return Box(low, high)
 
 
 def _blocks(like: Tensor, rng: np.random.Generator) -> Tensor:

@@ -99,11 +99,12 @@ class Learner(nn.Module, ABC):
 
         inputs = read(self.changes.layout.to_images(planes.flatten(0, 2)))
         if strength > 0 and len(planes[rows]):
-            low, high = self.changes.draw(planes[rows].flatten(1, 2), strength, rng)
+            low, high, is_faint = self.changes.draw(planes[rows].flatten(1, 2), strength, rng)
             if high is None:
                 inputs[rows] = read(low)
             else:
-                inputs[rows] = self._attack(read(low), read(high), take(batch, rows), rng)
+                attack = self._attack_faintly if is_faint else self._attack
+                inputs[rows] = attack(read(low), read(high), take(batch, rows), rng)
         return inputs
 
     def _attack(
@@ -112,6 +113,12 @@ class Learner(nn.Module, ABC):
         """PGD from a random place."""
         start = torch.from_numpy(rng.random(low.shape[3:], np.float32)).to(low.device)
         return low.lerp_(high, self._climb(start, low, high, batch))
+
+    def _attack_faintly(
+        self, low: Tensor, high: Tensor, batch: Sequences, rng: np.random.Generator
+    ) -> Tensor:
+        """Where every pixel may change a little."""
+        return self._attack(low, high, batch, rng)
 
     def _climb(self, place: Tensor, low: Tensor, high: Tensor, batch: Sequences) -> Tensor:
         """To a more harmful place, between `low` at 0 and `high` at 1.

@@ -118,7 +118,7 @@ class OwnNetwork(Learner):
             self._copy.critic = self._agent.critic
         return self._copy
 
-    def _attack(
+    def _attack_faintly(
         self, low: Tensor, high: Tensor, batch: Sequences, rng: np.random.Generator
     ) -> Tensor:
         """It goes on from where earlier attacks ended, and sees through ReLUs that are off.
