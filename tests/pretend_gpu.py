@@ -4,6 +4,8 @@ That is an operation on tensors of both devices and, like Apple's, float64 and c
 nothing of any GPU's own kernels. Importing it changes torch for the whole process.
 """
 
+from functools import partial
+
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
@@ -78,4 +80,6 @@ copies.impl(
     lambda source, target, non_blocking=False: run(aten.copy_.default, target, source),
     "PrivateUse1",
 )
+# Within a dispatch mode, torch finds no fallback for what `torch.tensor` calls.
+copies.impl("empty_strided", partial(run, aten.empty_strided.default), "PrivateUse1")
 torch.__future__.set_overwrite_module_params_on_conversion(True)

@@ -38,7 +38,7 @@ def test_each_row_has_a_patch_of_its_own_that_stays_in_place():
     layout = find_layout(Signs.observation_space)
     changes = Changes([Demand(Patch(layout), 0.05)], Natural(layout))
     planes = torch.full((40, 2, 3, 32, 32), 51, dtype=torch.uint8)
-    low, high = changes.draw(planes, 1, np.random.default_rng(0))
+    low, high, _ = changes.draw(planes, 1, np.random.default_rng(0))
     covered = ((low != 0.2) | (high != 0.2)).any(1).view(40, 2, -1)
     assert torch.equal(covered[:, 0], covered[:, 1])
     assert len(covered[:, 0].unique(dim=0)) == 40
