@@ -111,8 +111,7 @@ class Learner(nn.Module, ABC):
         self, low: Tensor, high: Tensor, batch: Sequences, rng: np.random.Generator
     ) -> Tensor:
         """PGD from a random place."""
-        start = torch.from_numpy(rng.random(low.shape[3:], np.float32)).to(low.device)
-        return low.lerp_(high, self._climb(start, low, high, batch))
+        return low.lerp_(high, self._climb(random_place(low, rng), low, high, batch))
 
     def _attack_faintly(
         self, low: Tensor, high: Tensor, batch: Sequences, rng: np.random.Generator
@@ -147,6 +146,11 @@ class Learner(nn.Module, ABC):
         """The mean losses of the first half of the rows, which is changed, and of the other."""
         inputs = self.inputs(batch, slice(len(batch["image"]) // 2), strength, seed)
         return self.loss(self.advance(inputs, batch), batch).view(2, -1).mean(1)
+
+
+def random_place(low: Tensor, rng: np.random.Generator) -> Tensor:
+    """For one image, between a box's low side at 0 and its high side at 1."""
+    return torch.from_numpy(rng.random(low.shape[3:], np.float32)).to(low.device)
 
 
 def draw_seed() -> int:

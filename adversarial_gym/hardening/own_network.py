@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves
 from adversarial_gym.adversaries.problem import AttackProblem
 from adversarial_gym.attacks.objectives import rival_odds
 from adversarial_gym.hardening.changes import Changes
-from adversarial_gym.hardening.learner import Learner, Sequences, draw_seed
+from adversarial_gym.hardening.learner import Learner, Sequences, draw_seed, random_place
 from adversarial_gym.learning.loop import Metrics
 from adversarial_gym.learning.muon import Muon
 from adversarial_gym.runtime.devices import evaluating, to_device
@@ -126,7 +126,7 @@ class OwnNetwork(Learner):
         Two steps from a random place would only teach the network to switch its units off.
         """
         slots = (rng.permutation(max(len(low), _KEPT_ATTACKS))[: len(low)] % _KEPT_ATTACKS).tolist()
-        noise = torch.from_numpy(rng.random(low.shape[3:], np.float32)).to(low.device)
+        noise = random_place(low, rng)
         starts = [
             noise if rng.random() < _FRESH_STARTS else self._places.get(slot, noise)
             for slot in slots
