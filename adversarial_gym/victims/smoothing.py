@@ -6,6 +6,7 @@ against PGD can leave nearly all units so, and PGD then fails where the network 
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -14,6 +15,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 aten = torch.ops.aten
+SMOOTHING = ContextVar("smoothing", default=0.0)
+"""The width within `smoothing`, for a framework whose graph torch cannot see."""
 _WIDTH = 0.1
 _RELUS = (aten.relu.default, aten.relu_.default)
 # The backward pass of each relative of ReLU, and which of its arguments is the unit's input.
@@ -26,6 +29,7 @@ _RELATIVES = {
     aten.hardswish_backward.default: 1,
     aten.softplus_backward.default: 1,
     aten.elu_backward.default: 5,
+    aten._prelu_kernel_backward.default: 1,
 }
 _FLOORS = ("clamp", "clip", "clamp_min", "maximum", "max")  # each is a ReLU, with a bound of zero
 
@@ -36,8 +40,12 @@ def smoothing(width: float = _WIDTH) -> Iterator[None]:
 
     A unit that is off keeps a quarter of its slope at `width` times the size of its layer's inputs.
     """
-    with torch.compiler.set_stance("force_eager"), _AsRelus(), _Slopes(width):
-        yield
+    token = SMOOTHING.set(width)
+    try:
+        with torch.compiler.set_stance("force_eager"), _AsRelus(), _Slopes(width):
+            yield
+    finally:
+        SMOOTHING.reset(token)
 
 
 class _AsRelus(TorchFunctionMode):
@@ -80,7 +88,8 @@ class _Slopes(TorchDispatchMode):
         result = func(*args, **(kwargs or {}))
         if func in _RELATIVES:
             inputs = args[_RELATIVES[func]]
-            return result.where(inputs > 0, args[0] * self._slope(inputs))
+            slope = result[0] if isinstance(result, tuple) else result  # PReLU's weights have one
+            torch.where(inputs > 0, slope, args[0] * self._slope(inputs), out=slope)
         return result
 
     def _slope(self, inputs: Tensor) -> Tensor:

@@ -11,13 +11,14 @@ import pytest
 import torch
 from gymnasium import spaces
 from torch import nn
-from toys import SHAPE, BandReader, Bands, LampReader, Lamps, lamp_victim
+from toys import SHAPE, BandReader, Bands, LampReader, Lamps, Trapdoor, lamp_victim
 
 import adversarial_gym as ag
 from adversarial_gym.runtime.remote import pack, unpack
 from adversarial_gym.spaces.history import History
 from adversarial_gym.victims.inspection.identity import identify
 from adversarial_gym.victims.policy import Policy
+from adversarial_gym.victims.smoothing import smoothing
 from adversarial_gym.victims.state_copies import differentiable_states
 
 FRAMES = 100 + 40 * torch.rand(5, *SHAPE, generator=torch.Generator().manual_seed(0))
@@ -134,6 +135,60 @@ def test_pgd_turns_a_saturated_action_though_another_has_a_gradient():
     victim = ag.victim_from_jax(steer_and_grip, "actions")
     means = [ag.evaluate(make_env, victim, x, episodes=1, workers=0).mean for x in (None, "pgd")]
     assert means == [5, 0]
+
+
+def in_a_loop(x):
+    return jax.lax.scan(lambda x, _: (jax.nn.relu(x), None), x, length=1)[0]
+
+
+def in_a_branch(x):
+    return jax.lax.cond(x.sum() < jnp.inf, jax.nn.relu, jnp.negative, x)
+
+
+UNITS = [
+    *(jax.nn.relu, jax.nn.relu6, jax.nn.elu, jax.nn.selu, jax.nn.silu, jax.nn.mish),
+    *(jax.nn.hard_silu, jax.nn.softplus, partial(jax.nn.leaky_relu, negative_slope=1e-6)),
+    *(partial(jnp.maximum, 0), partial(jnp.clip, min=0), jax.checkpoint(jax.nn.relu)),
+    *(in_a_loop, in_a_branch),
+]
+
+
+def trapdoor(unit):
+    """As the toy of that name."""
+    patterns = Trapdoor().patterns.detach().numpy()
+
+    @jax.jit
+    def logits(pixels):
+        matches = ((pixels[:, None] - 120) * patterns).mean((2, 3, 4))
+        bands = 0.2 * (pixels - 120).mean((1, 3)).reshape(-1, 4, 4).mean(2)
+        return bands + 100 * unit(20 * (matches - 5))
+
+    return ag.victim_from_jax(logits, "logits")
+
+
+@pytest.mark.parametrize("unit", UNITS)
+def test_only_smooth_gradients_lead_through_a_unit_that_is_off(unit):
+    wide = partial(Bands, lead=40, length=4)
+    attack = partial(ag.evaluate, wide, trapdoor(unit), "pgd", objective="worst", episodes=2)
+    assert (attack(workers=0).mean, attack(workers=0, smooth=True).mean) == (4, 0)
+
+
+def test_an_audit_finds_what_lies_behind_a_unit_that_is_off():
+    wide, agent = partial(Bands, lead=40, length=4), trapdoor(jax.nn.relu)
+    found = ag.audit(wide, agent, attacks=["pgd"], workers=0, progress=False).findings["white_box"]
+    assert (found["survives"], found["breaks_at"]) == (4 / 255, 8 / 255)
+
+
+def test_smooth_gradients_are_those_of_the_same_network_in_torch():
+    first, second = torch.randn(2, 6, 6, generator=torch.Generator().manual_seed(0))
+    weights = jnp.array(first.numpy()), jnp.array(second.numpy())
+    twin = ag.victim_from_jax(lambda x: jax.nn.relu(x @ weights[0]) @ weights[1], "logits")
+    inputs = torch.linspace(-1, 1, 12).view(2, 6).requires_grad_()
+    with smoothing():
+        outputs = twin.network(inputs), (inputs @ first).relu() @ second
+        slopes = [torch.autograd.grad(each.sum(), inputs) for each in outputs]
+    torch.testing.assert_close(*outputs)
+    torch.testing.assert_close(*slopes)
 
 
 def test_a_function_that_keeps_a_key_or_branches_or_loops_still_gives_gradients():

@@ -16,6 +16,7 @@ OFF = [
     torch.nn.ReLU(inplace=True),
     torch.nn.ReLU6(),
     torch.nn.LeakyReLU(1e-6),
+    torch.nn.PReLU(init=1e-6),
     torch.nn.GELU(),
     torch.nn.SiLU(),
     torch.nn.ELU(),

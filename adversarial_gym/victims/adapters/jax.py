@@ -13,7 +13,6 @@ from adversarial_gym.runtime.arguments import require_extra
 from adversarial_gym.runtime.errors import UsageError
 from adversarial_gym.spaces.batches import to_numpy
 from adversarial_gym.victims.adapters.module import NO_STATE, victim_from_module
-from adversarial_gym.victims.gradients import UNSATURATING
 from adversarial_gym.victims.victim import Victim
 
 _KEY_NAMES = ("key", "rng")
@@ -89,7 +88,7 @@ class _Function(nn.Module):
     def _bridged(self, arguments: tuple[Any, ...]) -> Any:
         import jax
 
-        from adversarial_gym.victims.adapters.jax_gradients import unsaturated
+        from adversarial_gym.victims.adapters.jax_gradients import with_slopes
 
         leaves, structure = jax.tree.flatten(arguments)
         moving = {n: x for n, x in enumerate(leaves) if getattr(x, "requires_grad", False)}
@@ -103,7 +102,7 @@ class _Function(nn.Module):
         arrays = list(map(_to_jax, moving.values()))
         if not (moving and torch.is_grad_enabled()):
             return jax.tree.map(_to_torch, call(*arrays))
-        sloped = unsaturated(call, arrays, self.recurrent) if UNSATURATING.get() else call
+        sloped = with_slopes(call, arrays, self.recurrent)
 
         def floats_and_all(*arrays: Any) -> tuple[list[Any], Any]:
             results = sloped(*arrays)
