@@ -32,6 +32,7 @@ _ATTACKS = ("sign-noise", ("pgd", {"queries": 4}))
 _FACTORS = {"exposure": 0.7, "blur": 1}
 _SHARE_OF_THE_TIME = 0.07  # a little under a tenth, since a check's cost is only foreseen
 _MOST_CHECKS = 100  # of a training, however cheap they are
+_FEWEST_EPISODES, _USUAL_EPISODES = 2, 4
 
 
 class RobustnessCallback(BaseCallback):
@@ -48,7 +49,8 @@ class RobustnessCallback(BaseCallback):
             with four queries.
         epsilon: Their budget.
         factors: Natural changes, as for `harden`. By default an exposure of 0.7, and a blur of 1.
-        episodes: For each attack and change, from the same seeds at each check.
+        episodes: For each attack and change, from the same seeds at each check. By default 4, or
+            down to 2 if a whole training is too short to pay for one such check.
         metric: What is logged, as for `audit`.
         save_best: A folder for `best_model.zip`, the model with the best `robustness/mean`.
         max_steps: With `seed`, `layout`, `key` and `pixel_range`, as for `audit`.
@@ -62,7 +64,7 @@ class RobustnessCallback(BaseCallback):
         attacks: Sequence[Any] = _ATTACKS,
         epsilon: float = DEFAULT_EPSILON,
         factors: Sequence[str] | Mapping[str, Any] = _FACTORS,
-        episodes: int = 4,
+        episodes: int | None = None,
         metric: str | Callable[[Episode], float] | None = None,
         save_best: PathLike | None = None,
         max_steps: int | None = None,
@@ -72,6 +74,8 @@ class RobustnessCallback(BaseCallback):
         pixel_range: PixelRange = None,
     ) -> None:
         super().__init__()
+        self._economises = episodes is None and every is None
+        episodes = _USUAL_EPISODES if episodes is None else episodes
         require_count(1, episodes=episodes, every=1 if every is None else every)
         if not callable(make_env):
             raise UsageError(f"make_env must be a function that builds an env, not {make_env!r}.")
@@ -98,7 +102,7 @@ class RobustnessCallback(BaseCallback):
             if metric := self._metric:
                 played = engine.play([Request(CLEAN, seed, cut) for seed in self._seeds])
                 metric.require_in(list(map(metric.record, played)))
-        self._episodes_in_a_check = len(conditions) * len(self._seeds)
+        self._keys = len(conditions)
         self._spent = self._opening = time.perf_counter() - self._began
         self._latest, self._ended = self._first, 0
         self._cost: float | None = None
@@ -112,6 +116,9 @@ class RobustnessCallback(BaseCallback):
 
     def _on_training_end(self) -> None:
         self.num_timesteps = self.model.num_timesteps
+        if self._economises and not self.history:  # later checks must keep the first one's seeds
+            affordable = int(_SHARE_OF_THE_TIME * self._ended / self._keys)
+            self._seeds = self._seeds[: max(_FEWEST_EPISODES, affordable)]
         self._check()
 
     def _is_due(self) -> bool:
@@ -121,7 +128,7 @@ class RobustnessCallback(BaseCallback):
         if not self._ended or since < (self.model._total_timesteps - self._first) / _MOST_CHECKS:
             return False
         training = time.perf_counter() - self._began - self._spent
-        cost = self._cost or self._opening + training * self._episodes_in_a_check / self._ended
+        cost = self._cost or self._opening + training * self._keys * len(self._seeds) / self._ended
         return self._spent + 2 * cost <= _SHARE_OF_THE_TIME * training  # this one, and the last
 
     def _check(self) -> None:

@@ -16,6 +16,7 @@ from toys import Hinted
 import adversarial_gym as ag
 from adversarial_gym.hardening import callback
 from adversarial_gym.hardening.callback import RobustnessCallback
+from adversarial_gym.runtime.seeding import derive_seed
 
 SMALL = {"policy_kwargs": {"net_arch": [8]}, "seed": 0, "batch_size": 16}
 
@@ -56,7 +57,7 @@ def test_it_logs_keeps_the_best_and_changes_no_weight(build, tmp_path):
 
 
 def test_what_it_logs_is_what_an_evaluation_finds():
-    watching = RobustnessCallback(Hinted, attacks=["pgd"], epsilon=1 / 255, factors=())
+    watching = RobustnessCallback(Hinted, attacks=["pgd"], epsilon=1 / 255, factors=(), episodes=4)
     model = PPO("MlpPolicy", Hinted(), n_steps=64, gamma=0, learning_rate=0.003, **SMALL)
     model.learn(256, callback=watching)
     play = partial(ag.evaluate, Hinted, model, episodes=4, seed=watching._seeds[0])
@@ -75,6 +76,19 @@ def test_by_default_its_checks_take_under_a_tenth_of_the_time(monkeypatch):
     monkeypatch.setattr(callback, "time", type("Clock", (), {"perf_counter": clock}))
     model.learn(500, callback=watching)
     assert 2 <= len(played) <= 5
+
+
+@pytest.mark.parametrize(
+    ("steps", "options", "episodes"),
+    [(16, {}, 2), (1024, {}, 4), (16, {"episodes": 4}, 4), (16, {"every": 99}, 4)],
+)
+def test_a_short_training_gets_a_shorter_check_unless_one_is_stated(steps, options, episodes):
+    def number(episode):
+        return episode.seed - derive_seed(0, "checks") + 1
+
+    watching = RobustnessCallback(Hinted, attacks=(), factors=(), metric=number, **options)
+    PPO("MlpPolicy", Hinted(), n_steps=steps, n_epochs=1, **SMALL).learn(steps, callback=watching)
+    assert {each["clean"] for each in watching.history} == {(1 + episodes) / 2}
 
 
 def test_mistakes_are_named_before_any_training():
