@@ -65,6 +65,7 @@ class HardeningTrainer(Trainer):
         self._sampler = Sampler(self.replay, engine.testbed.victim, learner.batch_size)
         self._lessons: Lessons | None = None
         self._began, self._noise = 0, torch.zeros(learner.codec.size)
+        self._aims = torch.zeros(0)
         self._best: dict[str, Tensor] = {}
 
     @property
@@ -160,7 +161,17 @@ class HardeningTrainer(Trainer):
                 self._read,
                 self._choose,
             )
+        self._aims = self._draw_aims()
         return self._lessons.collect(self._round_steps)
+
+    def _draw_aims(self) -> Tensor:
+        """An extreme action for each env, to be pushed towards for a whole round.
+
+        Mistakes that all point one way lead to states that unaimed ones, which cancel, never reach.
+        """
+        codec, reach = self.networks.codec, self.networks.reach.cpu()
+        noise = torch.randn(self._settings["batch"], codec.single.size).repeat(1, codec.steps)
+        return codec.executed(codec.join(torch.clone, torch.sign, noise)) * reach
 
     def _read(self, seen: Any) -> Batch:
         planes = self._problem.layout.read(seen, batched=True)
@@ -172,7 +183,8 @@ class HardeningTrainer(Trainer):
         if agents_share < 1 or "history" in look:
             # Every other env is played under the change, to reach the states that it leads to.
             changed = slice(self.done % 2, None, 2)
-            inputs = learner.inputs(look, changed, self._strength, draw_seed())
+            aimed = look | {"aim": self._aims[: len(answers), None]}
+            inputs = learner.inputs(aimed, changed, self._strength, draw_seed())
             own = learner.advance(inputs, look)[:, 0].cpu()
             outputs = answers.where(torch.rand(len(answers), 1) < agents_share, own)
         explored = codec.join(_now_and_then_random, _with_noise, outputs, self._noise[None])

@@ -19,7 +19,8 @@ from adversarial_gym.victims.victim import Victim
 
 Sequences = dict[str, Any]
 """Rows of steps: `label` and `counts` are `(B, T, ...)`, and `image` and `extras`, which hold the
-frames that a look reads, `(B, T, F, ...)`. With memory, `history` has each row's `History`."""
+frames that a look reads, `(B, T, F, ...)`. With memory, `history` has each row's `History`.
+With an `aim`, shaped like the label, an attack pushes towards that."""
 _STEPS = (0.625, 0.375, 0.3, 0.2, 0.2)  # of the width of the box
 _USUAL_LEAD = 3.0  # of the best logit over the mean one
 
@@ -129,7 +130,10 @@ class Learner(nn.Module, ABC):
             with torch.enable_grad():
                 attacked = low.lerp(high, place).requires_grad_()
                 outputs = self.outputs(attacked, batch)[0]
-                uphill = slope(self.harm(outputs, batch), attacked)
+                if "aim" in batch:
+                    uphill = slope(-self.loss(outputs, batch | {"label": batch["aim"]}), attacked)
+                else:
+                    uphill = slope(self.harm(outputs, batch), attacked)
             place = torch.add(place, uphill.sign_(), alpha=step, out=uphill).clamp_(0, 1)
             if number and self.loss(outputs, batch, _is_a_mistake).any():
                 break

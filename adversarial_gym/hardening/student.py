@@ -26,7 +26,7 @@ _CHANNELS, _PROJECTED, _HIDDEN, _MOST_EXTRAS = 32, 128, 256, 4096
 _REMEMBERED = 128
 _LONGEST_MEMORY = 100  # in steps, of a new student's slowest unit
 _FINEST_GRID = 24  # cells to a side
-_LEAK = 0.02  # of an ignored change, so that an attack still finds its gradient there
+_LEAK, _UNSTORED_LEAK = 0.001, 0.02  # the second is that of format 2
 _MASKED = -1e8
 _MAP_VALUES = 2048  # that are read of all depth and masks together, where they are too many
 
@@ -38,6 +38,11 @@ class Student(nn.Module):
     """Each pixel's usual value."""
     ignored: Tensor
     """How far each pixel may stray from it unnoticed."""
+    leak: Tensor
+    """The share of such a change that passes. It gives an attack a gradient there.
+
+    It has to be tiny: summed over a whole background, a fiftieth can switch units on.
+    """
     contrast: Tensor
     extras_mean: Tensor
     extras_std: Tensor
@@ -112,6 +117,8 @@ class Student(nn.Module):
             self.critics = TwinCritics(_HIDDEN + self.codec.size, 64)
         self.register_buffer("rest", torch.zeros(cells))
         self.register_buffer("ignored", torch.zeros(cells))
+        self.register_buffer("leak", torch.tensor(_LEAK))
+        self.register_load_state_dict_pre_hook(_add_unstored_leak)
         self.register_buffer("contrast", torch.ones(()))
         self.register_buffer("extras_mean", torch.zeros(extras))
         self.register_buffer("extras_std", torch.ones(extras))
@@ -175,7 +182,7 @@ class Student(nn.Module):
         hidden = (fixed := strays.detach()).clamp(-self.ignored, self.ignored)
         if strays.requires_grad:  # the slope of `clamp`, whose own backward pass is far slower
             hidden = hidden.addcmul(hidden.clone().eq_(fixed), strays - fixed)
-        return strays.sub(hidden, alpha=1 - _LEAK)
+        return strays.addcmul(hidden, self.leak - 1)
 
     def features(self, noticed: Tensor, extras: Tensor) -> Tensor:
         """What the actor and the critics share. The frames of one look follow each other."""
@@ -227,6 +234,10 @@ class Student(nn.Module):
         pixels = _padded(images, rows * side, columns * side).flatten(1)
         # Gathering takes a third of the time that copying a permuted view does.
         return pixels.gather(1, self.order.expand_as(pixels)).unflatten(1, self.rest.shape)
+
+
+def _add_unstored_leak(_: Student, weights: dict[str, Tensor], prefix: str, *__: Any) -> None:
+    weights.setdefault(f"{prefix}leak", torch.tensor(_UNSTORED_LEAK))
 
 
 @torch.no_grad()

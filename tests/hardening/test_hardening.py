@@ -16,6 +16,7 @@ from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_atari_env, make_vec_env
 from stable_baselines3.common.vec_env import VecFrameStack
 from toys import (
+    SHAPE,
     Bands,
     Hinted,
     HintReader,
@@ -253,6 +254,33 @@ def test_a_scene_that_is_changed_late_replays_the_latest_episode_at_once(monkeyp
             assert torch.equal(steps[10:20], steps[20:]) or name == "place"
 
 
+@pytest.mark.usefixtures("no_proof")
+@pytest.mark.parametrize("network", ["own", "shallow"])
+def test_the_attacked_play_is_pushed_one_way_for_a_whole_round(network, monkeypatch):
+    class Still(Bands):
+        action_space = spaces.Box(-1, 1, (1,), np.float32)
+
+        def draw(self):
+            return self.np_random.integers(110, 131, SHAPE, np.uint8)
+
+        def pay(self, action):
+            pushes.append(action.item())
+            return 0.0
+
+    class Level(torch.nn.Linear):
+        def forward(self, pixels):
+            return super().forward((pixels.flatten(1) - 120) / 255)
+
+    pushes = []
+    monkeypatch.setattr("adversarial_gym.hardening.dagger._ACTION_NOISE", 0)
+    with seeded_globals(0):
+        agent = ag.victim_from_module(Level(np.prod(SHAPE), 1), "actions")
+    brief(Still, agent, network=network, env_steps=1000, batch=1, max_steps=None)
+    rounds = torch.tensor(pushes[-400:]).view(4, 100)
+    attacked = rounds[::2] - rounds[1::2].mean()
+    assert (attacked.sign().mean(1).abs() > 0.9).all()
+
+
 def test_one_thread_and_two_learn_the_same(hardened):
     batch = {"image": torch.randint(256, (64, 1, 1, 3, 16, 16)).byte(), "counts": torch.ones(64, 1)}
     batch |= {"extras": torch.zeros(64, 1, 1, 0), "label": torch.rand(64, 1, 4).softmax(2)}
@@ -270,7 +298,7 @@ def test_one_thread_and_two_learn_the_same(hardened):
 
 def test_a_students_gradient_is_that_of_what_it_notices(hardened):
     student, strays = hardened.module, EPSILON * torch.randn(2, *hardened.module.rest.shape)
-    plain = strays.requires_grad_() - 0.98 * strays.clamp(-student.ignored, student.ignored)
+    plain = strays.requires_grad_() - 0.999 * strays.clamp(-student.ignored, student.ignored)
     found, wanted = (torch.autograd.grad(x.sum(), strays) for x in (student.notice(strays), plain))
     torch.testing.assert_close(found, wanted)
 
