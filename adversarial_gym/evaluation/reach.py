@@ -24,6 +24,7 @@ _LONGEST_PLAY = 1_000  # steps, from which they are drawn
 _MOST_AIMS = 96
 _PATIENT_QUERIES = 12  # for a choice, which a few steps may fall just short of
 _ENOUGH = 0.8  # of the frames that those reach, for fewer queries to do
+_NEARING = 1e-3  # what closing a gap counts for, beside reaching a choice on a frame
 _SPARING_ROUNDS = 3  # so many equivalents of one action are seen through
 _DIRECTIONS = 2  # of the state that is read, and of the state that is written
 _SAME_DIRECTION = 0.95  # a cosine
@@ -62,7 +63,7 @@ class _Reach:
         self._frames, self._strength, self._queries = frames, strength, queries
         self._codec = frames.policy.codec.single
         self._samples = samples
-        self._usual = self._executed(frames.images)
+        self._usual = self._outputs(frames.images)
         gain = partial(frames.gain, "pgd", strength, queries=_PATIENT_QUERIES)
         is_masked = any(
             is_clearly_further(gain(objective=each, smooth=True), gain(objective=each))
@@ -77,7 +78,10 @@ class _Reach:
         return [each | _SMOOTH for each in aims] if self._gradients else []
 
     def of_actions(self) -> list[Options]:
-        """Each action and each direction that some frame can be brought to, the easiest first."""
+        """Each action and each direction that some frame can be moved towards, the easiest first.
+
+        One that no stored frame reaches may yet be reached on a rare frame, which can decide all.
+        """
         gains: list[tuple[float, Options]] = []
         for columns, discrete in self._codec.parts:
             for column in range(columns.start, columns.stop):
@@ -103,7 +107,9 @@ class _Reach:
         """How far it moves that output, and the aim with the gradients and queries it needs."""
 
         def gain(options: Options) -> float:
-            return (sign * self._moves(options)[:, column]).clamp(min=0).mean().item()
+            outputs = self._outputs(self._attack(options))
+            reached = (sign * self._moves(outputs)[:, column]).clamp(min=0)
+            return (reached + _NEARING * self._nearing(outputs)[:, column]).mean().item()
 
         patience = {"queries": _PATIENT_QUERIES} if discrete else {}
         most, smooth = gain(aim | patience), gain(aim | patience | _SMOOTH)
@@ -116,7 +122,8 @@ class _Reach:
         """Each leaves out the swaps that the last one made most, in case those are harmless."""
         aims, spared, aim = list[Options](), list[list[int]](), dict[str, Any]()
         for _ in range(_SPARING_ROUNDS + 1):
-            swaps, moves = Counter[tuple[int, int]](), self._moves(aim | self._gradients)
+            swaps = Counter[tuple[int, int]]()
+            moves = self._moves(self._outputs(self._attack(aim | self._gradients)))
             for columns, discrete in self._codec.parts:
                 changed = moves[moves[:, columns].any(1)][:, columns] if discrete else ()
                 swaps.update(
@@ -131,17 +138,28 @@ class _Reach:
             aim = {"spare": spared}
         return aims
 
-    def _moves(self, aim: Options) -> Tensor:
-        return self._executed(self._attack(aim)) - self._usual
+    def _moves(self, outputs: Tensor) -> Tensor:
+        return self._executed(outputs) - self._executed(self._usual)
+
+    def _nearing(self, outputs: Tensor) -> Tensor:
+        """For each choice, the share of its gap to the best score that has closed."""
+        before, after = (
+            self._codec.join(lambda x: x.amax(1, keepdim=True) - x, torch.zeros_like, each)
+            for each in (self._usual, outputs)
+        )
+        return (1 - after / before).nan_to_num(0).clamp(min=0)
 
     def _attack(self, aim: Options) -> Tensor:
         options = {"queries": self._queries} | as_options(aim)
         return self._frames.attacked("pgd", self._strength, **options)
 
     @torch.no_grad()
-    def _executed(self, images: Tensor) -> Tensor:
-        """A row for each action of each frame's chunk. An agent that samples has odds."""
-        outputs = self._frames.context.network(images).reshape(-1, self._codec.size)
+    def _outputs(self, images: Tensor) -> Tensor:
+        """A row for each action of each frame's chunk."""
+        return self._frames.context.network(images).reshape(-1, self._codec.size)
+
+    def _executed(self, outputs: Tensor) -> Tensor:
+        """An agent that samples has odds."""
         chosen = self._codec.soften(outputs) if self._samples else self._codec.executed(outputs)
         # An env may not clip an action that is past its bounds, or may have none.
         return self._codec.join(lambda x, _: x, lambda _, x: x, chosen, outputs)

@@ -74,6 +74,37 @@ def test_joints_that_only_fail_together_are_attacked_together(bound):
     assert found["white_box"]["breaks_at"] == 8 / 255
 
 
+def test_an_action_that_only_a_rare_frame_reaches_is_aimed_at(monkeypatch):
+    monkeypatch.setattr("adversarial_gym.evaluation.reach._MOST_FRAMES", 6)
+    patterns = torch.tensor(hadamard(64)[:3].T / 64, dtype=torch.float32)
+
+    class Ledge(gym.Env):
+        """Actions 0 and 1 mean the same. Action 2 ruins the last step, whose frame is brighter."""
+
+        observation_space = gym.spaces.Box(0, 255, (1, 8, 8), np.uint8)
+        action_space = gym.spaces.Discrete(3)
+
+        def reset(self, *, seed=None, options=None):
+            super().reset(seed=seed)
+            self.time = 0
+            return np.full((1, 8, 8), 100, np.uint8), {}
+
+        def step(self, action):
+            self.time += 1
+            frame = np.full((1, 8, 8), 200 if self.time == 19 else 100, np.uint8)
+            return frame, float(self.time == 20 and action != 2), self.time == 20, False, {}
+
+    def network(pixels):
+        light, twin, fall = (pixels.flatten(1) @ patterns).unbind(1)
+        return torch.stack([0 * light, 2 * twin - 0.1, fall - 6 - 20 * (light < 150)], 1)
+
+    victim = ag.Victim(
+        lambda x: network(torch.tensor(x).float()).argmax(1), batched=True, network=network
+    )
+    found = audit(Ledge, victim, epsilons=[8 / 255], threshold=0.5).findings["white_box"]
+    assert found["breaks_at"] == 8 / 255
+
+
 def test_a_rare_crash_is_no_survival():
     report, (survives, _) = bracket(Task(0, "choice", 1, 40, faint=0.1, crash=20), levels=[2])
     assert survives is None
