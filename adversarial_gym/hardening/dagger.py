@@ -182,8 +182,8 @@ class HardeningTrainer(Trainer):
         outputs, agents_share = answers, 1 - self.done / self.total / _AGENT_PLAYS_UNTIL
         if agents_share < 1 or "history" in look:
             # Every other env is played under the change, to reach the states that it leads to.
-            changed = slice(self.done % 2, None, 2)
-            aimed = look | {"aim": self._aims[: len(answers), None]}
+            changed = ((look["env"] + self.done) % 2 == 0).nonzero()[:, 0].tolist()
+            aimed = look | {"aim": self._aims[look["env"] % len(self._aims), None]}
             inputs = learner.inputs(aimed, changed, self._strength, draw_seed())
             own = learner.advance(inputs, look)[:, 0].cpu()
             outputs = answers.where(torch.rand(len(answers), 1) < agents_share, own)

@@ -91,7 +91,9 @@ class Learner(nn.Module, ABC):
         return (each.view_as(counts) * counts).mean(1)
 
     @torch.no_grad()
-    def inputs(self, batch: Sequences, rows: slice, strength: float, seed: int) -> Tensor:
+    def inputs(
+        self, batch: Sequences, rows: slice | list[int], strength: float, seed: int
+    ) -> Tensor:
         """For `outputs`, with the images of some rows changed."""
         planes, rng = to_device(batch["image"], self.reach.device), np.random.default_rng(seed)
 

@@ -37,6 +37,8 @@ class _Lesson:
     """One episode. The agent follows its clean frames, and the student those that are shown."""
 
     agent: History
+    env: int
+    """The place of the env that plays it."""
     student: History = field(default_factory=History)
     labels: Batch = field(default_factory=dict)
     latest: Batch = field(default_factory=dict)
@@ -102,7 +104,7 @@ class Lessons:
     def _decide(self, rows: Sequence[Row], clean: Any, seen: Any) -> list[Any]:
         for row in rows:
             if row.number not in self._live:
-                self._live[row.number] = _Lesson(History(state=row.history.state))
+                self._live[row.number] = _Lesson(History(state=row.history.state), row.place)
             lesson = self._live[row.number]
             lesson.agent.step = lesson.student.step = row.history.step
         lessons, stored = [self._live[row.number] for row in rows], self._read(seen)
@@ -137,6 +139,7 @@ class Lessons:
         look["label"] = torch.stack([lessons[n].labels["answer"] for n in due])
         look["counts"] = torch.ones(len(due), dtype=torch.bool)
         look = {key: each[:, None] for key, each in look.items()}
+        look["env"] = torch.tensor([lessons[n].env for n in due])
         if self._remembers:
             look["history"] = np.array(rows)
         if isinstance(seen, dict) and MASKS in seen:

@@ -94,7 +94,8 @@ class _Slopes(TorchDispatchMode):
 
     def _slope(self, inputs: Tensor) -> Tensor:
         """The derivative of a fast sigmoid (Zenke and Ganguli, 2018) below zero, and 1 above."""
-        within_a_row = tuple(range(1, inputs.ndim))
-        size = inputs.square().mean(within_a_row, keepdim=True).sqrt_()
-        width = (self._width * size).clamp_(min=torch.finfo(inputs.dtype).tiny)
+        within_a_row, limits = tuple(range(1, inputs.ndim)), torch.finfo(inputs.dtype)
+        finite = inputs.nan_to_num(0, 0, 0)  # a masked action's score may be -inf
+        size = finite.square_().mean(within_a_row, keepdim=True).sqrt_()
+        width = (self._width * size).clamp_(limits.tiny, limits.max)
         return inputs.clamp(max=0).div_(-width).add_(1).pow_(-2)

@@ -4,6 +4,7 @@ import copy
 import json
 import subprocess
 import sys
+from collections import defaultdict
 from functools import partial
 from types import SimpleNamespace
 
@@ -261,24 +262,25 @@ def test_the_attacked_play_is_pushed_one_way_for_a_whole_round(network, monkeypa
         action_space = spaces.Box(-1, 1, (1,), np.float32)
 
         def draw(self):
+            self.length = self.np_random.integers(5, 15)
             return self.np_random.integers(110, 131, SHAPE, np.uint8)
 
         def pay(self, action):
-            pushes.append(action.item())
+            pushes[id(self)].append(action.item())
             return 0.0
 
     class Level(torch.nn.Linear):
         def forward(self, pixels):
             return super().forward((pixels.flatten(1) - 120) / 255)
 
-    pushes = []
+    pushes = defaultdict(list)
     monkeypatch.setattr("adversarial_gym.hardening.dagger._ACTION_NOISE", 0)
     with seeded_globals(0):
         agent = ag.victim_from_module(Level(np.prod(SHAPE), 1), "actions")
-    brief(Still, agent, network=network, env_steps=1000, batch=1, max_steps=None)
-    rounds = torch.tensor(pushes[-400:]).view(4, 100)
-    attacked = rounds[::2] - rounds[1::2].mean()
-    assert (attacked.sign().mean(1).abs() > 0.9).all()
+    brief(Still, agent, network=network, env_steps=1000, batch=2, max_steps=None)
+    rounds = torch.tensor([each[-200:] for each in pushes.values()]).view(2, 4, 50)
+    one_way = (rounds - rounds.median()).sign().mean(2).abs() > 0.9
+    assert one_way.sum(0).tolist() == [1] * 4
 
 
 def test_one_thread_and_two_learn_the_same(hardened):

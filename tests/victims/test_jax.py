@@ -179,6 +179,14 @@ def test_an_audit_finds_what_lies_behind_a_unit_that_is_off():
     assert (found["survives"], found["breaks_at"]) == (4 / 255, 8 / 255)
 
 
+def test_a_floor_under_masked_scores_leaves_smooth_gradients_finite():
+    victim = ag.victim_from_jax(lambda x: jnp.maximum(x + jnp.log(jnp.arange(3.0)), -1e9), "logits")
+    with smoothing():
+        inputs = torch.ones(2, 3, requires_grad=True)
+        (slopes,) = torch.autograd.grad(victim.network(inputs).sum(), inputs)
+    assert slopes.tolist() == [[0, 1, 1]] * 2
+
+
 def test_smooth_gradients_are_those_of_the_same_network_in_torch():
     first, second = torch.randn(2, 6, 6, generator=torch.Generator().manual_seed(0))
     weights = jnp.array(first.numpy()), jnp.array(second.numpy())

@@ -83,6 +83,17 @@ def test_a_fragile_output_that_does_no_harm_hides_nothing():
     assert report.findings["white_box"]["breaks_at"] == 8 / 255
 
 
+@pytest.mark.parametrize("mask", [-1e9, -torch.inf, torch.finfo(torch.float32).min])
+def test_a_masked_action_hides_nothing(mask):
+    class Masked(Trapdoor):
+        def forward(self, pixels):
+            return super().forward(pixels) + torch.tensor([0, 0, 0, mask])
+
+    agent = ag.victim_from_module(Masked(), "logits")
+    attack = partial(ag.evaluate, WIDE, agent, "pgd", objective="hold", episodes=4, workers=0)
+    assert attack(smooth=True).mean < attack().mean / 2
+
+
 def test_a_maximum_along_an_axis_is_no_relu():
     inputs = -torch.rand(3, 2, requires_grad=True)
     with smoothing():

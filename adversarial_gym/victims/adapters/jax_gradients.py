@@ -136,8 +136,9 @@ def _see_through(moving: Sequence[Any], _: Any, width: float) -> Any:
     if len(moving) != 1:
         return 0
     (inputs,) = moving
-    size = jnp.sqrt(jnp.square(inputs).mean(range(1, inputs.ndim), keepdims=True))
-    depth = -inputs / jnp.maximum(width * size, jnp.finfo(inputs.dtype).tiny)
+    finite, limits = jnp.where(jnp.isfinite(inputs), inputs, 0), jnp.finfo(inputs.dtype)
+    size = jnp.sqrt(jnp.square(finite).mean(range(1, inputs.ndim), keepdims=True))
+    depth = -inputs / jnp.clip(width * size, limits.tiny, limits.max)
     return jnp.where(inputs > 0, 0, (1 + depth) ** -2)
 
 
