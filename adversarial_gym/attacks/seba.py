@@ -10,7 +10,13 @@ from torch import Tensor, nn
 from adversarial_gym.attacks.context import AttackContext
 from adversarial_gym.attacks.harm import fill_cells
 from adversarial_gym.attacks.trained import TrainedAttack
-from adversarial_gym.learning.networks import CONTRAST, PATCH, interleaved, pad_to_patches
+from adversarial_gym.learning.networks import (
+    CONTRAST,
+    PATCH,
+    PaddedConv,
+    interleaved,
+    pad_to_patches,
+)
 
 
 class Generator(nn.Module):
@@ -32,7 +38,7 @@ class Generator(nn.Module):
         self.patches = nn.Conv2d(channels, width, PATCH, stride=PATCH)
         self.position = nn.Parameter(0.3 * torch.randn(width, *grid))
         self.summary = nn.Sequential(
-            nn.Conv2d(width, 16, 3, stride=3, padding=1),
+            PaddedConv(width, 16, stride=3),
             nn.ReLU(),
             nn.Flatten(),
             nn.Linear(16 * math.prod(math.ceil(side / 3) for side in grid), 2 * width),

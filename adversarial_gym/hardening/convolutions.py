@@ -7,7 +7,7 @@ import gymnasium as gym
 import torch
 from torch import Tensor, nn
 
-from adversarial_gym.learning.networks import initialise_for_relu
+from adversarial_gym.learning.networks import PaddedConv, initialise_for_relu
 from adversarial_gym.playing.envs import random_policy
 from adversarial_gym.playing.rollout import roll_out
 from adversarial_gym.runtime.seeding import derive_seed
@@ -65,7 +65,7 @@ class _Residual(nn.Module):
 
 
 def _convolution(inputs: int, outputs: int, stride: int = 1) -> nn.Conv2d:
-    initialise_for_relu(layer := nn.Conv2d(inputs, outputs, 3, stride, padding=1))
+    initialise_for_relu(layer := PaddedConv(inputs, outputs, stride))
     return layer
 
 

@@ -51,6 +51,18 @@ def interleaved(images: Tensor) -> Tensor:
     return images.reshape(-1, *images.shape[-3:]).contiguous(memory_format=torch.channels_last)
 
 
+class PaddedConv(nn.Conv2d):
+    """A 3 x 3 one. In bfloat16, a CPU's gives stray gradients on maps narrower than its stride."""
+
+    def __init__(self, inputs: int, outputs: int, stride: int) -> None:
+        super().__init__(inputs, outputs, 3, stride, padding=1)
+
+    def forward(self, maps: Tensor) -> Tensor:
+        if maps.shape[3] >= self.stride[1]:
+            return super().forward(maps)
+        return F.conv2d(F.pad(maps, [1] * 4), self.weight, self.bias, self.stride)
+
+
 class Encoder(nn.Module):
     """Centred images, and the rest of a `Dict` observation, to one vector."""
 
@@ -62,7 +74,7 @@ class Encoder(nn.Module):
             nn.ReLU(),
             nn.Conv2d(width, width, 3, padding=1),
             nn.ReLU(inplace=True),
-            nn.Conv2d(width, width, 3, stride=2, padding=1),
+            PaddedConv(width, width, stride=2),
             nn.ReLU(inplace=True),
             nn.Flatten(),
         )

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from adversarial_gym.learning.networks import initialise_for_relu
+from adversarial_gym.learning.networks import PaddedConv, initialise_for_relu
 from adversarial_gym.world_model.config import DIGITS, WorldModelConfig
 
 _PATCH, _COARSE_SIDE, _HIDDEN = 4, 11, 128
@@ -41,7 +41,7 @@ class Tokenizer(nn.Module):
             nn.Conv2d(width, width, 3, padding=1),
             nn.ReLU(),
         )
-        self.reduce = nn.Sequential(nn.Conv2d(width, width // 2, 3, 2, padding=1), nn.ReLU())
+        self.reduce = nn.Sequential(PaddedConv(width, width // 2, stride=2), nn.ReLU())
         self.summarise = nn.Sequential(nn.Linear(width // 2 * cells, _HIDDEN), nn.SiLU())
         self.to_digits = nn.Linear(_HIDDEN, DIGITS * config.tokens)
         self.locate = nn.Conv2d(width, 3 * max(1, self.keypoints), 1)
