@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from adversarial_gym.attacks.objectives import allowed, slope
+from adversarial_gym.attacks.objectives import allowed, rival_odds, slope
 from adversarial_gym.hardening.changes import Changes
 from adversarial_gym.learning.loop import Metrics
 from adversarial_gym.learning.replay import Batch
@@ -23,14 +23,14 @@ frames that a look reads, `(B, T, F, ...)`. With memory, `history` has each row'
 With an `aim`, shaped like the label, an attack pushes towards that."""
 _STEPS = (0.625, 0.375, 0.3, 0.2, 0.2)  # of the width of the box
 _USUAL_LEAD = 3.0  # of the best logit over the mean one
+_ACTION_SHARE = 0.6  # of a label. The rest is the agent's scores, whose near ties an attack can tip
+_LEAST_LIKING = 0.01  # below this, one mistake is as bad as another
 
 
 class Learner(nn.Module, ABC):
     batch_size: int
     ramp: tuple[float, float]
     """The shares of a run between which the changes rise from nothing to their strength."""
-    action_share: float
-    """Of a label. The rest is the agent's scores, whose near ties an attack can tip."""
     temperature: Tensor
     """For the agent's scores. Q-values can differ by 0.001, which as logits would say nothing."""
     reach: Tensor
@@ -74,11 +74,13 @@ class Learner(nn.Module, ABC):
         """Scores tell a harmless second choice from a fatal one. The action has its say too."""
         if scores is None:
             return actions
-        return self.codec.soften(scores / self.temperature.cpu()).lerp(actions, self.action_share)
+        return self.codec.soften(scores / self.temperature.cpu()).lerp(actions, _ACTION_SHARE)
 
     def harm(self, outputs: Tensor, batch: Sequences) -> Tensor:
-        """What the attack raises."""
-        return self.loss(outputs, batch)
+        """What the attack raises. The loss would only make a student that is too sure surer."""
+        if "aim" in batch:
+            return -self.loss(outputs, batch | {"label": batch["aim"]})
+        return self.loss(outputs, batch, _odds_of_a_mistake)
 
     def loss(self, outputs: Tensor, batch: Sequences, of_choices: Any = None) -> Tensor:
         """For each row, the cross-entropy of the choices and the squared error of the rest."""
@@ -132,10 +134,7 @@ class Learner(nn.Module, ABC):
             with torch.enable_grad():
                 attacked = low.lerp(high, place).requires_grad_()
                 outputs = self.outputs(attacked, batch)[0]
-                if "aim" in batch:
-                    uphill = slope(-self.loss(outputs, batch | {"label": batch["aim"]}), attacked)
-                else:
-                    uphill = slope(self.harm(outputs, batch), attacked)
+                uphill = slope(self.harm(outputs, batch), attacked)
             place = torch.add(place, uphill.sign_(), alpha=step, out=uphill).clamp_(0, 1)
             if number and self.loss(outputs, batch, _is_a_mistake).any():
                 break
@@ -166,6 +165,12 @@ def draw_seed() -> int:
 
 def _cross_entropy(scores: Tensor, wanted: Tensor, _: Tensor) -> Tensor:
     return F.cross_entropy(scores, wanted, reduction="none")
+
+
+def _odds_of_a_mistake(scores: Tensor, wanted: Tensor, _: Tensor) -> Tensor:
+    """Each other choice counts for more, the less the agent likes it."""
+    weighted = scores - wanted.clamp(min=_LEAST_LIKING).log()
+    return rival_odds(weighted, wanted.argmax(1), torch.ones_like(scores[:, :1]))
 
 
 def _is_a_mistake(scores: Tensor, wanted: Tensor, _: Tensor) -> Tensor:

@@ -28,7 +28,6 @@ _CRITIC_STEPS, _DISCOUNT = 8_000, 0.95
 
 class NewNetwork(Learner):
     batch_size, ramp = 64, (0.15, 0.55)
-    action_share = 0.2
 
     def __init__(self, student: Student, changes: Changes) -> None:
         super().__init__(student.codec, changes)

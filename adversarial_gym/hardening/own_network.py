@@ -14,7 +14,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from adversarial_gym.adversaries.problem import AttackProblem
-from adversarial_gym.attacks.objectives import rival_odds
 from adversarial_gym.hardening.changes import Changes
 from adversarial_gym.hardening.learner import Learner, Sequences, draw_seed, random_place
 from adversarial_gym.learning.loop import Metrics
@@ -39,7 +38,6 @@ _WARM_UP = 20  # updates, in which the optimisers learn the size of the gradient
 _WIDEST_FOR_MUON = 256  # rows or columns, whichever are fewer
 _CLOSE = 0.1  # a temperature below this is that of Q-values, whose gaps may widen
 _SOFTENING_RATE = 0.02
-_LEAST_LIKING = 0.01  # below this, one mistake is as bad as another
 _KEPT_ATTACKS = 16
 _FRESH_STARTS = 0.15  # the share of attacks that begin anew
 _WIDTHS = (0.03, 0.1, 0.3)  # of the smoothing: a network learns to hide from any single one
@@ -48,7 +46,6 @@ _INSTEAD = "Or leave network= out, for a new one."
 
 class OwnNetwork(Learner):
     batch_size, ramp = 32, (0.0, 0.4)
-    action_share = 0.6
     updates: Tensor
 
     def __init__(self, problem: AttackProblem, changes: Changes, example: Any) -> None:
@@ -84,10 +81,6 @@ class OwnNetwork(Learner):
         outputs, states = self._unroll(self._policy, inputs, batch)
         widening = self.codec.join(_shared, _shared, self.softening[None]).exp()
         return outputs / (self.temperature * widening.where(self.temperature < _CLOSE, 1)), states
-
-    def harm(self, outputs: Tensor, batch: Sequences) -> Tensor:
-        """Raising the loss would only make a copy that is surer than the agent surer still."""
-        return self.loss(outputs, batch, _odds_of_a_mistake)
 
     def update(self, batch: Sequences, strength: float, progress: float, share: Any) -> Metrics:
         losses = self._halves(batch, strength)
@@ -267,12 +260,6 @@ def _sizes(module: nn.Module) -> dict[Tensor, float]:
             size = largest.norm().item() / math.sqrt(largest.numel() or 1)
             sizes |= dict.fromkeys(own, size or (3 * math.prod(largest.shape[1:])) ** -0.5)
     return sizes
-
-
-def _odds_of_a_mistake(scores: Tensor, wanted: Tensor, _: Tensor) -> Tensor:
-    """Each other choice counts for more, the less the agent likes it."""
-    weighted = scores - wanted.clamp(min=_LEAST_LIKING).log()
-    return rival_odds(weighted, wanted.argmax(1), torch.ones_like(scores[:, :1]))
 
 
 def _shared(columns: Tensor) -> Tensor:
